@@ -1,0 +1,59 @@
+"""Cross-entropy per token, over the real columns of a padded vocabulary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORE_INDEX = -100
+
+
+def token_cross_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    vocab_size: int | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss and its negative log-likelihood, in float32 or wider.
+
+    With ``lse`` the logsumexp of the first ``vocab_size`` logits and ``s`` the smoothing::
+
+        nll  = lse - logits[target]
+        loss = (1 - s) · nll + s · (lse - mean of those logits) + z_loss · lse²
+
+    Smoothing follows Szegedy et al. 2016, and z-loss follows Chowdhery et al. 2022 (PaLM).
+
+    Args:
+        logits: ``[..., columns]``. Columns from ``vocab_size`` on are padding: they get no probability or gradient.
+        targets: ``[...]``. Both results are 0 where the target is -100.
+
+    Returns:
+        ``loss`` and ``nll``, each ``[...]``.
+
+    >>> loss, nll = token_cross_entropy(torch.zeros(2, 16), torch.tensor([3, -100]), vocab_size=10)
+    >>> nll.exp().round().tolist()
+    [10.0, 1.0]
+    """
+    if logits.shape[:-1] != targets.shape:
+        raise ValueError(
+            f"The logits have shape {tuple(logits.shape)} but the labels have shape {tuple(targets.shape)}. "
+            "There must be one row of logits per label, with the vocabulary last."
+        )
+    if vocab_size is not None and vocab_size > logits.shape[-1]:
+        raise ValueError(f"vocab_size is {vocab_size}, but the logits have only {logits.shape[-1]} columns.")
+    if vocab_size is not None and vocab_size < logits.shape[-1]:
+        logits = logits[..., :vocab_size]
+
+    log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    nll = F.nll_loss(log_probs.reshape(-1, logits.shape[-1]), targets.reshape(-1), reduction="none").view_as(targets)
+    if not (label_smoothing or z_loss):
+        return nll, nll
+
+    loss = nll
+    if label_smoothing:
+        loss = (1 - label_smoothing) * nll - label_smoothing * log_probs.mean(-1)
+    if z_loss:
+        logsumexp = nll + logits.gather(-1, targets.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+        loss = loss + z_loss * logsumexp.masked_fill(targets == IGNORE_INDEX, 0).square()
+    return loss.masked_fill(targets == IGNORE_INDEX, 0), nll

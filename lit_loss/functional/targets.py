@@ -1,0 +1,143 @@
+"""Which positions of a token batch are scored, and against what."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_loss.functional.cross_entropy import IGNORE_INDEX
+
+LOSS_KEYS = ("labels", "shift_labels", "loss_weights", "token_scales", "group_id", "sample_id")
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """A batch's targets. Every tensor is ``[rows, length]`` and aligned with the logits, but for ``group_ids``,
+    which may be ``[rows, 1]``."""
+
+    ids: Tensor
+    scored: Tensor
+    weights: Tensor | None
+    scales: Tensor | None
+    group_ids: Tensor | None
+    documents: Tensor | None  # each position's document, counted from 0 within its row
+
+
+def token_targets(batch: Mapping[str, Any], *, shift: bool) -> Targets:
+    """Read the targets off a batch, without reading any tensor's values on the host."""
+    source = _label_key(batch)
+    labels = _tensor(batch, source)
+    if labels.ndim != 2:
+        raise ValueError(f"`{source}` must have shape [rows, length], but has shape {tuple(labels.shape)}.")
+    if labels.is_floating_point() or labels.dtype == torch.bool:
+        raise ValueError(f"`{source}` must hold integer token ids, but is {labels.dtype}.")
+    ids = labels.long()
+
+    # In an encoder-decoder batch the mask is the encoder's, even where the two lengths happen to be equal.
+    mask = _per_position(batch, "attention_mask", ids) if shift or source == "input_ids" else None
+    if mask is None and source == "input_ids" and batch.get("attention_mask") is not None:
+        raise ValueError(
+            "Without `labels`, `attention_mask` must have shape [rows, length]. Add `labels` to the batch."
+        )
+    kept = None if mask is None else mask != 0
+    positions = _per_position(batch, "position_ids", ids)
+    documents = None if positions is None else number_documents(positions, kept)
+
+    if kept is not None and source != "shift_labels":
+        ids = ids.masked_fill(~kept, IGNORE_INDEX)
+    weights, scales, group_ids = (_per_label(batch, key, ids) for key in ("loss_weights", "token_scales", "group_id"))
+    if shift and source != "shift_labels":
+        ids = _from_next_position(ids, IGNORE_INDEX)
+        if kept is not None:
+            ids = ids.masked_fill(~kept, IGNORE_INDEX)
+        if documents is not None:
+            ids = ids.masked_fill(documents != _from_next_position(documents, -1), IGNORE_INDEX)
+        weights, scales, group_ids = (
+            part if part is None or part.shape[1] == 1 else _from_next_position(part, 0)
+            for part in (weights, scales, group_ids)
+        )
+
+    scored = ids != IGNORE_INDEX
+    weights, scales = (part if part is None else torch.where(scored, part, 0) for part in (weights, scales))
+    return Targets(ids, scored, weights, scales, group_ids, documents)
+
+
+def label_range(targets: Targets) -> Tensor:
+    """``[2]``: the lowest and the highest scored label, with 0 counted among them."""
+    return torch.stack(F.pad((targets.ids * targets.scored).flatten(), (0, 1)).aminmax())
+
+
+def check_label_range(lowest: int, highest: int, vocab_size: int | None) -> None:
+    """Refuse labels that are neither ignored nor in the vocabulary."""
+    if lowest < 0 or (vocab_size is not None and highest >= vocab_size):
+        size = "" if vocab_size is None else f" of {vocab_size} ids"
+        raise ValueError(
+            f"The labels hold {lowest if lowest < 0 else highest}, which is outside the vocabulary{size}. "
+            f"Mark ignored positions with {IGNORE_INDEX}, and check vocab_size against the tokenizer and the model."
+        )
+
+
+def _label_key(batch: Mapping[str, Any]) -> str:
+    for key in ("shift_labels", "labels", "input_ids"):
+        if batch.get(key) is not None:
+            return key
+    raise ValueError(
+        f"The batch has neither `labels` nor `input_ids`; its keys are {list(batch)}. "
+        "Add one, or rename them in `token_batch`."
+    )
+
+
+def _tensor(batch: Mapping[str, Any], key: str) -> Tensor:
+    if not isinstance(batch[key], Tensor):
+        raise TypeError(f"`{key}` must be a tensor, but is a {type(batch[key]).__name__}. Convert it in the collator.")
+    return batch[key]
+
+
+def _per_position(batch: Mapping[str, Any], key: str, labels: Tensor) -> Tensor | None:
+    """A model input that also describes the labels' positions, or None if it is the model's alone."""
+    if batch.get(key) is None or (values := _tensor(batch, key)).ndim > 2:
+        return None
+    if _fits(values, labels):
+        return values.expand_as(labels)
+    inputs = batch.get("input_ids")
+    if isinstance(inputs, Tensor) and _fits(values, inputs):
+        return None
+    raise ValueError(f"`{key}` has shape {tuple(values.shape)}, but the labels have shape {tuple(labels.shape)}.")
+
+
+def _fits(values: Tensor, tokens: Tensor) -> bool:
+    return values.shape in (tokens.shape, (1, tokens.shape[-1]), tokens.shape[-1:])
+
+
+def _per_label(batch: Mapping[str, Any], key: str, labels: Tensor) -> Tensor | None:
+    if batch.get(key) is None:
+        return None
+    values = _tensor(batch, key)
+    rows = labels.shape[0]
+    if values.shape not in (labels.shape, (rows,), (rows, 1)):
+        raise ValueError(
+            f"`{key}` has shape {tuple(values.shape)}, but the labels have shape {tuple(labels.shape)}. "
+            "Give one value per label, or one per row."
+        )
+    return values.unsqueeze(1) if values.ndim == 1 else values
+
+
+def number_documents(positions: Tensor, kept: Tensor | None) -> Tensor:
+    """``[rows, length]``: each position's document in its row. A new one starts wherever the position fails to rise."""
+    if kept is None:
+        starts = positions[:, 1:] <= positions[:, :-1]
+    else:
+        # Padding holds arbitrary positions, so each token is compared with the last kept one.
+        columns = torch.arange(positions.shape[1], device=positions.device)
+        last_kept = torch.where(kept, columns, -1).cummax(1).values[:, :-1]
+        restarts = positions[:, 1:] <= positions.gather(1, last_kept.clamp(min=0))
+        starts = restarts & kept[:, 1:] & (last_kept >= 0)
+    return F.pad(starts.cumsum(1), (1, 0))[:, : positions.shape[1]]
+
+
+def _from_next_position(values: Tensor, last: int) -> Tensor:
+    # Moving the labels left, rather than slicing the logits, spares a copy of the largest tensor in the step.
+    return F.pad(values, (0, 1), value=last)[:, 1:]

@@ -1,0 +1,84 @@
+"""Reported values as torchmetrics states: sums and counts in float64, divided only at the end."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lit_loss.functional.terms import KeyedCount, keyed_shares
+
+
+def as_float64(values: float | Sequence[float] | Sequence[Sequence[float]]) -> Tensor:
+    """Python numbers as a host tensor that holds them exactly, whatever the default device and dtype."""
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+class _SummedMetric(Metric):
+    full_state_update = False
+
+    def __init__(self) -> None:
+        # The window has summed over the ranks already, in the same collective that carries its error flags.
+        super().__init__(sync_on_compute=False, compute_with_cache=False)
+
+
+class TermMetric(_SummedMetric):
+    """A term's value, and what it adds to the objective: Σtotal / Σcount, or Σtotal for a plain sum."""
+
+    totals: Tensor
+    count: Tensor
+
+    def __init__(self, *, is_plain_sum: bool = False) -> None:
+        super().__init__()
+        self.is_plain_sum = is_plain_sum
+        self.add_state("totals", as_float64([0, 0]), dist_reduce_fx="sum")
+        self.add_state("count", as_float64(0), dist_reduce_fx="sum")
+
+    def update(self, total: float, contribution: float, count: float) -> None:
+        """``contribution`` is the total times the term's coefficient."""
+        self.totals = self.totals + as_float64([total, contribution])
+        self.count = self.count + count
+
+    def compute(self) -> Tensor:
+        """``[2]``: the value, and the value with its coefficient."""
+        return self.totals if self.is_plain_sum else self.totals / self.count
+
+
+class KeyedTermMetric(_SummedMetric):
+    """As :class:`TermMetric`, for the weighted mean of Σtotal / Σcount over the non-empty keys."""
+
+    keys: list[Tensor]
+    sums: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("keys", [], dist_reduce_fx="cat")
+        self.add_state("sums", [], dist_reduce_fx="cat")
+
+    def update(self, keys: Sequence[int], sums: Sequence[Sequence[float]]) -> None:
+        """``sums`` holds each key's total, contribution, count and weight."""
+        self.keys.append(torch.tensor(keys, dtype=torch.int64, device="cpu"))
+        self.sums.append(as_float64(sums).view(-1, 4))
+
+    def compute(self) -> Tensor:
+        sums = torch.cat(self.sums)
+        return keyed_shares(KeyedCount(torch.cat(self.keys), sums[:, 2], sums[:, 3])) @ sums[:, :2]
+
+
+class Perplexity(_SummedMetric):
+    """exp(total nats / total tokens)."""
+
+    total_nats: Tensor
+    total_tokens: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("total_nats", as_float64(0), dist_reduce_fx="sum")
+        self.add_state("total_tokens", as_float64(0), dist_reduce_fx="sum")
+
+    def update(self, nats: float, tokens: int) -> None:
+        self.total_nats = self.total_nats + nats
+        self.total_tokens = self.total_tokens + tokens
+
+    def compute(self) -> Tensor:
+        return (self.total_nats / self.total_tokens).exp()
