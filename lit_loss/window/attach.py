@@ -1,0 +1,175 @@
+"""Attaching the window to a Trainer for one run. Every change to Lightning's loops is made here, and undone after."""
+
+import inspect
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+
+from lit_loss.window.engine import Engine
+from lit_loss.window.evaluation import EvaluationReader
+from lit_loss.window.fillers import FillerGuard
+from lit_loss.window.loaders import set_up_data, without_fetching
+from lit_loss.window.logs import Logs
+from lit_loss.window.patches import Patches
+from lit_loss.window.precision import convert_input
+from lit_loss.window.progress import token_progress
+from lit_loss.window.ranks import Ranks
+from lit_loss.window.run import Run
+from lit_loss.window.training import WindowReader
+from lit_loss.window.update import Updater
+
+_RUN_ATTRIBUTE = "_lit_loss_run"
+
+
+def is_starting(trainer: Trainer | None, module: Any) -> bool:
+    """Whether the trainer is about to fit, validate or test this module, and has no window yet."""
+    return (
+        trainer is not None
+        and getattr(trainer, "lightning_module", None) is module
+        and trainer.state.status == TrainerStatus.RUNNING
+        and trainer.state.fn != TrainerFn.PREDICTING
+        and current_run(trainer) is None
+    )
+
+
+def trainer_of(module: Any) -> Trainer | None:
+    """``module.trainer``, or None where that would raise."""
+    return module._trainer
+
+
+def current_run(trainer: Trainer | None) -> Run | None:
+    return getattr(trainer, _RUN_ATTRIBUTE, None)
+
+
+def attach(engine: Engine) -> Run:
+    """Make the engine's trainer read and update by windows until its teardown."""
+    trainer: Any = engine.trainer
+    module = trainer.lightning_module
+    _refuse_what_cannot_be_counted(trainer, module)
+    objective = module if hasattr(module, "_loss_step") else None
+    patches = Patches()
+    run = Run(trainer, module, objective, engine, Ranks(trainer.strategy), FillerGuard(module, objective), patches)
+
+    setattr(trainer, _RUN_ATTRIBUTE, run)
+    patches.callback(delattr, trainer, _RUN_ATTRIBUTE)
+    patches.callback(run.fillers.end_batch)
+    patches.wrap(trainer, "_teardown", partial(_teardown, patches))
+    patches.wrap(trainer.strategy, "setup", partial(_setup, run))
+    patches.wrap(trainer._logger_connector, "on_batch_end", partial(_end_batch, run))
+    if trainer.state.fn == TrainerFn.FITTING:
+        _attach_to_training(run, trainer.fit_loop)
+        _attach_to_evaluation(run, trainer.fit_loop.epoch_loop.val_loop, "val", "validation_step")
+    elif trainer.state.fn == TrainerFn.VALIDATING:
+        _attach_to_evaluation(run, trainer.validate_loop, "val", "validation_step")
+    else:
+        _attach_to_evaluation(run, trainer.test_loop, "test", "test_step")
+    return run
+
+
+def _refuse_what_cannot_be_counted(trainer: Any, module: Any) -> None:
+    if trainer.state.fn == TrainerFn.FITTING and not module.automatic_optimization:
+        raise ValueError(
+            "lit_loss does not support manual optimization, because it must know where each update begins and ends. "
+            "Leave `automatic_optimization` True, and customize the update in `optimizer_step`."
+        )
+    for name in ("training_step", "validation_step", "test_step"):
+        step = getattr(module, name)
+        if step is not None and "dataloader_iter" in inspect.signature(step).parameters:
+            raise ValueError(
+                f"`{name}` takes `dataloader_iter`, so its batches cannot be read ahead. "
+                "Take `batch` instead, and use `prepare_window` to see several microbatches at once."
+            )
+
+
+def _teardown(patches: Patches, original: Callable[[], None]) -> None:
+    with patches:
+        original()
+
+
+def _setup(run: Run, original: Callable[[Any], None], trainer: Any) -> None:
+    """Runs after the user's ``setup`` hook, which is as long as options may be changed."""
+    _refuse_what_cannot_be_counted(trainer, run.module)
+    if run.objective is not None:
+        run.objective._set_up_loss()
+        token_progress(trainer)
+        if trainer.precision_plugin.convert_input(torch.zeros(1, dtype=torch.float32)).dtype.itemsize < 4:
+            run.patches.wrap(trainer.precision_plugin, "convert_input", partial(convert_input, run.objective))
+    original(trainer)
+
+
+def _end_batch(run: Run, original: Callable[[], None]) -> None:
+    run.fillers.end_batch()
+    original()
+
+
+def _guard_logged_values(run: Run, results: Any) -> None:
+    if run.ranks.size > 1:
+        run.patches.wrap(results, "update_metrics", partial(run.fillers.update_logged_value, results))
+
+
+def _attach_to_training(run: Run, fit_loop: Any) -> None:
+    trainer, patches, epoch_loop = run.trainer, run.patches, fit_loop.epoch_loop
+
+    def setup_data(original: Callable[[], None]) -> None:
+        if set_up_data(run, fit_loop, original):
+            fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader)
+            if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1.0:
+                trainer.val_check_batch = math.inf  # validate after the last batch, wherever `len()` says that is
+
+    def is_epoch_over(original: Callable[[], bool]) -> bool:
+        is_reading = getattr(fit_loop._data_fetcher, "window", None) is not None
+        return epoch_loop.batch_progress.is_last_batch if is_reading else original()
+
+    def save_loop(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        state = original()
+        as_consumed = getattr(fit_loop._data_fetcher, "loader_state", None)
+        if as_consumed is not None and "combined_loader" in state:  # the loaders themselves have been read ahead
+            state["combined_loader"] = as_consumed
+        return state
+
+    def should_validate(original: Callable[[Any], bool], fetcher: Any) -> bool:
+        if trainer._val_check_time_interval is None or run.ranks.size == 1:
+            return original(fetcher)
+        # Each rank has its own clock, so they decide together, once per window.
+        return not fit_loop._should_accumulate() and any(
+            run.ranks.gather("timing validation", lambda: original(fetcher))
+        )
+
+    def validate(original: Callable[[], Any]) -> Any:
+        started_at = time.perf_counter()
+        results = original()
+        window = getattr(fit_loop._data_fetcher, "window", None)
+        if window is not None:  # validation inside a window is not training time
+            window.started_at += time.perf_counter() - started_at
+        return results
+
+    updater = Updater(run)
+    patches.wrap(fit_loop, "setup_data", setup_data)
+    patches.wrap(fit_loop, "on_save_checkpoint", save_loop)
+    patches.wrap(epoch_loop, "_num_ready_batches_reached", is_epoch_over)
+    patches.wrap(epoch_loop, "_should_check_val_fx", should_validate)
+    patches.wrap(epoch_loop.val_loop, "run", validate)
+    patches.wrap(epoch_loop.automatic_optimization, "_optimizer_step", updater.run_optimizer_hook)
+    patches.wrap(trainer.strategy, "training_step", updater.training_step)
+    patches.wrap(trainer.strategy, "backward", updater.backward)
+    patches.wrap(trainer.strategy, "optimizer_step", updater.optimizer_step)
+    _guard_logged_values(run, epoch_loop._results)
+
+
+def _attach_to_evaluation(run: Run, loop: Any, stage: str, step_name: str) -> None:
+    logs = Logs(run, stage)
+
+    def reset(original: Callable[[], None]) -> None:
+        without_fetching(loop._combined_loader, original)
+        loop._data_fetcher = EvaluationReader(run, loop, logs)
+
+    run.patches.wrap(loop, "setup_data", lambda original: set_up_data(run, loop, original))
+    run.patches.wrap(loop, "reset", reset)
+    run.patches.wrap(run.trainer.strategy, step_name, lambda *args, **kwargs: loop._data_fetcher.step(*args, **kwargs))
+    _guard_logged_values(run, loop._results)

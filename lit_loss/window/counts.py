@@ -1,0 +1,60 @@
+"""Counting ahead: from what each microbatch announces to the factors that its terms are scaled by."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lit_loss.functional.terms import KeyedCount, check_count_shape, keyed_shares
+from lit_loss.metrics import as_float64
+from lit_loss.window.step import KeyedScale, Objective, Scales
+from lit_loss.window.sums import TermSums, add_terms, count_parts, term_sums, to_host
+
+
+@dataclass
+class RankCounts:
+    """One rank's share of a window."""
+
+    terms: dict[str, TermSums]
+    patterns: set[frozenset[tuple[str, bool]]]  # for each microbatch: its terms, and whether each is empty
+
+    @classmethod
+    def of(cls, announced: list[dict[str, TermSums]]) -> "RankCounts":
+        patterns = {frozenset((name, term.is_empty) for name, term in terms.items()) for terms in announced}
+        return cls(add_terms(announced), patterns)
+
+
+def announce(objective: Objective, batch: Any) -> dict[str, TermSums]:
+    """What ``loss_counts`` says of a batch, checked."""
+    counts = objective.loss_counts(batch)
+    if not isinstance(counts, Mapping):
+        raise TypeError(f"`loss_counts` must map each term's name to its count, but gave a {type(counts).__name__}.")
+    for count in counts.values():
+        check_count_shape(count)
+    return {name: term_sums(name, *to_host(count_parts(count))) for name, count in counts.items()}
+
+
+def window_scales(ranks: list[RankCounts], real_microbatches: int, device: torch.device) -> Scales:
+    """The factors that make the mean over the window's real microbatches equal the objective."""
+    scales = Scales(as_float64(real_microbatches), {}, {})
+    for name, term in add_terms(rank.terms for rank in ranks).items():
+        if term.is_empty:
+            continue
+        if term.kind == "a mean":
+            scales.of_mean[name] = as_float64(real_microbatches / term.count)
+        elif term.kind == "a keyed mean":
+            keys = torch.tensor(sorted(term.entries), device="cpu")
+            _, _, counts, weights = as_float64([term.entries[key] for key in keys.tolist()]).unbind(1)
+            factors = real_microbatches * keyed_shares(KeyedCount(keys, counts, weights))
+            factors = factors.float() if device.type == "mps" else factors  # which has no float64
+            scales.of_keyed[name] = KeyedScale(keys.to(device), factors.to(device))
+    return scales
+
+
+def terms_differ(ranks: list[RankCounts]) -> bool:
+    """Whether microbatches hold different terms, and so may use different parameters."""
+    patterns = set().union(*(rank.patterns for rank in ranks))
+    names = {frozenset(name for name, _ in pattern) for pattern in patterns}
+    has_one_term = len(names) == 1 and len(next(iter(names))) == 1  # an empty microbatch still runs the whole model
+    return len(patterns) > 1 and not has_one_term

@@ -1,0 +1,73 @@
+"""What the window needs from whatever holds the gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+
+class Engine:
+    """Fits one device. A strategy subclasses it where its engine behaves otherwise."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether a float16 loss scale is in use, which makes a non-finite gradient routine."""
+        return self._scaler is not None
+
+    def open_window(self, *, terms_differ: bool, is_aligned: bool, follows_abandoned: bool) -> None:
+        """Get ready for a window.
+
+        Args:
+            terms_differ: Its microbatches hold different terms, so ranks may use different parameters.
+            is_aligned: It starts at a multiple of the accumulation, where Lightning clears the gradients itself.
+            follows_abandoned: The previous window ended before its optimizer step.
+        """
+        if not is_aligned:
+            self.trainer.optimizers[0].zero_grad()
+
+    def start_microbatch(self, *, is_last: bool) -> None:
+        """Called before each forward pass; ``is_last`` within the window."""
+
+    def backward(self, backward: Callable[..., Tensor], loss: Tensor, *, is_last: bool) -> Tensor:
+        """Run Lightning's ``backward`` so that the engine divides by the number of ranks and nothing else."""
+        return backward(loss)
+
+    def gradient_norm(self) -> Tensor | None:
+        """The window's unscaled gradient norm before the step, on the device; None if only the step can tell."""
+        norm = self._local_gradient_norm()
+        return norm if self._scaler is None else norm / self._scaler.get_scale()
+
+    def stepped_gradient_norm(self) -> float | None:
+        """The norm that the step found, for engines whose :meth:`gradient_norm` is None."""
+        return None
+
+    def report(self) -> Any:
+        """What this rank tells the others before the step."""
+        return None
+
+    def reconcile(self, reports: list[Any]) -> None:
+        """Act on every rank's :meth:`report`."""
+
+    def skip_step(self) -> None:
+        """End the window without changing the weights or the optimizer's state."""
+        self.trainer.optimizers[0].zero_grad()
+
+    @property
+    def _scaler(self) -> Any:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
+
+    def _optimized_parameters(self) -> list[Tensor]:
+        return [parameter for group in self.trainer.optimizers[0].param_groups for parameter in group["params"]]
+
+    def _local_gradient_norm(self) -> Tensor:
+        gradients = [p.grad for p in self._optimized_parameters() if p.grad is not None]
+        gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        if all(g.dtype.itemsize >= 4 for g in gradients):
+            return torch.nn.utils.get_total_norm(gradients)
+        norms = [torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
+        return torch.linalg.vector_norm(torch.stack(norms))

@@ -1,0 +1,92 @@
+"""The evaluation reader: it keeps the ranks in step until all are done, and reports over the whole set."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+
+from lit_loss.window.fillers import make_fillers
+from lit_loss.window.loaders import batches_of
+from lit_loss.window.logs import Logs
+from lit_loss.window.reader import Reader
+from lit_loss.window.run import Run
+from lit_loss.window.samplers import check_same_order, order_digests
+from lit_loss.window.step import Step
+from lit_loss.window.stream import Stream, batch_limit
+from lit_loss.window.tally import RankSums, Tally, Totals
+
+_BATCHES_PER_COLLECTIVE = 8
+
+
+class EvaluationReader(Reader):
+    """Serves one pass over an evaluation loop's loaders."""
+
+    def __init__(self, run: Run, loop: Any, logs: Logs) -> None:
+        super().__init__(run, loop._combined_loader)
+        self._logs = logs
+        self._planned = loop.max_batches
+        self._stage = "test" if run.trainer.testing else "val"
+        self._step_name = "test_step" if run.trainer.testing else "validation_step"
+        self._tally = Tally()
+        self._batches = self._read_all()
+
+    def __next__(self) -> tuple[Any, int, int]:
+        return next(self._batches)
+
+    def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Wraps the strategy's ``validation_step`` or ``test_step``."""
+        step = Step(scales=None)
+        output = self._run.call_step(step, original, *args, **kwargs)
+        if not self._run.fillers.is_filler:
+            self._tally.add(step)
+        return output
+
+    def _read_all(self) -> Iterator[tuple[Any, int, int]]:
+        members = self._loaders.flattened
+        if self._loaders._mode != "sequential":
+            planned = (min if self._loaders._mode == "min_size" else max)(self._planned)
+            yield from self._read(batches_of(self._loaders), members, planned, index=0, of=1)
+            return
+        for index, (loader, planned) in enumerate(zip(members, self._planned, strict=True)):
+            yield from self._read(loader, [loader], planned, index=index, of=len(members))
+
+    def _read(
+        self, batches: Iterable[Any], members: list[Any], planned: float, *, index: int, of: int
+    ) -> Iterator[tuple[Any, int, int]]:
+        run, trainer = self._run, self._run.trainer
+        limit_name = f"limit_{self._stage}_batches"
+        limit = planned if trainer.sanity_checking else batch_limit(getattr(trainer, limit_name), planned)
+        stream = Stream(batches, limit=limit, planned=planned, limit_name=limit_name)
+        totals = Totals()
+        served = 0
+        while True:
+            own: list[Any] = []
+            reports = run.ranks.gather("reading for evaluation", partial(self._fetch, stream, members, own))
+            sums, lengths, has_more, digests = map(list, zip(*reports, strict=True))
+            check_same_order(digests)
+            totals.update(sums)
+            if not any(lengths):
+                break
+            for position, batch in enumerate(own + make_fillers(own, lengths, run.ranks)):
+                self.done = index == of - 1 and position == max(lengths) - 1 and not any(has_more)
+                run.fillers.start_batch(position >= len(own))
+                yield batch, served, index
+                served += 1
+
+        values = totals.perplexity() | totals.values()
+        is_empty = "loss" not in values and (totals.has_terms or served == 0)
+        if is_empty and run.objective is not None and not trainer.sanity_checking:
+            rank_zero_warn(
+                f"The {self._stage} set of loader {index} is empty: nothing was scored, so no loss is logged."
+            )
+        self._logs.log_evaluation(values, suffix=f"/dataloader_idx_{index}" if of > 1 else "")
+
+    def _fetch(self, stream: Stream, members: list[Any], own: list[Any]) -> tuple[RankSums, int, bool, list[Any]]:
+        """Sum up the batches that have run, and read the next ones into ``own``."""
+        sums, _ = self._tally.drain()
+        own += [fetched.batch for fetched in self._take(stream, _BATCHES_PER_COLLECTIVE)]
+        if self._run.objective is not None:
+            for batch in own:
+                self._run.objective._check_evaluation_batch(batch, self._step_name)
+        return sums, len(own), stream.has_more, order_digests(members)

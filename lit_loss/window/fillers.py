@@ -1,0 +1,69 @@
+"""Fillers: microbatches of weight zero, which keep a rank without data in step with the others."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lit_loss.window.ranks import Ranks
+from lit_loss.window.step import Objective
+
+
+def make_fillers(batches: list[Any], batches_by_rank: list[int], ranks: Ranks) -> list[Any]:
+    """The copies that bring this rank's batches up to the longest rank's.
+
+    They come from this very window, by borrowing if need be. An older batch could be one that was skipped as
+    non-finite, and zero times NaN would spoil every later window.
+    """
+    model = batches[-1] if batches else None
+    if min(batches_by_rank) == 0 < max(batches_by_rank):
+        borrowed = ranks.lend(model, lender=batches_by_rank.index(max(batches_by_rank)))
+        model = model if batches else borrowed
+    # Copies, because hooks and steps may change a batch in place.
+    return [copy.deepcopy(model) for _ in range(max(batches_by_rank) - len(batches))]
+
+
+class FillerGuard:
+    """Keeps fillers out of what the user reports through ``self.log`` and the module's own torchmetrics."""
+
+    def __init__(self, module: torch.nn.Module, objective: Objective | None) -> None:
+        self._module, self._objective = module, objective
+        self._saved_states: list[tuple[Metric, dict[str, Any]]] = []
+        self.is_filler = False
+
+    def start_batch(self, is_filler: bool) -> None:
+        self.end_batch()
+        if is_filler:
+            self._mark(True)
+            metrics = [child for child in self._module.modules() if isinstance(child, Metric)]
+            self._saved_states = [(metric, _copy_state(metric)) for metric in metrics]
+
+    def end_batch(self) -> None:
+        if self.is_filler:
+            self._mark(False)
+            for metric, state in self._saved_states:
+                for name, value in state.items():
+                    setattr(metric, name, value)
+            self._saved_states = []
+
+    def update_logged_value(
+        self, results: Any, update: Callable[..., None], key: str, value: Any, batch_size: float
+    ) -> None:
+        """Wraps the call in which ``self.log`` adds a value to the epoch's."""
+        if self.is_filler and isinstance(value, Tensor):
+            batch_size = 0
+            value = torch.zeros_like(value) if results[key].meta.is_sum_reduction else value.nan_to_num()
+        # Lightning averages the ranks' batch sizes in an integer tensor, which truncates once shards are uneven.
+        update(key, value, float(batch_size))
+
+    def _mark(self, is_filler: bool) -> None:
+        self.is_filler = is_filler
+        if self._objective is not None:
+            self._objective._on_filler = is_filler
+
+
+def _copy_state(metric: Metric) -> dict[str, Any]:
+    return {name: s.clone() if isinstance(s, Tensor) else list(s) for name, s in metric.metric_state.items()}

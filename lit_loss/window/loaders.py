@@ -1,0 +1,101 @@
+"""Letting Lightning plan an epoch that is equally long on every rank, without touching the data."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.trainer.connectors.data_connector import _worker_check
+from lightning.pytorch.utilities import CombinedLoader
+
+from lit_loss.window.patches import Patches
+from lit_loss.window.run import Run
+from lit_loss.window.samplers import shard_loader
+
+
+class StandInLoader:
+    """Takes a loader's place while Lightning sets up a loop.
+
+    It has the length that the ranks agreed on, so ``max_batches``, ``val_check_batch`` and Lightning's own checks come
+    out the same everywhere. It yields nothing, so the first real fetch is the reader's, where errors are shared.
+    """
+
+    loader: Any
+    length: int | None
+
+    def __init__(self, loader: Any, length: int | None) -> None:
+        # A protocol check may not consult `__getattr__`.
+        stateful = {name: getattr(loader, name) for name in ("state_dict", "load_state_dict") if hasattr(loader, name)}
+        vars(self).update(stateful, loader=loader, length=length)
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("The loader has no length on at least one rank.")
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("loader"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.loader, name, value)
+
+
+def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> bool:
+    """Run a loop's ``setup_data`` on sharded stand-ins. Returns whether it loaded anything new."""
+    trainer, source = run.trainer, loop._data_source
+
+    def request(original: Callable[[], Any]) -> Any:
+        loaders = []
+        run.ranks.gather(f"calling {source.name}", lambda: loaders.append(original()))
+        return loaders[0]
+
+    def shard(loader: Any, shuffle: bool, mode: Any) -> Any:
+        may_inject = trainer._accelerator_connector.use_distributed_sampler
+        return shard_loader(loader, mode, run.ranks, run.patches, may_inject=may_inject)
+
+    def stand_in(original: Callable[[Any], Any], loader: Any) -> StandInLoader:
+        loader = original(loader)
+        _worker_check(trainer, loader, source.name)
+        lengths = run.ranks.gather(f"measuring {source.name}", lambda: sized_len(loader))
+        return StandInLoader(loader, None if None in lengths else max(length or 0 for length in lengths))
+
+    with Patches() as patches:
+        patches.wrap(source, "dataloader", request)
+        patches.set(trainer._data_connector, "_prepare_dataloader", shard)
+        patches.wrap(trainer.strategy, "process_dataloader", stand_in)
+        try:
+            setup_data()
+        finally:
+            is_new = loop._combined_loader is not None and _restore_loaders(loop._combined_loader)
+    return is_new
+
+
+def without_fetching(loaders: CombinedLoader, start_loop: Callable[[], None]) -> None:
+    """Run a part of Lightning that would start iterating over the loaders."""
+    loaders.flattened = [StandInLoader(loader, sized_len(loader)) for loader in loaders.flattened]
+    try:
+        start_loop()
+    finally:
+        _restore_loaders(loaders)
+
+
+def batches_of(loaders: CombinedLoader) -> Iterator[Any]:
+    """The batches of loaders that are read side by side."""
+    is_empty = {sized_len(loader) == 0 for loader in loaders.flattened}
+    if loaders._mode == "max_size_cycle" and len(is_empty) > 1:
+        raise ValueError(
+            "One of the combined loaders has no batch on this rank, so it cannot be cycled and the others' rows would "
+            'be lost. Give it at least one row per rank, or use CombinedLoader(mode="max_size").'
+        )
+    for batch, _, _ in loaders:
+        yield batch
+
+
+def _restore_loaders(loaders: CombinedLoader) -> bool:
+    members = loaders.flattened
+    if not any(isinstance(member, StandInLoader) for member in members):
+        return False
+    loaders.flattened = [member.loader for member in members]
+    return True

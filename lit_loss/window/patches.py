@@ -1,0 +1,33 @@
+"""Reversible changes to single objects. No class and no module of Lightning is ever changed."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+
+class Patches(ExitStack):
+    """Instance attributes that are set now and put back on ``close()``, or at the end of a ``with`` block."""
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute that the owner or its class already has."""
+        _require(owner, name)
+        attributes = vars(owner)
+        if name in attributes:
+            self.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            self.callback(attributes.pop, name, None)
+        attributes[name] = value
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Send calls of a method to ``wrapper``, with the original method as its first argument."""
+        _require(owner, name)
+        self.set(owner, name, partial(wrapper, getattr(owner, name)))
+
+
+def _require(owner: Any, name: str) -> None:
+    if not hasattr(owner, name):
+        raise RuntimeError(
+            f"lit_loss relies on `{type(owner).__name__}.{name}`, which the installed version does not have. "
+            "Install the Lightning and DeepSpeed versions that lit_loss declares."
+        )

@@ -1,0 +1,84 @@
+"""The ``prepare_window`` hook, and the view of the window that it gets."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, TypeVar
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from lit_loss.window.patches import Patches
+from lit_loss.window.ranks import Ranks
+from lit_loss.window.run import Run
+
+T = TypeVar("T")
+Number = TypeVar("Number", int, float, Tensor)
+
+
+class Window:
+    """The window being prepared. Every rank must call its methods in the same order.
+
+    Attributes:
+        index: The update's index, which is ``global_step`` before the update.
+        rank: This rank's place in the list that :meth:`gather` returns.
+        is_filler: For each of this rank's microbatches, whether it is a filler. Leave those out of what you sum.
+    """
+
+    def __init__(self, index: int, is_filler: Sequence[bool], ranks: Ranks) -> None:
+        self.index = index
+        self.rank = ranks.rank
+        self.is_filler = tuple(is_filler)
+        self._ranks = ranks
+
+    def sum(self, value: Number) -> Number:
+        """The sum over the data-parallel ranks, elementwise for a tensor."""
+        return self._reduce("window.sum", value, lambda a, b: a + b)
+
+    def max(self, value: Number) -> Number:
+        """The maximum over the data-parallel ranks, elementwise for a tensor."""
+        return self._reduce("window.max", value, torch.maximum if isinstance(value, Tensor) else max)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. Any picklable value will do, and shapes may differ.
+
+        A tensor comes back on the device it was given on; tensors inside other values come back on the host.
+        """
+        return self._gather("window.gather", value)
+
+    def _reduce(self, purpose: str, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        return reduce(combine, self._gather(purpose, value))
+
+    def _gather(self, purpose: str, value: Any) -> list[Any]:
+        # A copy, because pickling a view would send all of its storage.
+        values = self._ranks.gather(
+            purpose, lambda: apply_to_collection(value, Tensor, lambda t: t.detach().to("cpu", copy=True))
+        )
+        return [v.to(value.device) for v in values] if isinstance(value, Tensor) else values
+
+
+def prepare(run: Run, batches: list[Any], window: Window) -> list[Any]:
+    """Call the module's ``prepare_window`` as a step is called, but without gradients."""
+    with torch.no_grad(), run.trainer.precision_plugin.train_step_context():
+        prepared = _through_engine(run, lambda: run.module.prepare_window(list(batches), window))
+    if not isinstance(prepared, Sequence) or len(prepared) != len(batches):
+        got = f"{len(prepared)}" if isinstance(prepared, Sequence) else f"a {type(prepared).__name__}"
+        raise ValueError(f"`prepare_window` was given {len(batches)} microbatches and must return as many, not {got}.")
+    return list(prepared)
+
+
+def _through_engine(run: Run, call: Callable[[], Any]) -> Any:
+    """Engines gather sharded weights in their own ``forward``, so the call takes the place of the module's."""
+    wrapper = run.trainer.strategy.model
+    if wrapper is run.module:
+        return call()
+    results = []
+    with Patches() as patches:
+
+        def forward(_: None) -> None:
+            patches.close()
+            results.append(call())  # not returned, so that the engine neither moves nor hooks the batches
+
+        patches.set(run.module, "forward", forward)
+        wrapper(None)
+    return results[0]

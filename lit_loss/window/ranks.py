@@ -1,0 +1,110 @@
+"""Our collectives. Each carries a small Python value per rank, or that rank's error, so that all raise together."""
+
+import builtins
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import Strategy
+
+T = TypeVar("T")
+
+_HEADER_BYTES = 8
+_FIRST_ROUND_BYTES = 1024
+_RAISED_EVERYWHERE = "_raised_on_every_rank"
+
+
+def collective_device(backend: str, root_device: torch.device) -> torch.device:
+    """NCCL takes only the rank's own GPU; gloo works on the host, where the values already are."""
+    return torch.device("cpu") if "gloo" in backend else root_device
+
+
+class Ranks:
+    """The data-parallel ranks of a strategy."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy: Any = strategy
+
+    @property
+    def size(self) -> int:
+        return self._strategy.world_size
+
+    @property
+    def rank(self) -> int:
+        return self._strategy.global_rank
+
+    def gather(self, purpose: str, produce: Callable[[], T]) -> list[T]:
+        """Call ``produce`` and return every rank's result. If it raises on any rank, this raises on all.
+
+        Python numbers travel as they are, so counts never round, and ranks need not know each other's term names.
+        """
+        if self.size == 1:
+            return [produce()]
+        own_error = None
+        try:
+            message = pickle.dumps((purpose, None, produce()))
+        except Exception as error:
+            if hasattr(error, _RAISED_EVERYWHERE):  # by a collective inside `produce`: no rank is listening now
+                raise
+            own_error = error
+            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None))
+
+        purposes, failures, values = zip(*map(pickle.loads, self._exchange(message)), strict=True)
+        shared_error = own_error or _error_from_others(purposes, failures)
+        if shared_error is not None:
+            setattr(shared_error, _RAISED_EVERYWHERE, True)
+            raise shared_error
+        return list(values)
+
+    def lend(self, batch: Any, lender: int) -> Any:
+        """The lender's batch, copied to the host of every rank."""
+        buffer = io.BytesIO()
+
+        def serialize() -> int:
+            if self.rank == lender:
+                torch.save(batch, buffer)
+            return buffer.tell()
+
+        size = self.gather("lending a filler", serialize)[lender]
+        data = self._on_device(buffer.getvalue(), size)
+        dist.broadcast(data, lender)
+        return torch.load(io.BytesIO(data.cpu().numpy().tobytes()), map_location="cpu", weights_only=False)
+
+    def _exchange(self, message: bytes) -> list[bytes]:
+        # One round nearly always suffices; `all_gather_object` takes two, the first only to learn the sizes.
+        framed = len(message).to_bytes(_HEADER_BYTES, "little") + message
+        frames = self._all_gather(framed, _FIRST_ROUND_BYTES)
+        ends = [_HEADER_BYTES + int.from_bytes(frame[:_HEADER_BYTES], "little") for frame in frames]
+        if max(ends) > _FIRST_ROUND_BYTES:
+            frames = self._all_gather(framed, max(ends))
+        return [frame[_HEADER_BYTES:end] for frame, end in zip(frames, ends, strict=True)]
+
+    def _all_gather(self, data: bytes, size: int) -> list[bytes]:
+        own = self._on_device(data, size)
+        gathered = own.new_empty(self.size, size)
+        dist.all_gather(list(gathered.unbind()), own)
+        return [row.tobytes() for row in gathered.cpu().numpy()]
+
+    def _on_device(self, data: bytes, size: int) -> torch.Tensor:
+        padded = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
+        return padded.to(collective_device(dist.get_backend(), self._strategy.root_device))
+
+
+def _error_from_others(purposes: tuple[str, ...], failures: tuple[tuple[str, str] | None, ...]) -> Exception | None:
+    for rank, failure in enumerate(failures):
+        if failure is not None:
+            name, text = failure
+            message = f"Rank {rank} raised {name}: {text}"
+            try:
+                return getattr(builtins, name)(message)
+            except (AttributeError, TypeError):  # not a built-in error, or one that takes other arguments
+                return RuntimeError(message)
+    if len(set(purposes)) > 1:
+        return RuntimeError(
+            f"The ranks are out of step: they reached {list(purposes)}. "
+            "Every rank must call `window.sum`, `window.max` and `window.gather` equally often, fillers included."
+        )
+    return None

@@ -1,0 +1,130 @@
+"""Sharding a loader's rows over the ranks: each row once, in an order that does not depend on the layout."""
+
+import copy
+import os
+import random
+import zlib
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.data import _update_dataloader
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from lit_loss.window.patches import Patches
+from lit_loss.window.ranks import Ranks
+
+_SEED_VARIABLE = "PL_GLOBAL_SEED"  # set by `seed_everything`
+_SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+class ShardSampler(Sampler[Any]):
+    """Every ``size``-th index of another sampler, with no padding.
+
+    Lightning's own wrapper pads with duplicates, shuffles training data that the user left in order, and lets each
+    rank draw from a global RNG that dropout has long since put out of step.
+    """
+
+    def __init__(self, source: Any, *, rank: int, size: int, seed: int) -> None:
+        if not isinstance(source, Sized):
+            raise TypeError(
+                f"{type(source).__name__} has no `__len__`, so it cannot be sharded over the ranks. "
+                "Add one, or shard it yourself and set Trainer(use_distributed_sampler=False)."
+            )
+        self.source: Any = source
+        self.rank, self.size, self.seed = rank, size, seed
+        self.epoch = 0
+        self.order_digest: int | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(range(self.rank, len(self.source), self.size))
+
+    def __iter__(self) -> Iterator[Any]:
+        seed = zlib.crc32(f"{self.seed} {self.epoch}".encode())
+        with isolate_rng(include_cuda=False):
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(seed)
+            random.seed(seed)
+            order = list(self.source)
+        sample = order[:: len(order) // 1000 + 1]
+        self.order_digest = zlib.crc32(repr((len(order), [i for i in sample if isinstance(i, int)])).encode())
+        return iter(order[self.rank :: self.size])
+
+
+def shard_loader(loader: Any, stage: RunningStage, ranks: Ranks, patches: Patches, *, may_inject: bool) -> Any:
+    """The loader as this rank should read it. The user's own is left as it was, once ``patches`` are undone."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return loader
+    source = _sampler_of(loader)
+    if isinstance(source, DistributedSampler):
+        _stop_padding(source, patches)
+        return loader
+    if not may_inject:
+        return loader
+    if isinstance(source, ShardSampler):  # a CombinedLoader keeps the loaders of an earlier run
+        source = source.source
+    elif ranks.size == 1 and not (_is_plain(loader) and type(source) in _SHUFFLERS and _SEED_VARIABLE in os.environ):
+        return loader  # one device needs a new sampler only to shuffle as several would
+    if source is None:  # a batch sampler that hides its sampler: choose as Lightning does
+        source = RandomSampler(loader.sampler) if stage == RunningStage.TRAINING else loader.sampler  # type: ignore[arg-type]
+
+    sampler = ShardSampler(source, rank=ranks.rank, size=ranks.size, seed=int(os.getenv(_SEED_VARIABLE, 0)))
+    return _with_sampler(loader, sampler) if _is_plain(loader) else _update_dataloader(loader, sampler, mode=stage)
+
+
+def order_digests(loaders: list[Any]) -> list[int | None]:
+    """For each loader, a fingerprint of the order that was sharded, or None if we did not shard it."""
+    samplers = [_sampler_of(loader) if isinstance(loader, DataLoader) else None for loader in loaders]
+    return [sampler.order_digest if isinstance(sampler, ShardSampler) else None for sampler in samplers]
+
+
+def check_same_order(digests_by_rank: list[list[int | None]]) -> None:
+    """Shards of different orders would repeat some rows and lose others."""
+    if any(len(set(digests) - {None}) > 1 for digests in zip(*digests_by_rank, strict=False)):
+        raise ValueError(
+            "The loader's sampler gives other indices on each rank, so sharding it would repeat and lose rows. "
+            "Give every rank the same dataset and sampler seed or, if each rank has its own data already, "
+            "set Trainer(use_distributed_sampler=False)."
+        )
+
+
+def _sampler_of(loader: DataLoader) -> Any:
+    return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+
+
+def _is_plain(loader: DataLoader) -> bool:
+    return type(loader) is DataLoader and (loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler)
+
+
+def _with_sampler(loader: Any, sampler: ShardSampler) -> DataLoader:
+    # Lightning's `_update_dataloader` drops the batch size of a BatchSampler that the user passed in.
+    batches = loader.batch_sampler
+    batches = None if batches is None else BatchSampler(sampler, batches.batch_size, batches.drop_last)
+    clone = copy.copy(loader)
+    vars(clone).update(sampler=sampler, batch_sampler=batches, _iterator=None)
+    return clone
+
+
+def _stop_padding(sampler: Any, patches: Patches) -> None:
+    """DistributedSampler repeats rows until it has ``total_size`` of them."""
+    rows = len(sampler.dataset)
+    if rows < getattr(sampler, "total_size", 0) < rows + sampler.num_replicas:
+        patches.set(sampler, "total_size", rows)
+        patches.set(sampler, "num_samples", len(range(sampler.rank, rows, sampler.num_replicas)))

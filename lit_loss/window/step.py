@@ -1,0 +1,89 @@
+"""What passes between the window and a mixin during one microbatch's step."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lit_loss.functional.terms import Count, KeyedCount, LossTerm, widen
+
+TOKEN_TERM = "tokens"
+
+
+@dataclass
+class KeyedScale:
+    """A factor per key, on the step's device."""
+
+    sorted_keys: Tensor
+    factors: Tensor
+
+    def of(self, keys: Tensor) -> Tensor:
+        keys = keys.to(self.sorted_keys).contiguous()
+        slots = torch.searchsorted(self.sorted_keys, keys).clamp(max=len(self.sorted_keys) - 1)
+        return self.factors[slots] * (self.sorted_keys[slots] == keys)
+
+
+@dataclass
+class Scales:
+    """(real microbatches in the window) / (global count), for each term that has a count.
+
+    These are tensors so that ``torch.compile`` does not specialize on their values. Scalars stay on the host, where
+    any device's kernel can read them without a transfer.
+    """
+
+    of_plain_sum: Tensor
+    of_mean: dict[str, Tensor]
+    of_keyed: dict[str, KeyedScale]
+
+    def apply(self, name: str, term: LossTerm) -> Tensor:
+        total = widen(term.total)
+        if term.count is None:
+            return total * self.of_plain_sum.to(total.dtype)
+        if isinstance(term.count, KeyedCount):
+            if name in self.of_keyed:
+                return (total * self.of_keyed[name].of(term.count.keys).to(total)).sum()
+        elif name in self.of_mean:
+            return total * self.of_mean[name].to(total.dtype)
+        return total.sum() * 0  # empty in the whole window; still attached, so that every rank reduces its gradients
+
+
+@dataclass
+class TokenSums:
+    """What perplexity and the token counter need, whatever the reduction."""
+
+    nats: Tensor
+    tokens: Tensor
+    label_range: Tensor
+    vocab_size: int
+
+
+@dataclass
+class Step:
+    """Plain data, so that a compiled step can read and write it. The window looks at it afterwards."""
+
+    scales: Scales | None  # None in evaluation
+    is_empty: bool = False  # whether every announced count is 0
+    terms: list[Mapping[str, LossTerm]] = field(default_factory=list)
+    token_sums: list[TokenSums] = field(default_factory=list)
+    errors: list[Exception] = field(default_factory=list)  # raised later, on all ranks together
+
+
+class Objective(Protocol):
+    """What the window asks of a module that has one of the mixins."""
+
+    on_nonfinite: str
+    _loss_step: Step | None
+    _on_filler: bool
+
+    def loss_counts(self, batch: Any) -> Mapping[str, Count]: ...
+    def log_name(self, stage: str, metric: str) -> str | None: ...
+    def _set_up_loss(self) -> None: ...
+    def _check_evaluation_batch(self, batch: Any, step_name: str) -> None: ...
+    def _full_precision_tensors(self, batch: Any) -> list[Tensor]: ...
+
+
+def attached_zero(parameters: Iterable[Tensor]) -> Tensor | int:
+    """A zero whose backward pass reaches each trainable parameter, as engines expect of every rank."""
+    return sum(p.flatten()[:0].sum(dtype=torch.float32) for p in parameters if p.requires_grad)

@@ -1,0 +1,84 @@
+"""One rank's batches, read to their real end with one batch of lookahead."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+
+_END = object()
+_OVERRUN_ALLOWANCE = 1000
+
+
+@dataclass
+class Fetched:
+    batch: Any
+    loader_state: Any  # as of just after this batch
+
+
+def batch_limit(setting: int | float, planned: int | float) -> int | float:
+    """How many batches ``limit_*_batches`` allows, where Lightning planned ``planned`` from the loader's length."""
+    if isinstance(setting, int):
+        return setting
+    return math.inf if setting == 1.0 else planned
+
+
+class Stream:
+    """Reads up to ``limit`` batches. ``planned`` is what the loader's length promised, and is not trusted."""
+
+    def __init__(
+        self,
+        batches: Iterable[Any],
+        *,
+        limit: int | float,
+        planned: int | float,
+        limit_name: str,
+        loader_state: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self._fetches = self._fetch(batches, limit, planned, limit_name, loader_state)
+        self._ahead: Any = None
+
+    @property
+    def has_more(self) -> bool:
+        return self._ahead is not _END
+
+    def take(self, count: int) -> list[Fetched]:
+        """Up to ``count`` batches. An error in the batch after them waits until that batch is due."""
+        taken: list[Fetched] = []
+        if self._ahead is None:
+            self._peek()
+        while len(taken) < count and self.has_more:
+            if isinstance(self._ahead, Exception):
+                raise self._ahead
+            taken.append(self._ahead)
+            self._peek()
+        return taken
+
+    def _peek(self) -> None:
+        try:
+            self._ahead = next(self._fetches, _END)
+        except Exception as error:
+            self._ahead = error
+
+    @staticmethod
+    def _fetch(
+        batches: Iterable[Any], limit: float, planned: float, limit_name: str, loader_state: Callable[[], Any]
+    ) -> Iterator[Fetched]:
+        if limit <= 0:
+            return
+        # A collator returns None to drop a batch. Lightning would drop the optimizer step with it.
+        for number, batch in enumerate((batch for batch in batches if batch is not None), start=1):
+            if number > planned and limit == math.inf:
+                _report_overrun(number, planned, limit_name)
+            yield Fetched(batch, loader_state())
+            if number >= limit:
+                return
+
+
+def _report_overrun(number: int, planned: float, limit_name: str) -> None:
+    advice = f"Correct its `__len__` or, to end each epoch there, set Trainer({limit_name}={planned})."
+    if number == planned + 1:
+        rank_zero_warn(f"The loader yields more than the {planned} batches its length says; all are used. {advice}")
+    if number > planned + max(planned, _OVERRUN_ALLOWANCE):
+        raise ValueError(f"The loader's length says {planned} batches, but it goes on after {number - 1}. {advice}")

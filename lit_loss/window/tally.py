@@ -1,0 +1,122 @@
+"""What the steps produced: kept on the device, moved to the host in one go, and turned into metrics."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lit_loss.functional.targets import check_label_range
+from lit_loss.metrics import KeyedTermMetric, Perplexity, TermMetric
+from lit_loss.window.step import TOKEN_TERM, Step
+from lit_loss.window.sums import NO_KEY, TermSums, add_terms, check_announced, count_parts, term_sums, to_host
+
+
+@dataclass
+class RankSums:
+    """One rank's results since the last collective."""
+
+    terms: dict[str, TermSums] = field(default_factory=dict)
+    nats: float = 0.0
+    tokens: int | None = None  # None if the objective has no tokens
+
+
+@dataclass
+class _Pending:
+    names: list[str]
+    vocab_sizes: list[int]
+    announced: dict[str, TermSums] | None
+
+
+class Tally:
+    """Holds detached results without reading them, because each read would stall a GPU."""
+
+    def __init__(self) -> None:
+        self._pending: list[_Pending] = []
+        self._values: list[Any] = []
+        self._errors: list[Exception] = []
+
+    def add(self, step: Step, announced: dict[str, TermSums] | None = None) -> None:
+        """Note a real microbatch's step. With ``announced``, its counts will be checked against that."""
+        self._errors += step.errors
+        if not step.terms:
+            return
+        terms = [item for terms in step.terms for item in terms.items()]
+        self._pending.append(_Pending([name for name, _ in terms], [s.vocab_size for s in step.token_sums], announced))
+        values: list[Any] = [part for sums in step.token_sums for part in (sums.label_range, sums.nats, sums.tokens)]
+        for _, term in terms:
+            values += [*count_parts(term.count), term.total, term.coefficient]
+        self._values += [value.detach() if isinstance(value, Tensor) else value for value in values]
+
+    def drain(self, *others: Any) -> tuple[RankSums, list[Any]]:
+        """Check and add up what was noted. ``others`` are moved to the host in the same transfer."""
+        pending, values, errors = self._pending, self._values, self._errors
+        self._pending, self._values, self._errors = [], [], []
+        if errors:
+            raise errors[0]
+        on_host = iter(to_host([*values, *others]))
+        sums = RankSums()
+        sums.terms = add_terms([_read(microbatch, on_host, sums) for microbatch in pending])
+        return sums, list(on_host)
+
+
+def _read(microbatch: _Pending, values: Iterator[Any], sums: RankSums) -> dict[str, TermSums]:
+    for vocab_size in microbatch.vocab_sizes:
+        lowest, highest = next(values).tolist()
+        check_label_range(lowest, highest, vocab_size)
+        sums.nats += next(values).item()
+        sums.tokens = (sums.tokens or 0) + next(values).item()
+    terms = add_terms([{name: term_sums(name, *[next(values) for _ in range(5)])} for name in microbatch.names])
+    if microbatch.announced is not None:
+        check_announced(microbatch.announced, terms)
+    return terms
+
+
+class Totals:
+    """The metrics of one window, or of one evaluation loader, over all ranks."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[tuple[str, str], TermMetric | KeyedTermMetric] = {}
+        self._perplexity = Perplexity()
+        self._filled: set[tuple[str, str]] = set()
+        self.has_terms = False
+        self.tokens: int | None = None
+
+    def reset(self) -> None:
+        for metric in (self._perplexity, *self._metrics.values()):
+            metric.reset()
+        self._filled.clear()
+        self.has_terms, self.tokens = False, None
+
+    def update(self, ranks: list[RankSums]) -> None:
+        token_counts = [rank.tokens for rank in ranks if rank.tokens is not None]
+        if token_counts:
+            self.tokens = (self.tokens or 0) + sum(token_counts)
+            self._perplexity.update(sum(rank.nats for rank in ranks), sum(token_counts))
+        for name, term in add_terms(rank.terms for rank in ranks).items():
+            self.has_terms = True
+            metric = self._metric(name, term)
+            if isinstance(metric, KeyedTermMetric):
+                metric.update(list(term.entries), list(term.entries.values()))
+            else:
+                metric.update(*term.entries[NO_KEY][:3])
+            # As a plain sum, the token term has no count to say that it is empty.
+            if not term.is_empty and not (name == TOKEN_TERM and self.tokens == 0):
+                self._filled.add((name, term.kind))
+
+    def values(self) -> dict[str, Tensor]:
+        """Each non-empty term's value, and ``loss``, the objective. Nothing if every term is empty."""
+        computed = {name: self._metrics[name, kind].compute() for name, kind in sorted(self._filled)}
+        if not computed:
+            return {}
+        return {name: value[0] for name, value in computed.items()} | {"loss": sum(computed.values())[1]}  # type: ignore[index]
+
+    def perplexity(self) -> dict[str, Tensor]:
+        return {"perplexity": self._perplexity.compute()} if self.tokens else {}
+
+    def _metric(self, name: str, term: TermSums) -> TermMetric | KeyedTermMetric:
+        if (name, term.kind) not in self._metrics:
+            is_keyed = term.kind == "a keyed mean"
+            metric = KeyedTermMetric() if is_keyed else TermMetric(is_plain_sum=term.kind == "a plain sum")
+            self._metrics[name, term.kind] = metric
+        return self._metrics[name, term.kind]

@@ -1,0 +1,145 @@
+"""The window reader: it opens a window by fetching, agreeing, preparing and counting, then serves it."""
+
+import copy
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch.utilities import CombinedLoader
+
+from lit_loss.window.counts import RankCounts, announce, terms_differ, window_scales
+from lit_loss.window.fillers import make_fillers
+from lit_loss.window.loaders import batches_of
+from lit_loss.window.prepare import Window, prepare
+from lit_loss.window.reader import Reader
+from lit_loss.window.run import Run
+from lit_loss.window.samplers import check_same_order, order_digests
+from lit_loss.window.step import Scales
+from lit_loss.window.stream import Fetched, Stream, batch_limit
+from lit_loss.window.sums import TermSums
+
+
+@dataclass
+class OpenWindow:
+    """This rank's part of the current window."""
+
+    index: int
+    accumulation: int
+    length: int  # microbatches on every rank, fillers included
+    global_real: int  # real microbatches over all ranks
+    ends_epoch: bool
+    waiting: deque[Any]
+    announced: list[dict[str, TermSums]]  # for each real microbatch; fillers come after those
+    loader_states: list[Any]
+    scales: Scales
+    started_at: float
+    position: int = -1
+    is_closed: bool = False
+
+    @property
+    def on_filler(self) -> bool:
+        return self.position >= len(self.announced)
+
+    @property
+    def on_last(self) -> bool:
+        return self.position == self.length - 1
+
+
+class WindowReader(Reader):
+    """Holds one window's inputs, never its activations."""
+
+    def __init__(self, run: Run, loaders: CombinedLoader) -> None:
+        super().__init__(run, loaders)
+        self._stream: Stream | None = None
+        self.window: OpenWindow | None = None
+        self.loader_state: list[Any] | None = None  # as of the last batch served; None before the first
+
+    def __next__(self) -> tuple[Any, int, int]:
+        served = self._run.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        if served == 0 or self.window is None or not self.window.waiting:
+            self.window = self._open(served)
+        window = self.window
+        window.position += 1
+        self.done = window.ends_epoch and window.on_last
+        if self.done:
+            self.loader_state = []  # a resumed run starts the next epoch afresh
+        elif not window.on_filler:
+            self.loader_state = window.loader_states[window.position]
+        self._run.fillers.start_batch(window.on_filler)
+        return window.waiting.popleft(), served, 0
+
+    def _open(self, served: int) -> OpenWindow:
+        run, ranks, trainer = self._run, self._run.ranks, self._run.trainer
+        started_at = time.perf_counter()
+        is_first = served == 0 or self._stream is None
+        if served == 0 or self._stream is None:
+            self._stream = self._start_epoch(served)
+        stream = self._stream
+        accumulation = trainer.accumulate_grad_batches
+        must_prepare = _prepares(run.module)
+        fetched: list[Fetched] = []
+        announced: list[dict[str, TermSums]] = []
+
+        def count(batches: list[Any]) -> RankCounts:
+            announced.extend({} if run.objective is None else announce(run.objective, batch) for batch in batches)
+            return RankCounts.of(announced)
+
+        def fetch() -> tuple[int, bool, list[int | None], RankCounts]:
+            fetched.extend(self._take(stream, accumulation - served % accumulation))
+            digests = order_digests(self._loaders.flattened) if is_first else []
+            # With nothing to prepare, the counts can ride along and spare a collective.
+            return len(fetched), stream.has_more, digests, count([] if must_prepare else [f.batch for f in fetched])
+
+        lengths, has_more, digests, counts = map(list, zip(*ranks.gather("opening a window", fetch), strict=True))
+        check_same_order(digests)
+        if not any(lengths):
+            self.done = True
+            raise StopIteration
+        batches = [f.batch for f in fetched]
+        batches += make_fillers(batches, lengths, ranks)
+
+        def prepare_and_count() -> RankCounts:
+            view = Window(trainer.global_step, [i >= len(fetched) for i in range(len(batches))], ranks)
+            batches[:] = prepare(run, batches, view)
+            return count(batches[: len(fetched)])
+
+        if must_prepare:
+            counts = ranks.gather("counting a window", prepare_and_count)
+        run.engine.open_window(
+            terms_differ=terms_differ(counts),
+            is_aligned=served % accumulation == 0,
+            follows_abandoned=self.window is not None and not self.window.is_closed and self.window.position > 0,
+        )
+        return OpenWindow(
+            index=trainer.global_step,
+            accumulation=accumulation,
+            length=len(batches),
+            global_real=sum(lengths),
+            ends_epoch=not any(has_more),
+            waiting=deque(batches),
+            announced=announced,
+            loader_states=[f.loader_state for f in fetched],
+            scales=window_scales(counts, sum(lengths), trainer.strategy.root_device),
+            started_at=started_at,
+        )
+
+    def _start_epoch(self, served: int) -> Stream:
+        trainer, loaders = self._run.trainer, self._loaders
+        planned = trainer.num_training_batches
+        limit = batch_limit(trainer.limit_train_batches, planned)
+        is_stateful = any(hasattr(loader, "load_state_dict") for loader in loaders.flattened)
+        if served and not is_stateful:  # resumed inside an epoch: the loader starts over, so only its length can tell
+            limit = min(limit, planned)
+        return Stream(
+            batches_of(loaders),
+            limit=limit - served,
+            planned=planned - served,
+            limit_name="limit_train_batches",
+            loader_state=lambda: copy.deepcopy(loaders._state_dicts()) if is_stateful else [],
+        )
+
+
+def _prepares(module: Any) -> bool:
+    hook = getattr(module, "prepare_window", None)
+    return hook is not None and not getattr(hook, "is_default", False)
