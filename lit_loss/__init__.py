@@ -1,0 +1,18 @@
+"""How a batch is split never changes what the model learns or what is reported."""
+
+from lit_loss import functional
+from lit_loss.functional.terms import KeyedCount, LossTerm
+from lit_loss.mixins import NormalizedLossMixin, TokenLossMixin
+from lit_loss.strategies import ExactDDPStrategy, ExactDeepSpeedStrategy
+from lit_loss.window.prepare import Window
+
+__all__ = [
+    "ExactDDPStrategy",
+    "ExactDeepSpeedStrategy",
+    "KeyedCount",
+    "LossTerm",
+    "NormalizedLossMixin",
+    "TokenLossMixin",
+    "Window",
+    "functional",
+]

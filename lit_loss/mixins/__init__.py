@@ -1,0 +1,6 @@
+"""One mixin per objective, each thin over ``lit_loss.functional``."""
+
+from lit_loss.mixins.normalized import NormalizedLossMixin
+from lit_loss.mixins.token import TokenLossMixin
+
+__all__ = ["NormalizedLossMixin", "TokenLossMixin"]

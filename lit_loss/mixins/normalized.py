@@ -1,0 +1,151 @@
+"""The mixin for any loss that is made of totals and counts."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lit_loss.functional.terms import Count, LossTerm
+from lit_loss.strategies.base import attach_for_mixin
+from lit_loss.window.attach import trainer_of
+from lit_loss.window.precision import tensors_under
+from lit_loss.window.prepare import Window
+from lit_loss.window.step import Step, attached_zero
+
+if TYPE_CHECKING:
+    _Base = LightningModule
+else:
+    _Base = object
+
+
+class NormalizedLossMixin(_Base):
+    """Normalizes each term of a loss over the whole window. List it before ``LightningModule``.
+
+    Write :meth:`loss_counts` and :meth:`loss_terms`. The steps, the scaling and the logging are provided.
+
+    Args:
+        on_nonfinite: What all ranks do when a window's loss or gradient is NaN or infinite.
+        full_precision_keys: Batch keys, or positions in a tuple, whose floats escape the cast to half precision.
+    """
+
+    _loss_step: Step | None = None
+    _on_filler = False
+
+    def __init__(
+        self,
+        *args: Any,
+        on_nonfinite: Literal["raise", "skip"] = "raise",
+        full_precision_keys: Sequence[str | int] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.on_nonfinite = on_nonfinite
+        self.full_precision_keys = full_precision_keys
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        if LightningModule in order and order.index(LightningModule) < order.index(NormalizedLossMixin):
+            mixin = next(
+                base for base in order[order.index(LightningModule) :] if issubclass(base, NormalizedLossMixin)
+            )
+            raise TypeError(
+                f"{cls.__name__} lists {mixin.__name__} after LightningModule, which hides the mixin's hooks. "
+                f"List it first: class {cls.__name__}({mixin.__name__}, LightningModule)."
+            )
+
+    def loss_counts(self, batch: Any) -> Mapping[str, Count]:
+        """Each term's count for this batch, without a forward pass.
+
+        It sees the batch on the host, after :meth:`prepare_window` and before Lightning's transfer hooks.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `loss_counts(batch)`: each term's count by name.")
+
+    def loss_terms(self, batch: Any) -> Mapping[str, LossTerm]:
+        """Run the model, and return each term by name."""
+        raise NotImplementedError(f"{type(self).__name__} must define `loss_terms(batch)`: each LossTerm by name.")
+
+    def prepare_window(self, microbatches: list[Any], window: Window) -> Sequence[Any]:
+        """Change a training window's microbatches before they are counted, and return as many.
+
+        It runs on every rank, fillers included, without gradients, under the step's precision and through the engine's
+        forward. The microbatches are still on the host.
+        """
+        return microbatches
+
+    prepare_window.is_default = True  # type: ignore[attr-defined]
+
+    def log_name(self, stage: str, metric: str) -> str | None:
+        """The name that a metric of ``"train"``, ``"val"`` or ``"test"`` is logged under, or None to silence it."""
+        return f"{stage}_{metric}"
+
+    def normalized_loss(self, terms: Mapping[str, LossTerm]) -> Tensor:
+        """Record the terms, and return what a step should return.
+
+        In training the result is scaled so that its mean over the window's microbatches is the objective: don't log
+        it. In evaluation, and outside a Trainer, it is the objective of this batch alone.
+        """
+        if not isinstance(terms, Mapping) or not all(isinstance(term, LossTerm) for term in terms.values()):
+            raise TypeError('`normalized_loss` takes LossTerms by name, such as {"mse": LossTerm(total, count)}.')
+        step = self._loss_step
+        if step is None:
+            self._refuse_training_without_window()
+        else:
+            step.terms.append(dict(terms))
+        scales = None if step is None else step.scales
+        parts = [
+            term.coefficient * (term.local_value() if scales is None else scales.apply(name, term))
+            for name, term in terms.items()
+        ]
+        loss = sum(parts[1:], parts[0]) if parts else torch.zeros((), device=self.device)
+        if not loss.requires_grad and step is not None and step.is_empty:  # the model was not run
+            loss = loss + attached_zero(self.parameters())
+        return loss
+
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
+        return self.normalized_loss(self.loss_terms(batch))
+
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        return self.normalized_loss(self.loss_terms(batch))
+
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        return self.normalized_loss(self.loss_terms(batch))
+
+    @property
+    @torch.jit.unused
+    def is_filler(self) -> bool:
+        """Whether the current batch only keeps this rank in step with the others, and must not be counted."""
+        return self._on_filler
+
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        # The one call that Lightning makes at the start of every run and that users don't override.
+        super(NormalizedLossMixin, type(self)).trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        attach_for_mixin(trainer, self)
+
+    def _refuse_training_without_window(self) -> None:
+        trainer = trainer_of(self)
+        if trainer is not None and trainer.training and trainer.lightning_module is not self and self.training:
+            raise RuntimeError(
+                f"{type(self).__name__} is nested in {type(trainer.lightning_module).__name__}, so its loss would be "
+                "averaged per microbatch. Give the outer module the mixin, and call its `normalized_loss`."
+            )
+
+    def _set_up_loss(self) -> None:
+        """Check the options, which may be changed until ``setup``."""
+        if self.on_nonfinite not in ("raise", "skip"):
+            raise ValueError(f'on_nonfinite must be "raise" or "skip", but is {self.on_nonfinite!r}.')
+        if isinstance(self.full_precision_keys, str):
+            raise ValueError(f"full_precision_keys must be a list of keys, such as [{self.full_precision_keys!r}].")
+
+    def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
+        """Check a batch on the host, where an error can still reach the other ranks."""
+
+    def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
+        return tensors_under(self.full_precision_keys, batch)

@@ -1,0 +1,58 @@
+"""The behaviour that every exact strategy shares. It has no Lightning base class of its own."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
+
+from lit_loss.window.attach import attach, current_run, is_starting, trainer_of
+from lit_loss.window.engine import Engine
+from lit_loss.window.run import Run
+
+if TYPE_CHECKING:
+    _Base = Strategy
+else:
+    _Base = object
+
+
+class ExactStrategy(_Base):
+    """Attaches the window when a run starts. Listed before the Lightning strategy that it makes exact."""
+
+    _engine_class: ClassVar[type[Engine]]
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether the current batch is a filler; for modules and callbacks without a mixin."""
+        run = current_run(trainer_of(self.lightning_module)) if self.lightning_module is not None else None
+        return run is not None and run.fillers.is_filler
+
+    def connect(self, model: LightningModule) -> None:
+        super().connect(model)
+        trainer = trainer_of(model)
+        if trainer is not None and is_starting(trainer, model):
+            self._adapt(attach(self._engine_class(trainer)))
+
+    def _adapt(self, run: Run) -> None:
+        # Lightning evaluates under `inference_mode` on NCCL but not on gloo. Weights that an engine gathers in that
+        # mode cannot be trained afterwards, so every backend gets `no_grad`.
+        for loop in (run.trainer.validate_loop, run.trainer.test_loop):
+            run.patches.set(loop, "inference_mode", False)
+
+
+def attach_for_mixin(trainer: Trainer | None, module: LightningModule) -> None:
+    """Give a mixin its window on one device, and refuse a stock strategy that would split it inexactly."""
+    if trainer is None or not is_starting(trainer, module) or isinstance(trainer.strategy, ExactStrategy):
+        return
+    strategy = trainer.strategy
+    is_deepspeed = isinstance(strategy, DeepSpeedStrategy)
+    if trainer.world_size > 1 or is_deepspeed or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
+        advice = (
+            'strategy="exact_deepspeed_stage_2" (or another stage), or lit_loss.ExactDeepSpeedStrategy(...)'
+            if is_deepspeed
+            else 'strategy="exact_ddp" ("exact_ddp_notebook" in a notebook), or lit_loss.ExactDDPStrategy(...)'
+        )
+        raise ValueError(
+            f"{type(module).__name__} normalizes its loss over all ranks, which the stock {type(strategy).__name__} "
+            f"cannot do exactly. Select {advice}."
+        )
+    attach(Engine(trainer))

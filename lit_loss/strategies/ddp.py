@@ -1,0 +1,76 @@
+"""Exact DistributedDataParallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+
+from lit_loss.strategies.base import ExactStrategy
+from lit_loss.window.engine import Engine
+from lit_loss.window.step import attached_zero
+
+
+class _DDPEngine(Engine):
+    """Lets ranks hold different terms, and so use different parameters, at no cost to those that don't."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self._without_gradient: set[str] = set()
+
+    def backward(self, backward: Callable[..., Tensor], loss: Tensor, *, is_last: bool) -> Tensor:
+        result = backward(loss)
+        if is_last:
+            self._without_gradient = set() if self._has_reduced() else self._finish_reduction(loss)
+        return result
+
+    def report(self) -> set[str]:
+        return self._without_gradient
+
+    def reconcile(self, reports: list[set[str]]) -> None:
+        # On one device these would have no gradient, and weight decay and momentum would leave them alone.
+        for name in set.intersection(*reports):
+            self.trainer.lightning_module.get_parameter(name).grad = None
+
+    def _has_reduced(self) -> bool:
+        ddp: Any = self.trainer.strategy.model
+        if ddp.find_unused_parameters or ddp.static_graph:
+            return True
+        try:
+            ddp._check_reducer_finalized()
+        except RuntimeError:
+            return False
+        return True
+
+    def _finish_reduction(self, loss: Tensor) -> set[str]:
+        """DDP reduces a bucket once all its parameters have had a backward pass, so give the rest an empty one."""
+        reached = _leaves(loss)
+        unused = {name: p for name, p in self.trainer.lightning_module.named_parameters() if id(p) not in reached}
+        without_gradient = {name for name, parameter in unused.items() if parameter.grad is None}
+        zero = attached_zero(unused.values())
+        if isinstance(zero, Tensor):
+            zero.backward()
+        ddp: Any = self.trainer.strategy.model
+        ddp._check_reducer_finalized()
+        return without_gradient
+
+
+def _leaves(loss: Tensor) -> set[int]:
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+class ExactDDPStrategy(ExactStrategy, DDPStrategy):
+    """Lightning's ``DDPStrategy``, with the same arguments, made exact for any split of a window.
+
+    Registered as ``exact_ddp``, and as ``exact_`` plus each other stock DDP name.
+    """
+
+    _engine_class = _DDPEngine

@@ -1,0 +1,126 @@
+"""Exact DeepSpeed. The package itself is imported only when this strategy is built."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lit_loss.strategies.base import ExactStrategy
+from lit_loss.strategies.deepspeed_config import read_config, settle_config
+from lit_loss.strategies.deepspeed_engine import DeepSpeedEngine
+from lit_loss.window.attach import current_run
+from lit_loss.window.patches import Patches
+
+
+class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
+    """Lightning's ``DeepSpeedStrategy``, with the same arguments, made exact for any split of a window.
+
+    It runs ZeRO 0 to 3 on CUDA or CPU ranks. Registered as ``exact_`` plus each stock DeepSpeed name.
+    """
+
+    _engine_class = DeepSpeedEngine
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if find_spec("deepspeed") is None:
+            raise ModuleNotFoundError(
+                "ExactDeepSpeedStrategy needs DeepSpeed, which is not installed. Install lit_loss with its extra: "
+                'pip install ".[deepspeed]" in the checkout. Or select strategy="exact_ddp".'
+            )
+        super().__init__(*args, **kwargs)
+        self._derived_keys: set[str] = set()
+
+    @property
+    def handles_gradient_accumulation(self) -> bool:
+        """False, so that Lightning's hooks, scheduler and counters follow the window as they do under DDP."""
+        return False
+
+    def setup_environment(self) -> None:
+        assert self.lightning_module is not None
+        self._adapt_to_hooks(self.lightning_module.trainer)
+        if not self._is_on_cpu:
+            super().setup_environment()
+        else:
+            _use_plain_gloo()
+            DDPStrategy.setup_environment(self)  # Lightning's DeepSpeedStrategy would insist on CUDA
+        # Early, so that `setup` hooks see an accumulation that came from the config.
+        self._config_initialized = False
+        self._init_config_if_needed()
+
+    def setup_distributed(self) -> None:
+        with self._numbered_devices():
+            super().setup_distributed()
+
+    def init_deepspeed(self) -> None:
+        with self._numbered_devices():
+            super().init_deepspeed()
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return isinstance(self.accelerator, CPUAccelerator)
+
+    @contextmanager
+    def _numbered_devices(self) -> Iterator[None]:
+        """Lightning hands DeepSpeed the device's index, which a CPU device lacks."""
+        with Patches() as patches:
+            if self._is_on_cpu:
+                patches.set(self, "_parallel_devices", [torch.device("cpu", i) for i in range(self.num_processes)])
+            yield
+
+    def _adapt_to_hooks(self, trainer: Any) -> None:
+        run = current_run(trainer)
+        if run is None or not trainer.training:
+            return
+        if is_overridden("configure_gradient_clipping", run.module):
+            raise ValueError(
+                "DeepSpeed clips inside its own step, so your `configure_gradient_clipping` would have no effect. "
+                "Remove it and set Trainer(gradient_clip_val=...)."
+            )
+        for callback in trainer.callbacks:
+            if isinstance(callback, GradientAccumulationScheduler):
+                run.patches.wrap(callback, "on_train_start", _allow_scheduled_accumulation)
+
+    def _load_config(self, config: str | Path | dict[str, Any] | None) -> dict[str, Any] | None:
+        config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
+        return None if config is None else read_config(config)
+
+    def _format_config(self) -> None:
+        assert self.config is not None
+        for key in self._derived_keys:  # from an earlier run, whose Trainer may have had other settings
+            self.config.pop(key, None)
+        given = set(self.config)
+        try:
+            super()._format_config()
+        finally:
+            self._derived_keys = set(self.config) - given
+
+    def _format_batch_size_and_grad_accum_config(self) -> None:
+        assert self.config is not None
+        if self.lightning_module is not None:
+            settle_config(self.config, self.lightning_module.trainer)
+
+
+def _use_plain_gloo() -> None:
+    import deepspeed
+
+    if deepspeed.get_accelerator().device_name() != "cpu":
+        raise ValueError(
+            'The Trainer runs on the CPU, but DeepSpeed has chosen a GPU. Set Trainer(accelerator="cuda"), '
+            "or the environment variable DS_ACCELERATOR=cpu."
+        )
+    # At first use DeepSpeed would spend over a minute compiling a shared-memory collective, unless it is marked so.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def _allow_scheduled_accumulation(original: Callable[..., None], trainer: Trainer, module: LightningModule) -> None:
+    # The callback refuses any DeepSpeedStrategy, whose engine has a fixed accumulation. Ours is told each boundary.
+    original(SimpleNamespace(strategy=None, accumulate_grad_batches=trainer.accumulate_grad_batches), module)
