@@ -20,14 +20,14 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.targets import Targets
-from lit_loss.functional.terms import Count, KeyedCount, reciprocal_or_zero, widen
+from lit_loss.functional.terms import Count, KeyedCount, reciprocal_or_zero, widest
 
 Reduction = Literal["token_mean", "sequence_mean", "sequence_sum", "group_mean", "fixed_length", "sum"]
 
 
 def reduction_count(targets: Targets, reduction: Reduction, fixed_length: int | None = None) -> Count:
     """The reduction's denominator for this batch. Without weights it is an integer."""
-    weights = targets.scored if targets.weights is None else widen(targets.weights)
+    weights = targets.scored if targets.weights is None else widest(targets.weights)
     if reduction == "sum":
         return None
     if reduction == "token_mean":

@@ -95,7 +95,7 @@ def check_count_shape(count: Count) -> None:
 
 def keyed_shares(count: KeyedCount) -> Tensor:
     """``[n]``: what each entry's total is multiplied by, so that the products add up to the keyed term's value."""
-    counts = widen(count.counts)
+    counts = widest(count.counts)
     weights = torch.ones_like(counts) if count.weights is None else count.weights.to(counts)
     # Equal keys find the same place in the sorted list. Unlike `unique`, this keeps every shape static.
     slots = torch.searchsorted(count.keys.sort().values, count.keys.contiguous())
@@ -113,6 +113,11 @@ def reciprocal_or_zero(values: Tensor) -> Tensor:
 def widen(values: Tensor) -> Tensor:
     """The values in float32, unless they are wider already."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def widest(values: Tensor) -> Tensor:
+    """The values in float64, where the device has it."""
+    return values.float() if values.device.type == "mps" else values.double()
 
 
 def _silence_division_by_zero(node: Any, is_empty: Tensor, depth: int) -> None:

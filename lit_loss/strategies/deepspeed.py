@@ -1,7 +1,7 @@
 """Exact DeepSpeed. The package itself is imported only when this strategy is built."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,6 +43,11 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
     def handles_gradient_accumulation(self) -> bool:
         """False, so that Lightning's hooks, scheduler and counters follow the window as they do under DDP."""
         return False
+
+    @contextmanager
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        """Nothing: the engine is told the boundary instead, and its ``no_sync`` is illegal from ZeRO-2 on."""
+        yield
 
     def setup_environment(self) -> None:
         assert self.lightning_module is not None

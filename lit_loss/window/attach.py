@@ -119,7 +119,8 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
     def setup_data(original: Callable[[], None]) -> None:
         if set_up_data(run, fit_loop, original):
             fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader)
-            if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1.0:
+            interval = getattr(trainer, "val_check_interval", None)  # absent when validation goes by the clock
+            if isinstance(interval, float) and interval == 1.0:
                 trainer.val_check_batch = math.inf  # validate after the last batch, wherever `len()` says that is
 
     def is_epoch_over(original: Callable[[], bool]) -> bool:
