@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness.pool import close_pools  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ranks():
+    torch.set_num_threads(1)
+    yield
+    close_pools()
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder_and_own_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)

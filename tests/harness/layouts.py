@@ -1,0 +1,66 @@
+"""Where a task is trained: on how many ranks, and by which engine."""
+
+from dataclasses import dataclass, field, replace
+
+import pytest
+from lightning.pytorch.strategies import DDPStrategy
+
+from lit_loss import ExactDDPStrategy, ExactDeepSpeedStrategy
+from tests.harness.pool import on_ranks
+
+SMALL_BUCKETS = {"allgather_bucket_size": 500, "reduce_bucket_size": 500, "sub_group_size": 10_000}
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    ranks: int
+    strategy: type | None = None
+    options: dict = field(default_factory=dict)
+    accelerator: str = "cpu"
+
+    @property
+    def is_deepspeed(self):
+        return self.strategy is ExactDeepSpeedStrategy
+
+    def trainer_arguments(self):
+        strategy = "auto" if self.strategy is None else self.strategy(**self.options)
+        return {"accelerator": self.accelerator, "devices": self.ranks, "strategy": strategy}
+
+    def call(self, function):
+        """``function(rank)`` on every rank."""
+        if self.strategy is None:
+            return [function(0)]
+        return on_ranks(self.ranks, function, accelerator=self.accelerator)
+
+    def with_options(self, **options):
+        return replace(self, options=self.options | options)
+
+
+def zero(stage, *, ranks=2, name="", **options):
+    options = SMALL_BUCKETS | {"stage": stage} | options
+    return Layout(f"zero{stage}{name}", ranks, ExactDeepSpeedStrategy, options)
+
+
+def deepspeed_config(config):
+    return Layout("config", 2, ExactDeepSpeedStrategy, {"config": config})
+
+
+def on(*layouts):
+    """Run a test once per layout."""
+    return pytest.mark.parametrize("layout", layouts, ids=[layout.name for layout in layouts])
+
+
+ONE_DEVICE = Layout("one_device", 1)
+DDP = Layout("ddp", 2, ExactDDPStrategy)
+DDP_3 = Layout("ddp_3_ranks", 3, ExactDDPStrategy)
+STOCK_DDP = Layout("stock_ddp", 2, DDPStrategy)
+ZERO_0, ZERO_1, ZERO_2, ZERO_3 = ZERO = tuple(zero(stage) for stage in range(4))
+OFFLOAD = (
+    zero(1, name="_offload", offload_optimizer=True),
+    zero(2, name="_offload", offload_optimizer=True),
+    zero(3, name="_offload", offload_optimizer=True, offload_parameters=True),
+)
+TWO_RANKS = (DDP, *ZERO)
+ENGINES = (ONE_DEVICE, *TWO_RANKS)
+EVERY_LAYOUT = (*ENGINES, DDP_3, zero(2, ranks=3, name="_3_ranks"), *OFFLOAD)
