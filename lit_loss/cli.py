@@ -13,7 +13,7 @@ from lit_loss.data import TextDataModule
 
 _DEFAULT_MODEL = "lit_loss.models.CausalLM"
 _DEFAULT_DATA = "lit_loss.data.TextDataModule"
-_DEFAULT_EPOCHS = 3
+_DEFAULT_EPOCHS = 2
 _DEFAULT_ACCUMULATION = 2
 
 

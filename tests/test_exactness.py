@@ -20,16 +20,8 @@ from tests.harness.layouts import (
 )
 from tests.harness.reference import windows_of
 from tests.harness.runs import fit
-from tests.harness.tasks import StockLM, Tokens, ragged_row, ragged_shards, row_of, weighted_row
+from tests.harness.tasks import REDUCTIONS, StockLM, Tokens, ragged_row, ragged_shards, row_of, weighted_row
 
-REDUCTIONS = [
-    {"reduction": "token_mean"},
-    {"reduction": "sequence_mean"},
-    {"reduction": "sequence_sum"},
-    {"reduction": "group_mean"},
-    {"reduction": "fixed_length", "fixed_length": 5},
-    {"reduction": "sum"},
-]
 each_reduction = pytest.mark.parametrize("options", REDUCTIONS, ids=lambda options: options["reduction"])
 
 

@@ -159,11 +159,13 @@ def test_a_compiled_step_is_exact_and_is_one_graph_for_any_count(layout):
     shards = ragged_shards(layout.ranks, [8, 7])
 
     def script(trainer, rank):
+        from torch._dynamo import config  # here, because it cannot be sent to a rank
+
         torch.compiler.reset()
         # Two shapes would each be compiled, so every microbatch gets the same.
         blank = {"input_ids": torch.zeros(16, dtype=torch.long), "labels": torch.full((16,), -100)}
         loader = loader_of(pad([*rows, *[blank] * (4 - len(rows))]) for rows in shards[rank])
-        with torch._dynamo.config.patch(error_on_recompile=True):
+        with config.patch(error_on_recompile=True):
             trainer.fit(torch.compile(Tokens().module(), backend="aot_eager", fullgraph=True), loader, loader)
 
     outcomes = run(layout, script, accumulate_grad_batches=3, use_distributed_sampler=False)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,9 +14,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_loss.strategies.base import ExactStrategy
+from lit_loss.strategies.deepspeed_checkpoint import load_without_optimizer
 from lit_loss.strategies.deepspeed_config import read_config, settle_config
 from lit_loss.strategies.deepspeed_engine import DeepSpeedEngine
 from lit_loss.window.attach import current_run
@@ -68,6 +71,14 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
     def init_deepspeed(self) -> None:
         with self._numbered_devices():
             super().init_deepspeed()
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        load = partial(super().load_checkpoint, checkpoint_path, weights_only)
+        is_fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
+        if is_fitting or not self.zero_stage_3 or self.load_full_weights:
+            return load()
+        return load_without_optimizer(self.deepspeed_engine, checkpoint_path, load)
 
     @property
     def _is_on_cpu(self) -> bool:

@@ -14,7 +14,7 @@ from lit_loss.metrics import as_float64
 from lit_loss.window.logs import Logs
 from lit_loss.window.progress import token_progress
 from lit_loss.window.run import Run
-from lit_loss.window.step import Step
+from lit_loss.window.step import Step, attached_zero
 from lit_loss.window.tally import RankSums, Tally, Totals
 from lit_loss.window.training import OpenWindow
 
@@ -63,9 +63,13 @@ class Updater:
                 f"`{type(run.module).__name__}.training_step` must return the result of `self.normalized_loss(terms)` "
                 "for every batch, empty ones included. Any other loss would be averaged per microbatch."
             )
-            if output is None or run.ranks.size == 1:
+            if run.ranks.size == 1:
                 raise error
+            # The other ranks are on their way into backward. This one goes along, and all raise before the update.
             step.errors.append(error)
+            if output is None:
+                totals = [term.total for terms in step.terms for term in terms.values()]
+                output = attached_zero(totals or run.module.parameters())
         if not window.on_filler:
             self._tally.add(step, announced)
         return output

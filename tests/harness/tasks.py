@@ -12,6 +12,14 @@ from torch.nn.utils.rnn import pad_sequence
 from lit_loss import TokenLossMixin
 
 VOCAB = 11
+REDUCTIONS = [
+    {"reduction": "token_mean"},
+    {"reduction": "sequence_mean"},
+    {"reduction": "sequence_sum"},
+    {"reduction": "group_mean"},
+    {"reduction": "fixed_length", "fixed_length": 5},
+    {"reduction": "sum"},
+]
 _PADDING = {"labels": -100}
 
 

@@ -1,0 +1,98 @@
+"""What lit_loss keeps in a checkpoint, and carrying on from one."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from tests.harness.exactness import assert_updates, relative_error
+from tests.harness.layouts import ENGINES, ONE_DEVICE, ZERO_2, ZERO_3, on
+from tests.harness.reference import network_at, rows_of, windows_of
+from tests.harness.runs import loader_of, run
+from tests.harness.tasks import LM, VOCAB, StockLM, TinyLM, Tokens, pad, ragged_shards, shards_with
+
+
+def train(layout, shards, *, task=None, load=None, save=None, **arguments):
+    def script(trainer, rank):
+        module = (task or Tokens()).module()
+        trainer.fit(module, loader_of(map(pad, shards[rank])), ckpt_path=load)
+        if save is not None:
+            trainer.save_checkpoint(save)
+        return getattr(module, "tokens_seen", None)
+
+    return run(layout, script, accumulate_grad_batches=2, use_distributed_sampler=False, **arguments)
+
+
+@on(*ENGINES)
+def test_a_resumed_run_carries_on_exactly_and_keeps_its_token_count(layout, tmp_path):
+    shards = shards_with([3, 5, 2], [1, 9])[: layout.ranks]
+    per_epoch = 10 * layout.ranks
+    first = train(layout, shards, save=tmp_path / "saved.ckpt")
+    resumed = train(layout, shards, load=tmp_path / "saved.ckpt", max_epochs=2)
+    assert [outcome.result for outcome in first + resumed] == [per_epoch] * layout.ranks + [
+        2 * per_epoch
+    ] * layout.ranks
+    assert relative_error(resumed[0].weights[0], first[0].weights[-1]) == 0
+    assert_updates(resumed, Tokens(), windows_of(shards, 2))
+    assert resumed[0].global_step == 4
+    assert resumed[0].engine_steps == (4 if layout.is_deepspeed else None)
+
+
+@on(*ENGINES)
+def test_a_checkpoint_is_validated_by_a_new_trainer(layout, tmp_path):
+    shards = ragged_shards(layout.ranks, [3, 2])
+    weights = train(layout, shards, save=tmp_path / "saved.ckpt")[0].weights[-1]
+
+    def script(trainer, rank):
+        loader = loader_of(map(pad, shards[rank]))
+        return trainer.validate(Tokens().module(), loader, ckpt_path=tmp_path / "saved.ckpt", verbose=False)[0]
+
+    expected = Tokens().perplexity(network_at(Tokens(), weights), rows_of(shards))
+    for outcome in run(layout, script, use_distributed_sampler=False):
+        assert outcome.result["val_perplexity"] == pytest.approx(expected, rel=1e-6)
+
+
+@on(ZERO_2, ZERO_3)
+def test_the_trainer_that_fitted_tests_an_earlier_checkpoint_with_frozen_and_tied_weights(layout, tmp_path):
+    class Tied(Tokens):
+        def build(self):
+            net = TinyLM()
+            net.mix, net.head = torch.nn.Linear(6, 6).requires_grad_(False), torch.nn.Linear(6, VOCAB)
+            net.head.weight = net.embedding.weight
+            return net
+
+    shards = ragged_shards(2, 2)
+    first_epoch = ModelCheckpoint(tmp_path, monitor="epoch", mode="min", save_top_k=2)
+
+    def script(trainer, rank):
+        module, loader = Tied().module(), loader_of(map(pad, shards[rank]))
+        trainer.fit(module, loader)
+        return trainer.test(module, loader, ckpt_path="best", verbose=False)[0]
+
+    arguments = {"callbacks": [first_epoch], "enable_checkpointing": True, "use_distributed_sampler": False}
+    for outcome in run(layout, script, max_epochs=2, **arguments):
+        expected = Tied().perplexity(network_at(Tied(), outcome.weights[2]), rows_of(shards))
+        assert outcome.result["test_perplexity"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_stored_format():
+    train(ONE_DEVICE, shards_with([3, 5]), save="saved.ckpt")
+    checkpoint = torch.load("saved.ckpt", weights_only=True)
+    assert checkpoint["loops"]["fit_loop"]["lit_loss"] == {"tokens_seen": 8, "format_version": 1}
+
+
+def test_a_later_format_is_refused():
+    train(ONE_DEVICE, shards_with([3, 5]), save="saved.ckpt")
+    checkpoint = torch.load("saved.ckpt")
+    checkpoint["loops"]["fit_loop"]["lit_loss"]["format_version"] = 2
+    torch.save(checkpoint, "saved.ckpt")
+    with pytest.raises(ValueError, match="Upgrade lit_loss"):
+        train(ONE_DEVICE, shards_with([3, 5]), load="saved.ckpt", max_epochs=2)
+
+
+@pytest.mark.parametrize(("saved_by", "resumed_by", "tokens_seen"), [(StockLM, LM, 8), (LM, StockLM, None)])
+def test_checkpoints_move_between_stock_lightning_and_a_mixin(saved_by, resumed_by, tokens_seen):
+    shards = shards_with([3, 5])
+    (first,) = train(ONE_DEVICE, shards, task=Tokens(saved_by), save="saved.ckpt")
+    (resumed,) = train(ONE_DEVICE, shards, task=Tokens(resumed_by), load="saved.ckpt", max_epochs=2)
+    assert torch.equal(resumed.weights[0], first.weights[-1])
+    assert (resumed.global_step, resumed.result) == (2, tokens_seen)

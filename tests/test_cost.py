@@ -1,0 +1,171 @@
+"""What exactness costs, counted rather than timed. Timings are in ``benchmarks/``."""
+
+import sys
+import weakref
+from collections import Counter
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import lit_loss
+from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, STOCK_DDP, TWO_RANKS, ZERO_2, on
+from tests.harness.runs import fit, loader_of, run
+from tests.harness.tasks import LM, StockLM, Tokens, pad, shards_with
+
+PACKAGE = str(Path(lit_loss.__file__).parent)
+
+
+def called_by_lit_loss():
+    """Whether the nearest caller outside torch and this file is in the package."""
+    frame = sys._getframe()
+    while frame.f_code.co_filename == __file__ or frame.f_globals["__name__"].partition(".")[0] == "torch":
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(PACKAGE)
+
+
+class CountsCollectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            self.counts["ours" if called_by_lit_loss() else "others"] += 1
+        return op(*args, **(kwargs or {}))
+
+
+def collectives(layout, module_class, *, windows, accumulation):
+    def script(trainer, rank):
+        shards = shards_with(*[[3] * windows * accumulation] * 2)
+        with CountsCollectives() as mode:
+            trainer.fit(Tokens(module_class).module(), loader_of(map(pad, shards[rank])))
+        return mode.counts
+
+    return run(layout, script, accumulate_grad_batches=accumulation, use_distributed_sampler=False)[0].result
+
+
+def collectives_per_window(layout, module_class, accumulation):
+    longer, shorter = (collectives(layout, module_class, windows=n, accumulation=accumulation) for n in (4, 3))
+    return longer - shorter
+
+
+class Prepares(LM):
+    def prepare_window(self, microbatches, window):
+        return microbatches
+
+
+@on(DDP, ZERO_2)
+@pytest.mark.parametrize("accumulation", [1, 8])
+@pytest.mark.parametrize(("module_class", "expected"), [(LM, 2), (Prepares, 3)])
+def test_our_collectives_are_per_window(layout, accumulation, module_class, expected):
+    assert collectives_per_window(layout, module_class, accumulation)["ours"] == expected
+
+
+def test_we_cause_no_other_collective_that_stock_ddp_does_not():
+    assert collectives_per_window(DDP, LM, 4)["others"] == collectives_per_window(STOCK_DDP, StockLM, 4)["others"]
+
+
+class NotesReads(torch.overrides.TorchFunctionMode):
+    """Counts our reads of any value that comes from the weights or a transferred batch, as a GPU's all would."""
+
+    READS = frozenset({"item", "tolist", "numpy", "nonzero", "unique", "__bool__", "__float__", "__int__", "__index__"})
+
+    def __init__(self):
+        super().__init__()
+        self.on_device = torch.utils.weak.WeakIdKeyDictionary()
+        self.reads = 0
+
+    def mark(self, tensors):
+        self.on_device.update(dict.fromkeys(tensors))
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if any(tensor in self.on_device for tensor in inputs):
+            self.mark(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+            self.reads += function.__name__ in self.READS and called_by_lit_loss()
+        return result
+
+
+@on(ONE_DEVICE, *TWO_RANKS)
+def test_only_a_windows_last_microbatch_reads_from_the_device(layout):
+    class Marks(LM):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            batch = {key: values.clone() for key, values in batch.items()}
+            self.mode.mark([*batch.values(), *self.parameters()])
+            return batch
+
+        def on_train_batch_end(self, *_):
+            self.seen.append(self.mode.reads > 0)
+            self.mode.reads = 0
+
+    def script(trainer, rank):
+        module = Tokens(Marks).module()
+        with NotesReads() as module.mode:
+            trainer.fit(module, loader_of(map(pad, shards_with([3] * 8, [2] * 8)[rank])))
+        return module.seen
+
+    for outcome in run(layout, script, accumulate_grad_batches=4, use_distributed_sampler=False):
+        assert outcome.result == [False, False, False, True] * 2
+
+
+@on(*ENGINES)
+def test_activation_memory_does_not_grow_with_the_accumulation(layout):
+    class Held:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+    class Weighs(LM):
+        """Notes the bytes that autograd holds after each forward pass, and the logits that are still alive."""
+
+        def on_train_start(self):
+            self.held, self.logits = weakref.WeakSet(), []
+
+        def hold(self, tensor):
+            self.held.add(held := Held(tensor.detach() if tensor.grad_fn else tensor))
+            return held
+
+        def forward(self, input_ids):
+            logits = self.net(input_ids)
+            self.logits.append(weakref.ref(logits.untyped_storage()))
+            return logits
+
+        def training_step(self, batch):
+            with torch.autograd.graph.saved_tensors_hooks(self.hold, lambda held: held.tensor):
+                loss = super().training_step(batch)
+            held_bytes = sum(held.tensor.nbytes for held in self.held)
+            self.seen.append((held_bytes, sum(logits() is not None for logits in self.logits[:-1])))
+            return loss
+
+    def peaks(accumulation):
+        shards = shards_with(*[[40] * 16] * layout.ranks)
+        return [
+            *map(
+                max,
+                zip(*fit(layout, Tokens(Weighs), shards, accumulate_grad_batches=accumulation)[0].result, strict=True),
+            )
+        ]
+
+    held_bytes, earlier_logits = peaks(16)
+    assert held_bytes == peaks(1)[0] > 0
+    assert earlier_logits == 0
+
+
+def test_the_reader_holds_one_window_and_one_batch_more():
+    class Notes(L.Callback):
+        def on_train_batch_start(self, *_):
+            ahead.append(fetched[-1])
+
+    def batches():
+        for number, rows in enumerate(shards_with([3] * 12)[0], start=1):
+            fetched.append(number)
+            yield pad(rows)
+
+    fetched, ahead = [], []
+    script = lambda trainer, _: trainer.fit(Tokens().module(), batches())  # noqa: E731
+    run(ONE_DEVICE, script, accumulate_grad_batches=4, callbacks=[Notes()])
+    assert ahead == [5] * 4 + [9] * 4 + [12] * 4

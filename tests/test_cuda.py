@@ -1,0 +1,58 @@
+"""The harness on real GPUs and NCCL, with two of them if there are two. Select these with ``-m gpu``."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.harness.exactness import assert_exact, assert_updates
+from tests.harness.layouts import DDP, OFFLOAD, ONE_DEVICE, ZERO, on
+from tests.harness.reference import network_at, rows_of, windows_of
+from tests.harness.runs import evaluate, fit
+from tests.harness.tasks import LM, REDUCTIONS, Tokens, ragged_shards, weighted_row
+
+pytestmark = pytest.mark.gpu
+
+GPUS = 2 if torch.cuda.device_count() > 1 else 1
+ONE_GPU = replace(ONE_DEVICE, accelerator="cuda")
+LAYOUTS = (ONE_GPU, *(replace(layout, accelerator="cuda", ranks=GPUS) for layout in (DDP, *ZERO, *OFFLOAD)))
+
+
+@on(*LAYOUTS)
+@pytest.mark.parametrize("clip", [None, 0.1])
+def test_uneven_ranks_with_a_short_window_are_exact(layout, clip):
+    shards = ragged_shards(layout.ranks, [6, 3])
+    assert_exact(layout, Tokens(), shards, 4, clip=clip, epochs=2, validation=shards)
+
+
+@on(*LAYOUTS[:2])
+@pytest.mark.parametrize("options", REDUCTIONS, ids=lambda options: options["reduction"])
+def test_every_reduction_is_exact(layout, options):
+    assert_exact(layout, Tokens(options=options), ragged_shards(layout.ranks, 3, make_row=weighted_row), 2)
+
+
+@on(*LAYOUTS)
+def test_bfloat16_differs_by_rounding_alone(layout):
+    task, shards = Tokens(learning_rate=8.0), ragged_shards(layout.ranks, [3, 2])
+    outcomes = fit(layout, task, shards, accumulate_grad_batches=4, precision="bf16-mixed")
+    assert_updates(outcomes, task, windows_of(shards, 4), tolerance=3e-2)
+
+
+@on(*LAYOUTS)
+def test_the_perplexity_is_that_of_the_whole_set(layout):
+    shards = ragged_shards(layout.ranks, [11, 2])
+    expected = Tokens().perplexity(network_at(Tokens()), rows_of(shards))
+    for outcome in evaluate(layout, Tokens(), shards):
+        assert outcome.result["val_perplexity"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_step_does_not_wait_for_the_device():
+    class Strict(LM):
+        def training_step(self, batch):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return super().training_step(batch)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+    assert_exact(ONE_GPU, Tokens(Strict), ragged_shards(1, 4, make_row=weighted_row), 2)
