@@ -5,7 +5,8 @@ import sys
 import warnings
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -15,6 +16,7 @@ _DEFAULT_MODEL = "lit_loss.models.CausalLM"
 _DEFAULT_DATA = "lit_loss.data.TextDataModule"
 _DEFAULT_EPOCHS = 2
 _DEFAULT_ACCUMULATION = 2
+_NOT_THE_USERS_DOING = (".*`tensorboardX` has been removed", r".*`isinstance\(treespec, LeafSpec\)` is deprecated")
 
 
 class _LastValidation(Callback):
@@ -34,6 +36,15 @@ class _CLI(LightningCLI):
         parser.set_defaults({"model": {"class_path": _DEFAULT_MODEL}, "data": {"class_path": _DEFAULT_DATA}})
         # The accumulation is left open, so that the default model's is not imposed on a user's own.
         parser.set_defaults({"trainer.devices": 1, "trainer.accumulate_grad_batches": None})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        super().parse_arguments(parser, args)
+        # Lightning restores a checkpoint's model but not its data, so it would be evaluated on the default text.
+        subcommand = self.config.subcommand
+        saved_data = _data_of_checkpoint(self.config[subcommand].ckpt_path)
+        if saved_data is not None:
+            self._parser(subcommand).set_defaults({"data": saved_data})
+            super().parse_arguments(parser, args)
 
     def before_instantiate_classes(self) -> None:
         config = self.config[str(self.subcommand)]
@@ -69,6 +80,16 @@ class _CLI(LightningCLI):
             _print_summary(metrics, checkpoint)
 
 
+def _data_of_checkpoint(path: Any) -> dict[str, Any] | None:
+    if path is None or not os.path.isfile(path):
+        return None
+    checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    saved = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    if "_class_path" not in saved:
+        return None
+    return {"class_path": saved["_class_path"], "init_args": {k: v for k, v in saved.items() if not k.startswith("_")}}
+
+
 def _print_summary(metrics: dict[str, Any], checkpoint: str) -> None:
     for name, value in metrics.items():
         metric, _, loader = name.partition("/dataloader_idx_")
@@ -81,4 +102,6 @@ def main(args: ArgsType = None) -> None:
     """Run ``fit``, ``validate`` or ``test`` with the command line's arguments, or with ``args``."""
     if os.getcwd() not in sys.path:  # so that `class_path` finds the user's own files, as under `python -m`
         sys.path.append(os.getcwd())
+    for message in _NOT_THE_USERS_DOING:
+        warnings.filterwarnings("ignore", message)
     _CLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss"})

@@ -1,4 +1,4 @@
-"""Bad input names its cause. It is given to the last rank alone, and every rank must raise, with its weights unchanged."""
+"""Bad input names its cause. Only the last rank gets it, and every rank must raise before any update."""
 
 import sys
 

@@ -52,6 +52,9 @@ class TextDataModule(LightningDataModule):
                 f"val_fraction={val_fraction} and test_fraction={test_fraction} must not be negative, "
                 "and must leave something to train on."
             )
+        # As strings, since a checkpoint that holds a Path cannot be loaded with `weights_only`.
+        path, val_path, test_path = (None if given is None else str(given) for given in (path, val_path, test_path))
+        self.save_hyperparameters(logger=False)
         self.path, self.val_path, self.test_path = path, val_path, test_path
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.batch_size, self.max_length, self.num_workers = batch_size, max_length, num_workers

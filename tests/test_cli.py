@@ -1,0 +1,155 @@
+"""The ``lit-loss`` command."""
+
+import contextlib
+import csv
+import io
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from lit_loss.cli import _CLI, main
+from lit_loss.data.documents import python_manual
+from lit_loss.models import CausalLM
+from tests.harness.launch import ROOT, launch
+from tests.harness.pool import on_ranks
+
+CONFIGS = ROOT / "configs"
+OVERLAYS = sorted(path for path in CONFIGS.glob("*.yaml") if path.stem != "causal_lm")
+ON_CPU = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]
+SMALL = ["--model.width=16", "--model.layers=1", "--model.warmup_steps=1", "--data.max_length=32", *ON_CPU]
+
+
+def lit_loss(*arguments):
+    """What the command prints, run in this process."""
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.argv", ["lit-loss", *map(str, arguments)])
+        try:
+            main()
+        except SystemExit as stop:
+            if stop.code:
+                raise
+    return output.getvalue()
+
+
+def printed(output, label):
+    return re.search(rf"^{label}: (.*)$", output, re.MULTILINE)[1]
+
+
+def in_table(output, name):
+    return float(re.search(rf"{name}\W+([\d.]+)", output)[1])
+
+
+@pytest.fixture
+def small(tmp_path):
+    path = tmp_path / "my text.txt"
+    path.write_text("\n".join(python_manual()[:41]), encoding="utf-8")
+    return [f"--data.path={path}", f"--trainer.default_root_dir={tmp_path}", *SMALL]
+
+
+def test_with_no_data_given_it_learns_english_and_says_where_the_checkpoint_is():
+    (output,) = launch(["-m", "lit_loss", "fit", "--trainer.max_steps=30", "--trainer.log_every_n_steps=1"])
+    with open("lightning_logs/version_0/metrics.csv") as file:
+        losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
+    assert len(losses) == 30
+    assert losses[-1] < losses[0] - 2
+    assert float(printed(output, "Validation perplexity")) < 30
+    assert output.splitlines()[-1].startswith("Checkpoint: ")
+    assert Path(printed(output, "Checkpoint")).is_file()
+
+
+def test_the_shipped_config_is_the_run_with_no_arguments(monkeypatch):
+    configs = []
+    monkeypatch.setattr(_CLI, "fit", lambda cli, **_: configs.append(yaml.safe_load(cli.parser.dump(cli.config))))
+    lit_loss("fit")
+    lit_loss("fit", "--config", CONFIGS / "causal_lm.yaml")
+    assert configs[0] == configs[1]
+
+
+def test_there_is_an_overlay_for_ddp_and_each_zero_stage():
+    assert [path.stem for path in OVERLAYS] == ["ddp", "zero0", "zero1", "zero2", "zero3"]
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS, ids=lambda path: path.stem)
+def test_an_overlay_ends_where_one_device_does_and_its_checkpoint_validates(overlay, small):
+    base = ["--config", CONFIGS / "causal_lm.yaml"]
+    expected = float(printed(lit_loss("fit", *base, *small), "Validation perplexity"))
+    arguments = [*base, "--config", overlay, *small]
+    first, second = on_ranks(2, lambda _: lit_loss("fit", *arguments))
+    assert float(printed(first, "Validation perplexity")) == pytest.approx(expected, rel=1e-5)
+    assert "Checkpoint" not in second
+    validated, _ = on_ranks(2, lambda _: lit_loss("validate", *arguments, "--ckpt_path", printed(first, "Checkpoint")))
+    assert in_table(validated, "val_perplexity") == pytest.approx(expected, rel=1e-5)
+
+
+def test_several_devices_get_an_exact_strategy_unasked(small):
+    expected = printed(lit_loss("fit", *small), "Validation perplexity")
+    (output,) = launch(["-m", "lit_loss", "fit", *small, "--trainer.devices=2", "--data.batch_size=8"])
+    assert float(printed(output, "Validation perplexity")) == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_a_checkpoint_remembers_its_model_and_data(small):
+    output = lit_loss("fit", *small, "--model.label_smoothing=0.1")
+    checkpoint = printed(output, "Checkpoint")
+    validated = lit_loss("validate", "--ckpt_path", checkpoint, *ON_CPU)
+    for name in ("loss", "perplexity"):
+        assert in_table(validated, f"val_{name}") == pytest.approx(
+            float(printed(output, f"Validation {name}")), abs=1e-4
+        )
+    Path("other.txt").write_text("\u4e16\u754c", encoding="utf-8")
+    held_out, other = (
+        in_table(lit_loss("test", "--ckpt_path", checkpoint, *ON_CPU, *data), "test_perplexity")
+        for data in ([], ["--data.test_path=other.txt"])
+    )
+    assert held_out < 257 < other
+
+    module = CausalLM.load_from_checkpoint(checkpoint, map_location="cpu")
+    assert module.label_smoothing == 0.1
+    assert torch.equal(module.net.head.weight, torch.load(checkpoint)["state_dict"]["net.head.weight"])
+
+
+def test_fit_resumes_from_a_checkpoint(small):
+    checkpoint = printed(lit_loss("fit", *small), "Checkpoint")
+    resumed = printed(lit_loss("fit", *small, "--ckpt_path", checkpoint, "--trainer.max_epochs=4"), "Checkpoint")
+    before, after = (torch.load(path)["loops"]["fit_loop"]["lit_loss"] for path in (checkpoint, resumed))
+    assert after["tokens_seen"] == 2 * before["tokens_seen"] > 0
+
+
+def test_the_saved_config_repeats_the_run(small):
+    first = lit_loss("fit", *small)
+    again = lit_loss("fit", "--config", "lightning_logs/version_0/config.yaml")
+    assert printed(again, "Validation perplexity") == printed(first, "Validation perplexity")
+
+
+OWN_FILE = """
+from tests.scripts.own_cli import MyData, MyLM
+
+class Model(MyLM): pass
+class Data(MyData): pass
+class ModelWithData(MyLM):
+    train_dataloader = val_dataloader = MyData.train_dataloader
+"""
+
+
+@pytest.mark.parametrize(
+    "classes", [["--model=mine.Model", "--data=mine.Data"], ["--model=mine.ModelWithData"]], ids=["both", "module"]
+)
+def test_a_users_own_classes_are_found_in_the_working_folder(classes, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("mine.py").write_text(OWN_FILE)
+    optimizer = ["--optimizer=SGD", "--optimizer.lr=0.1"]
+    output = lit_loss("fit", *classes, *optimizer, "--model.reduction=sequence_mean", "--trainer.max_epochs=1", *ON_CPU)
+    assert printed(output, "Checkpoint").endswith("step=11.ckpt")  # 21 rows in pairs, and no accumulation
+
+
+@pytest.mark.parametrize(
+    ("argument", "text"),
+    [("--model.reduction=mean", "token_mean"), ("--model.widht=8", "widht"), ("--config=absent.yaml", "absent.yaml")],
+)
+def test_a_bad_argument_is_named(argument, text, capsys):
+    with pytest.raises(SystemExit):
+        lit_loss("fit", argument)
+    assert text in capsys.readouterr().err
