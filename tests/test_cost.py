@@ -65,8 +65,10 @@ def test_our_collectives_are_per_window(layout, accumulation, module_class, expe
     assert collectives_per_window(layout, module_class, accumulation)["ours"] == expected
 
 
-def test_we_cause_no_other_collective_that_stock_ddp_does_not():
-    assert collectives_per_window(DDP, LM, 4)["others"] == collectives_per_window(STOCK_DDP, StockLM, 4)["others"]
+@pytest.mark.parametrize("accumulation", [1, 8])
+def test_ddp_has_no_collective_per_microbatch_where_stock_has_one(accumulation):
+    assert collectives_per_window(STOCK_DDP, StockLM, accumulation).total() == 1 + accumulation
+    assert collectives_per_window(DDP, LM, accumulation).total() == 1 + 2
 
 
 class NotesReads(torch.overrides.TorchFunctionMode):

@@ -1,11 +1,13 @@
 """Trainer options, callbacks and hooks that change where windows begin and end."""
 
 import datetime
+import signal
 from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from tests.harness.exactness import assert_exact, assert_updates
 from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, ZERO_2, ZERO_3, on
@@ -154,18 +156,21 @@ def test_clipping_by_value_sees_the_whole_windows_gradient(layout):
     assert gradients(fit(layout, Linear(2), shards, **arguments)[0]) == [[1.0, 0.5]]
 
 
+def refusing_to_recompile():
+    # Not inside the script, whose closure would then hold a config module that cannot be sent to a rank.
+    return torch._dynamo.config.patch(error_on_recompile=True)
+
+
 @on(ONE_DEVICE, DDP)
 def test_a_compiled_step_is_exact_and_is_one_graph_for_any_count(layout):
     shards = ragged_shards(layout.ranks, [8, 7])
 
     def script(trainer, rank):
-        from torch._dynamo import config  # here, because it cannot be sent to a rank
-
         torch.compiler.reset()
         # Two shapes would each be compiled, so every microbatch gets the same.
         blank = {"input_ids": torch.zeros(16, dtype=torch.long), "labels": torch.full((16,), -100)}
         loader = loader_of(pad([*rows, *[blank] * (4 - len(rows))]) for rows in shards[rank])
-        with config.patch(error_on_recompile=True):
+        with refusing_to_recompile():
             trainer.fit(torch.compile(Tokens().module(), backend="aot_eager", fullgraph=True), loader, loader)
 
     outcomes = run(layout, script, accumulate_grad_batches=3, use_distributed_sampler=False)
@@ -232,3 +237,27 @@ def test_predict_is_left_alone(layout):
 
     (shard,) = ragged_shards(1, 3)
     assert run(layout, script, use_distributed_sampler=False)[0].result == [len(rows) for rows in shard]
+
+
+@on(DDP, ZERO_3)
+@pytest.mark.parametrize(
+    ("hook", "signalled", "batches"),
+    [("training_step", [0], 3), ("training_step", [1], 3), ("validation_step", [0, 1], 6)],
+)
+def test_sigterm_on_any_rank_stops_all_after_the_same_batch(layout, hook, signalled, batches):
+    def script(trainer, rank):
+        module, loader = Tokens().module(), loader_of(map(pad, ragged_shards(2, 20)[rank]))
+        step = getattr(module, hook)
+
+        def signalling_step(batch, batch_idx):
+            if rank in signalled and batch_idx == rank:
+                signal.raise_signal(signal.SIGTERM)
+            return step(batch)
+
+        setattr(module, hook, signalling_step)
+        with pytest.raises(SIGTERMException):
+            trainer.fit(module, loader, loader)
+
+    outcomes = run(layout, script, accumulate_grad_batches=3, val_check_interval=6, use_distributed_sampler=False)
+    assert [outcome.hooks["on_train_batch_end"] for outcome in outcomes] == [batches] * 2
+    assert_updates(outcomes, Tokens(), windows_of(ragged_shards(2, 20), 3)[: batches // 3])

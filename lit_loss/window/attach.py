@@ -21,6 +21,7 @@ from lit_loss.window.precision import convert_input
 from lit_loss.window.progress import token_progress
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.run import Run
+from lit_loss.window.sigterm import SigtermRelay
 from lit_loss.window.training import WindowReader
 from lit_loss.window.update import Updater
 
@@ -53,8 +54,9 @@ def attach(engine: Engine) -> Run:
     module = trainer.lightning_module
     _refuse_what_cannot_be_counted(trainer, module)
     objective = module if hasattr(module, "_loss_step") else None
-    patches = Patches()
-    run = Run(trainer, module, objective, engine, Ranks(trainer.strategy), FillerGuard(module, objective), patches)
+    patches, sigterm = Patches(), SigtermRelay(trainer)
+    ranks = Ranks(trainer.strategy, sigterm)
+    run = Run(trainer, module, objective, engine, ranks, FillerGuard(module, objective), patches)
 
     setattr(trainer, _RUN_ATTRIBUTE, run)
     patches.callback(delattr, trainer, _RUN_ATTRIBUTE)
@@ -62,6 +64,8 @@ def attach(engine: Engine) -> Run:
     patches.wrap(trainer, "_teardown", partial(_teardown, patches))
     patches.wrap(trainer.strategy, "setup", partial(_setup, run))
     patches.wrap(trainer._logger_connector, "on_batch_end", partial(_end_batch, run))
+    if ranks.size > 1:
+        sigterm.install(patches)
     if trainer.state.fn == TrainerFn.FITTING:
         _attach_to_training(run, trainer.fit_loop)
         _attach_to_evaluation(run, trainer.fit_loop.epoch_loop.val_loop, "val", "validation_step")

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 
+from lit_loss.window.sigterm import SigtermRelay
+
 T = TypeVar("T")
 
 _HEADER_BYTES = 8
@@ -25,8 +27,9 @@ def collective_device(backend: str, root_device: torch.device) -> torch.device:
 class Ranks:
     """The data-parallel ranks of a strategy."""
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: Strategy, sigterm: SigtermRelay) -> None:
         self._strategy: Any = strategy
+        self._sigterm = sigterm
 
     @property
     def size(self) -> int:
@@ -45,14 +48,16 @@ class Ranks:
             return [produce()]
         own_error = None
         try:
-            message = pickle.dumps((purpose, None, produce()))
+            message = pickle.dumps((purpose, None, produce(), self._sigterm.is_pending))
         except Exception as error:
             if hasattr(error, _RAISED_EVERYWHERE):  # by a collective inside `produce`: no rank is listening now
                 raise
             own_error = error
-            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None))
+            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None, False))
 
-        purposes, failures, values = zip(*map(pickle.loads, self._exchange(message)), strict=True)
+        purposes, failures, values, sigterms = zip(*map(pickle.loads, self._exchange(message)), strict=True)
+        if any(sigterms):
+            self._sigterm.deliver()
         shared_error = own_error or _error_from_others(purposes, failures)
         if shared_error is not None:
             setattr(shared_error, _RAISED_EVERYWHERE, True)
@@ -85,7 +90,7 @@ class Ranks:
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
         own = self._on_device(data, size)
         gathered = own.new_empty(self.size, size)
-        dist.all_gather(list(gathered.unbind()), own)
+        dist.all_gather_single(gathered.view(-1), own)
         return [row.tobytes() for row in gathered.cpu().numpy()]
 
     def _on_device(self, data: bytes, size: int) -> torch.Tensor:
