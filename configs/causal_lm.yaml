@@ -1,5 +1,5 @@
 # What `lit-loss fit` runs with no arguments: a small transformer on Python's language reference.
-# An update sees 32 rows: batch_size × accumulate_grad_batches × devices. Each overlay keeps that number.
+# An update sees 32 rows: batch_size * accumulate_grad_batches * devices. Each overlay keeps that number.
 seed_everything: 0
 trainer:
   devices: 1

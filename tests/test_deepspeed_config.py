@@ -63,7 +63,10 @@ def test_the_configs_own_optimizer_and_scheduler_step_once_per_update():
     ("config", "arguments", "text"),
     [
         ({"gradient_accumulation_steps": 2}, {"accumulate_grad_batches": 4}, "Set it in one place only"),
-        ({"gradient_accumulation_steps": 0}, {}, "must be 1 or more"),
+        ({"gradient_accumulation_steps": 0}, {}, "an integer of 1 or more"),
+        ({"gradient_accumulation_steps": "4"}, {}, "is '4'; it must be an integer"),
+        ({"gradient_clipping": None}, {}, "must be a number"),
+        ({"train_batch_size": 1, "train_micro_batch_size_per_gpu": 2}, {}, '"train_batch_size" of 1'),
         ({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}, {"accumulate_grad_batches": 4}, "conflicts"),
         ({"train_batch_size": 7}, {}, '"train_batch_size" of 7'),
         ({"gradient_clipping": 0}, {"gradient_clip_val": 1.0}, "Set it in one place only"),

@@ -26,7 +26,9 @@ def read_config(config: str | Path | dict[str, Any]) -> dict[str, Any]:
                 f'The DeepSpeed config has "auto" in its "{section}", which Lightning cannot fill in. '
                 "Give the values, or remove the section and use `configure_optimizers`."
             )
-    return _without_auto(copy.deepcopy(config))
+    config = _without_auto(copy.deepcopy(config))
+    _check_numbers(config)
+    return config
 
 
 def settle_config(config: dict[str, Any], trainer: Trainer) -> None:
@@ -40,16 +42,23 @@ def settle_config(config: dict[str, Any], trainer: Trainer) -> None:
     config.setdefault("zero_force_ds_cpu_optimizer", False)
 
 
+def _check_numbers(config: dict[str, Any]) -> None:
+    """For the settings that are compared with the Trainer's. DeepSpeed checks the rest."""
+    for key in ("gradient_accumulation_steps", "train_batch_size", "train_micro_batch_size_per_gpu"):
+        value = config.get(key, 1)
+        if type(value) is not int or value < 1:
+            raise ValueError(f'The DeepSpeed config\'s "{key}" is {value!r}; it must be an integer of 1 or more.')
+    value = config.get("gradient_clipping", 0)
+    if type(value) not in (int, float) or not value >= 0:
+        raise ValueError(f'The DeepSpeed config\'s "gradient_clipping" is {value!r}; it must be a number, 0 for none.')
+
+
 def _settle_accumulation(config: dict[str, Any], trainer: Trainer) -> None:
     given, key = config.get("gradient_accumulation_steps"), "gradient_accumulation_steps"
     global_rows, rows = config.get("train_batch_size"), config.get("train_micro_batch_size_per_gpu")
     if given is None and global_rows and rows:
-        given, key = global_rows // (rows * trainer.world_size), "train_batch_size"
+        given, key = max(global_rows // (rows * trainer.world_size), 1), "train_batch_size"
     if given is not None:
-        if not isinstance(given, int) or given < 1:
-            raise ValueError(
-                f'The DeepSpeed config\'s "{key}" gives an accumulation of {given!r}; it must be 1 or more.'
-            )
         if trainer.accumulate_grad_batches not in (1, given):
             raise ValueError(
                 f"Trainer(accumulate_grad_batches={trainer.accumulate_grad_batches}) conflicts with the DeepSpeed "
