@@ -5,14 +5,16 @@ import weakref
 from collections import Counter
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lit_loss
+from tests.harness.exactness import assert_updates
 from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, STOCK_DDP, TWO_RANKS, ZERO_2, on
+from tests.harness.reference import windows_of
 from tests.harness.runs import fit, loader_of, run
 from tests.harness.tasks import LM, StockLM, Tokens, pad, shards_with
 
@@ -157,17 +159,27 @@ def test_activation_memory_does_not_grow_with_the_accumulation(layout):
     assert earlier_logits == 0
 
 
-def test_the_reader_holds_one_window_and_one_batch_more():
-    class Notes(L.Callback):
-        def on_train_batch_start(self, *_):
-            ahead.append(fetched[-1])
+@pytest.mark.parametrize(
+    ("workers", "expected"),
+    [(0, [5] * 4 + [9] * 4 + [12] * 4), (1, [5, 6, 7, 8, 9, 10, 11, 12, 12, 12, 12, 12])],
+    ids=["window_by_window", "steadily_from_workers"],
+)
+def test_the_reader_is_at_most_a_window_ahead(workers, expected):
+    class Counting:
+        num_workers, fetched = workers, 0
 
-    def batches():
-        for number, rows in enumerate(shards_with([3] * 12)[0], start=1):
-            fetched.append(number)
-            yield pad(rows)
+        def __iter__(self):
+            for rows in shards[0]:
+                self.fetched += 1
+                yield pad(rows)
 
-    fetched, ahead = [], []
-    script = lambda trainer, _: trainer.fit(Tokens().module(), batches())  # noqa: E731
-    run(ONE_DEVICE, script, accumulate_grad_batches=4, callbacks=[Notes()])
-    assert ahead == [5] * 4 + [9] * 4 + [12] * 4
+    shards, loader, fetched = shards_with([3] * 12), Counting(), []
+    notes = LambdaCallback(on_train_batch_start=lambda *_: fetched.append(loader.fetched))
+    outcomes = run(
+        ONE_DEVICE,
+        lambda trainer, _: trainer.fit(Tokens().module(), loader),
+        accumulate_grad_batches=4,
+        callbacks=[notes],
+    )
+    assert fetched == expected
+    assert_updates(outcomes, Tokens(), windows_of(shards, 4))

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, SumMetric
 
+from lit_loss import LossTerm
 from tests.harness.layouts import DDP, DDP_3, ENGINES, ONE_DEVICE, ZERO_3, on
 from tests.harness.reference import network_at, rows_of
 from tests.harness.runs import Unsized, claiming, evaluate, fit, loader_of, run
@@ -116,6 +117,21 @@ def test_fillers_stay_out_of_the_users_own_metrics(layout, base):
     expected = {"metric": first_ids.mean().item(), "logged": first_ids.mean().item(), "rows": len(first_ids)}
     for outcome in evaluate(layout, Tokens(Measures), shards):
         assert outcome.result == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("weight", [None, 0.5])
+def test_a_pass_that_is_not_part_of_the_objective_stays_out_of_the_perplexity(weight):
+    class AlsoProbes(LM):
+        def validation_step(self, batch):
+            self.loss_terms(batch | {"input_ids": batch["input_ids"] * 0})
+            term = self.loss_terms(batch)["tokens"]
+            return self.normalized_loss(
+                {"tokens": term if weight is None else LossTerm(weight * term.total, term.count)}
+            )
+
+    shards = ragged_shards(1, 3)
+    expected = Tokens().perplexity(network_at(Tokens()), rows_of(shards))
+    assert evaluate(ONE_DEVICE, Tokens(AlsoProbes), shards)[0].result["val_perplexity"] == pytest.approx(expected)
 
 
 def test_is_filler_tells_a_step_which_batches_to_leave_out():

@@ -126,6 +126,53 @@ def test_a_shuffled_run_is_the_same_in_every_layout(sampler):
         assert relative_error(found, expected) <= 1e-5
 
 
+def test_a_distributed_sampler_that_keeps_no_dataset_is_not_padded():
+    def script(trainer, rank):
+        from transformers.trainer_pt_utils import DistributedLengthGroupedSampler
+
+        sampler = DistributedLengthGroupedSampler(2, ROWS, num_replicas=2, rank=rank)
+        trainer.fit(Tokens().module(), DataLoader(ROWS, 2, sampler=sampler, collate_fn=pad))
+
+    assert_updates(run(DDP, script, accumulate_grad_batches=6), Tokens(), [ROWS])
+
+
+@on(ONE_DEVICE, DDP)
+def test_loaders_that_are_read_side_by_side_shuffle_apart(layout):
+    class Pairs(LinearLoss):
+        def loss_counts(self, batch):
+            return {"items": 1}
+
+        def loss_terms(self, batch):
+            self.seen.append(torch.equal(*batch))
+            return super().loss_terms(Linear().collate([(0, 1.0)]))
+
+    def script(trainer, rank):
+        L.seed_everything(0)
+        module = Linear(module_class=Pairs).module()
+        trainer.fit(module, [DataLoader(range(40), 5, shuffle=True) for _ in range(2)])
+        return module.seen
+
+    assert run(layout, script)[0].result == [False] * (8 // layout.ranks)
+
+
+class CollatesInAMethod(L.LightningDataModule):
+    def collate(self, rows):
+        return pad(rows)
+
+    def train_dataloader(self):
+        return DataLoader(ROWS, 2, collate_fn=self.collate, num_workers=1, multiprocessing_context="spawn")
+
+    val_dataloader = train_dataloader
+
+
+def test_a_worker_may_be_sent_the_whole_trainer():
+    outcomes = run(
+        ONE_DEVICE, lambda trainer, _: trainer.fit(Tokens().module(), CollatesInAMethod()), accumulate_grad_batches=6
+    )
+    assert_updates(outcomes, Tokens(), [ROWS[:12], ROWS[12:]])
+    assert len(outcomes[0].validations) == 1
+
+
 def test_ranks_whose_samplers_disagree_are_refused():
     def script(trainer, rank):
         generator = torch.Generator().manual_seed(rank)

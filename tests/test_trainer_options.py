@@ -210,6 +210,20 @@ def test_a_trainer_may_be_used_again(layout):
     assert outcomes[0].result == pytest.approx(tuple(expected))
 
 
+@on(ONE_DEVICE, DDP)
+def test_a_run_inside_a_run_is_refused_but_may_follow_in_on_fit_end(layout):
+    shards = ragged_shards(layout.ranks, 2)
+
+    def validate(trainer, module):
+        module.seen += trainer.validate(module, loader_of(map(pad, shards[trainer.global_rank])), verbose=False)
+
+    outcomes = fit(layout, Tokens(), shards, callbacks=[LambdaCallback(on_train_end=validate)], may_fail=True)
+    assert_all_raise(outcomes, RuntimeError, "already running", "on_fit_end")
+    for outcome in fit(layout, Tokens(), shards, callbacks=[LambdaCallback(on_fit_end=validate)]):
+        expected = Tokens().perplexity(network_at(Tokens(), outcome.weights[-1]), rows_of(shards))
+        assert outcome.result[0]["val_perplexity"] == pytest.approx(expected)
+
+
 def test_a_trainer_is_stock_again_after_a_run():
     def attributes(trainer):
         owners = (trainer, trainer.strategy, trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.validate_loop)

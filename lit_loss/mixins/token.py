@@ -113,9 +113,11 @@ class TokenLossMixin(NormalizedLossMixin):
             logits, ids, vocab_size=vocab_size, label_smoothing=self.label_smoothing, z_loss=self.z_loss
         )
         count = reduction_count(targets, self.reduction, self.fixed_length)
+        term = LossTerm(reduction_total(losses, targets, self.reduction), count)
         if self._loss_step is not None:
-            self._loss_step.token_sums.append(TokenSums(nll.detach().sum(), targets.scored.sum(), labels, vocab_size))
-        return LossTerm(reduction_total(losses, targets, self.reduction), count)
+            sums = TokenSums(term, nll.detach().sum(), targets.scored.sum(), labels, vocab_size)
+            self._loss_step.token_sums.append(sums)
+        return term
 
     def _as_mapping(self, batch: Any) -> Mapping[str, Any]:
         batch = self.token_batch(batch)

@@ -19,6 +19,7 @@ class ExactStrategy(_Base):
     """Attaches the window when a run starts. Listed before the Lightning strategy that it makes exact."""
 
     _engine_class: ClassVar[type[Engine]]
+    _wrapped_trainable: dict[int, str]  # an engine reduces only what was trainable when it was built
 
     @property
     def is_filler(self) -> bool:
@@ -31,6 +32,14 @@ class ExactStrategy(_Base):
         trainer = trainer_of(model)
         if trainer is not None and is_starting(trainer, model):
             self._adapt(attach(self._engine_class(trainer)))
+
+    def _trainable(self) -> dict[int, str]:
+        assert self.lightning_module is not None
+        return {id(p): name for name, p in self.lightning_module.named_parameters() if p.requires_grad}
+
+    def _frozen_or_unfrozen(self) -> list[str]:
+        then, now = self._wrapped_trainable, self._trainable()
+        return sorted(then.get(key) or now[key] for key in then.keys() ^ now.keys())
 
     def _adapt(self, run: Run) -> None:
         # Lightning evaluates under `inference_mode` on NCCL but not on gloo. Weights that an engine gathers in that

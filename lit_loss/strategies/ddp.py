@@ -19,6 +19,21 @@ class _DDPEngine(Engine):
         super().__init__(trainer)
         self._without_gradient: set[str] = set()
 
+    def start_microbatch(self, *, is_first: bool, is_last: bool) -> None:
+        strategy: Any = self.trainer.strategy
+        if (is_first or is_last) and (changed := strategy._frozen_or_unfrozen()):
+            if not is_first:
+                raise RuntimeError(
+                    f"{changed[0]} was frozen or unfrozen inside a window, so it has only part of its gradient. "
+                    "Change `requires_grad` when an epoch starts, or right after an optimizer step."
+                )
+            strategy.model._remove_autograd_hooks()
+            strategy.model = strategy.lightning_module
+            strategy.configure_ddp()
+        if strategy.model.static_graph and not is_last:
+            raise ValueError("DDP cannot accumulate gradients with static_graph=True. Remove that argument.")
+        strategy.model.require_backward_grad_sync = is_last  # Lightning's `no_sync` may have gone to the old wrapper
+
     def backward(self, backward: Callable[..., Tensor], loss: Tensor, *, is_last: bool) -> Tensor:
         result = backward(loss)
         if is_last:
@@ -64,6 +79,11 @@ def _leaves(loss: Tensor) -> set[int]:
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
+    if any(node.name() == "CheckpointFunctionBackward" for node in seen):
+        raise RuntimeError(
+            "Some parameters got no gradient, and reentrant checkpointing hides which. "
+            "Checkpoint with use_reentrant=False, or freeze the parameters that are not used."
+        )
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
@@ -74,3 +94,7 @@ class ExactDDPStrategy(ExactStrategy, DDPStrategy):
     """
 
     _engine_class = _DDPEngine
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        self._wrapped_trainable = self._trainable()

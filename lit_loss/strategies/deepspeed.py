@@ -29,17 +29,26 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
     """Lightning's ``DeepSpeedStrategy``, with the same arguments, made exact for any split of a window.
 
     It runs ZeRO 0 to 3 on CUDA or CPU ranks. Registered as ``exact_`` plus each stock DeepSpeed name.
+
+    Args:
+        find_unused_parameters: Lets ranks use different parameters under ZeRO-2, which then holds a whole gradient on
+            each rank. ZeRO-0 and 1 always allow it, and ZeRO-3 cannot.
     """
 
     _engine_class = DeepSpeedEngine
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, find_unused_parameters: bool = False, **kwargs: Any) -> None:
         if find_spec("deepspeed") is None:
             raise ModuleNotFoundError(
                 "ExactDeepSpeedStrategy needs DeepSpeed, which is not installed. Install lit_loss with its extra: "
                 'pip install ".[deepspeed]" in the checkout. Or select strategy="exact_ddp".'
             )
         super().__init__(*args, **kwargs)
+        if find_unused_parameters and self.zero_stage_3:
+            raise ValueError(
+                "ZeRO-3 needs every rank to use the same parameters. For find_unused_parameters use stage 2."
+            )
+        self.find_unused_parameters = find_unused_parameters
         self._derived_keys: set[str] = set()
 
     @property
@@ -71,6 +80,7 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
     def init_deepspeed(self) -> None:
         with self._numbered_devices():
             super().init_deepspeed()
+        self._wrapped_trainable = self._trainable()
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         assert self.lightning_module is not None

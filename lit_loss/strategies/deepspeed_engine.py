@@ -20,8 +20,12 @@ class DeepSpeedEngine(Engine):
         self._reduction_order = 0
 
     @property
+    def _strategy(self) -> Any:
+        return self.trainer.strategy
+
+    @property
     def _engine(self) -> Any:
-        return self.trainer.strategy.model
+        return self._strategy.model
 
     @property
     def _stage(self) -> int:
@@ -45,15 +49,22 @@ class DeepSpeedEngine(Engine):
         self._window_patches.close()
         optimizer = self._engine.optimizer
         # ZeRO reduces gradients in the order that backward produces them, and assumes it is the same on every rank.
-        reduces_as_it_goes = self.trainer.world_size > 1 and hasattr(optimizer, "_coalesce_grad_reduction")
+        reduces_as_it_goes = hasattr(optimizer, "_coalesce_grad_reduction")
         self._reduction_order = 0
         if reduces_as_it_goes:
             self._window_patches.wrap(optimizer, "reduce_ready_partitions_and_remove_grads", self._note_reduction)
-        self._is_coalescing = reduces_as_it_goes and terms_differ and self._stage < 3
+        # ZeRO-1 would lose what the last microbatch does not use, and it holds the whole gradient anyway.
+        may_differ = self._stage == 1 or terms_differ or self._strategy.find_unused_parameters
+        self._is_coalescing = reduces_as_it_goes and may_differ and self._stage < 3
         if self._is_coalescing:  # one reduction, in a fixed order, when the window ends
             self._window_patches.enter_context(self._engine.coalesce_grad_reduction())
 
-    def start_microbatch(self, *, is_last: bool) -> None:
+    def start_microbatch(self, *, is_first: bool, is_last: bool) -> None:
+        if is_last and (changed := self._strategy._frozen_or_unfrozen()):
+            raise RuntimeError(
+                f"{changed[0]} was frozen or unfrozen after DeepSpeed had partitioned the trainable parameters. "
+                'Set `requires_grad` before `configure_optimizers` ends, or select strategy="exact_ddp".'
+            )
         self._engine.set_gradient_accumulation_boundary(is_last and not self._is_coalescing)
 
     def backward(self, backward: Callable[..., Tensor], loss: Tensor, *, is_last: bool) -> Tensor:
@@ -84,7 +95,7 @@ class DeepSpeedEngine(Engine):
             raise RuntimeError(
                 f"The ranks used different parameters in this window, so ZeRO-{self._stage} mixed up their gradients. "
                 "The weights are unchanged. Run the same submodules on every rank, masking what does not apply, "
-                'or select strategy="exact_ddp".'
+                "or select ExactDeepSpeedStrategy(stage=2, find_unused_parameters=True)."
             )
 
     def skip_step(self) -> None:

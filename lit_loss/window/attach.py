@@ -62,6 +62,8 @@ def attach(engine: Engine) -> Run:
     patches.callback(delattr, trainer, _RUN_ATTRIBUTE)
     patches.callback(run.fillers.end_batch)
     patches.wrap(trainer, "_teardown", partial(_teardown, patches))
+    for name in ("fit", "validate", "test", "predict"):
+        patches.wrap(trainer, name, _refuse_nested_run)
     patches.wrap(trainer.strategy, "setup", partial(_setup, run))
     patches.wrap(trainer._logger_connector, "on_batch_end", partial(_end_batch, run))
     if ranks.size > 1:
@@ -89,6 +91,13 @@ def _refuse_what_cannot_be_counted(trainer: Any, module: Any) -> None:
                 f"`{name}` takes `dataloader_iter`, so its batches cannot be read ahead. "
                 "Take `batch` instead, and use `prepare_window` to see several microbatches at once."
             )
+
+
+def _refuse_nested_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        "This Trainer is already running, and a second run inside the first would tear down its windows. "
+        "Call it from `on_fit_end` or after the run, or use another Trainer."
+    )
 
 
 def _teardown(patches: Patches, original: Callable[[], None]) -> None:

@@ -30,8 +30,8 @@ class Engine:
         if not is_aligned:
             self.trainer.optimizers[0].zero_grad()
 
-    def start_microbatch(self, *, is_last: bool) -> None:
-        """Called before each forward pass; ``is_last`` within the window."""
+    def start_microbatch(self, *, is_first: bool, is_last: bool) -> None:
+        """Called before each forward pass, with its place in the window."""
 
     def backward(self, backward: Callable[..., Tensor], loss: Tensor, *, is_last: bool) -> Tensor:
         """Run Lightning's ``backward`` so that the engine divides by the number of ranks and nothing else."""

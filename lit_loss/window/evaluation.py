@@ -70,6 +70,8 @@ class EvaluationReader(Reader):
                 break
             for position, batch in enumerate(own + make_fillers(own, lengths, run.ranks)):
                 self.done = index == of - 1 and position == max(lengths) - 1 and not any(has_more)
+                if position and stream.has_more:
+                    self._keep_workers_busy(stream, members)
                 run.fillers.start_batch(position >= len(own))
                 yield batch, served, index
                 served += 1

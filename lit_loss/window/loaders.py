@@ -1,5 +1,6 @@
 """Letting Lightning plan an epoch that is equally long on every rank, without touching the data."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,7 +45,7 @@ class StandInLoader:
 
 def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> bool:
     """Run a loop's ``setup_data`` on sharded stand-ins. Returns whether it loaded anything new."""
-    trainer, source = run.trainer, loop._data_source
+    trainer, source, indices = run.trainer, loop._data_source, itertools.count()
 
     def request(original: Callable[[], Any]) -> Any:
         loaders = []
@@ -53,7 +54,7 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> bool:
 
     def shard(loader: Any, shuffle: bool, mode: Any) -> Any:
         may_inject = trainer._accelerator_connector.use_distributed_sampler
-        return shard_loader(loader, mode, run.ranks, run.patches, may_inject=may_inject)
+        return shard_loader(loader, mode, run.ranks, run.patches, index=next(indices), may_inject=may_inject)
 
     def stand_in(original: Callable[[Any], Any], loader: Any) -> StandInLoader:
         loader = original(loader)

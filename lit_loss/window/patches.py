@@ -6,6 +6,19 @@ from functools import partial
 from typing import Any
 
 
+class _Wrapped(partial):
+    def __reduce__(self) -> Any:
+        # A loader's worker may be sent the whole Trainer, through a DataModule's bound `collate_fn`. It gets it stock.
+        return _identity, self.args[-1:]
+
+
+class NoneWhenPickled:
+    """For what a run hangs on the Trainer, and a copy of the Trainer has no use for."""
+
+    def __reduce__(self) -> Any:
+        return _identity, (None,)
+
+
 class Patches(ExitStack):
     """Instance attributes that are set now and put back on ``close()``, or at the end of a ``with`` block."""
 
@@ -22,7 +35,11 @@ class Patches(ExitStack):
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of a method to ``wrapper``, with the original method as its first argument."""
         _require(owner, name)
-        self.set(owner, name, partial(wrapper, getattr(owner, name)))
+        self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
+
+
+def _identity(value: Any) -> Any:
+    return value
 
 
 def _require(owner: Any, name: str) -> None:

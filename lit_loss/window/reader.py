@@ -1,15 +1,17 @@
 """What the training and evaluation readers share. A reader takes the place of Lightning's data fetcher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
 
+from lit_loss.window.patches import NoneWhenPickled
 from lit_loss.window.run import Run
 from lit_loss.window.stream import Fetched, Stream
 
 
-class Reader:
+class Reader(NoneWhenPickled):
     """Serves equally many batches on every rank. The attributes are those that Lightning's loops use."""
 
     def __init__(self, run: Run, loaders: CombinedLoader) -> None:
@@ -27,8 +29,22 @@ class Reader:
         self._loaders.reset()
 
     def _take(self, stream: Stream, count: int) -> list[Fetched]:
+        with self._profiled():
+            return stream.take(count)
+
+    def _keep_workers_busy(self, stream: Stream, loaders: list[Any]) -> None:
+        """Call once per batch served. Workers prefetch only a few batches, and would idle for the rest of a window.
+
+        A loader without workers is not read early, since its batches may depend on the coming update.
+        """
+        if all(getattr(loader, "num_workers", 0) for loader in loaders):
+            with self._profiled():
+                stream.read_ahead()
+
+    @contextmanager
+    def _profiled(self) -> Iterator[None]:
         self._start_profiler()
         try:
-            return stream.take(count)
+            yield
         finally:
             self._stop_profiler()

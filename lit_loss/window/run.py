@@ -6,13 +6,13 @@ from typing import Any
 
 from lit_loss.window.engine import Engine
 from lit_loss.window.fillers import FillerGuard
-from lit_loss.window.patches import Patches
+from lit_loss.window.patches import NoneWhenPickled, Patches
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.step import Objective, Step
 
 
 @dataclass
-class Run:
+class Run(NoneWhenPickled):
     trainer: Any  # not `Trainer`, whose private parts are typed as optional throughout
     module: Any
     objective: Objective | None  # the module again, if it has a mixin

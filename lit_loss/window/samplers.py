@@ -68,13 +68,18 @@ class ShardSampler(Sampler[Any]):
         return iter(order[self.rank :: self.size])
 
 
-def shard_loader(loader: Any, stage: RunningStage, ranks: Ranks, patches: Patches, *, may_inject: bool) -> Any:
-    """The loader as this rank should read it. The user's own is left as it was, once ``patches`` are undone."""
+def shard_loader(
+    loader: Any, stage: RunningStage, ranks: Ranks, patches: Patches, *, index: int, may_inject: bool
+) -> Any:
+    """The loader as this rank should read it. The user's own is left as it was, once ``patches`` are undone.
+
+    ``index`` is its place among the stage's loaders, each of which shuffles in its own way.
+    """
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
     source = _sampler_of(loader)
     if isinstance(source, DistributedSampler):
-        _stop_padding(source, patches)
+        _stop_padding(source, getattr(source, "dataset", loader.dataset), patches)
         return loader
     if not may_inject:
         return loader
@@ -85,7 +90,8 @@ def shard_loader(loader: Any, stage: RunningStage, ranks: Ranks, patches: Patche
     if source is None:  # a batch sampler that hides its sampler: choose as Lightning does
         source = RandomSampler(loader.sampler) if stage == RunningStage.TRAINING else loader.sampler  # type: ignore[arg-type]
 
-    sampler = ShardSampler(source, rank=ranks.rank, size=ranks.size, seed=int(os.getenv(_SEED_VARIABLE, 0)))
+    seed = int(os.getenv(_SEED_VARIABLE, 0)) + (index << 32)  # Lightning's seeds have 32 bits
+    sampler = ShardSampler(source, rank=ranks.rank, size=ranks.size, seed=seed)
     return _with_sampler(loader, sampler) if _is_plain(loader) else _update_dataloader(loader, sampler, mode=stage)
 
 
@@ -122,9 +128,9 @@ def _with_sampler(loader: Any, sampler: ShardSampler) -> DataLoader:
     return clone
 
 
-def _stop_padding(sampler: Any, patches: Patches) -> None:
+def _stop_padding(sampler: Any, dataset: Any, patches: Patches) -> None:
     """DistributedSampler repeats rows until it has ``total_size`` of them."""
-    rows = len(sampler.dataset)
+    rows = len(dataset)
     if rows < getattr(sampler, "total_size", 0) < rows + sampler.num_replicas:
         patches.set(sampler, "total_size", rows)
         patches.set(sampler, "num_samples", len(range(sampler.rank, rows, sampler.num_replicas)))

@@ -15,12 +15,12 @@ class SigtermRelay:
         self.is_pending = False
 
     def install(self, patches: Patches) -> None:
-        patches.set(self._trainer._signal_connector, "_sigterm_notifier_fn", self._note)
-        patches.set(self._trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
+        patches.wrap(self._trainer._signal_connector, "_sigterm_notifier_fn", self._note)
+        patches.wrap(self._trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda original: None)
 
     def deliver(self) -> None:
         """Called on all ranks together. Lightning then raises its ``SIGTERMException`` when the batch ends."""
         self._trainer._signal_connector.received_sigterm = True
 
-    def _note(self, signal_number: int, frame: Any) -> None:
+    def _note(self, original: Any, signal_number: int, frame: Any) -> None:
         self.is_pending = True

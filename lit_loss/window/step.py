@@ -53,6 +53,7 @@ class Scales:
 class TokenSums:
     """What perplexity and the token counter need, whatever the reduction."""
 
+    term: LossTerm
     nats: Tensor
     tokens: Tensor
     label_range: Tensor
@@ -68,6 +69,12 @@ class Step:
     terms: list[Mapping[str, LossTerm]] = field(default_factory=list)
     token_sums: list[TokenSums] = field(default_factory=list)
     errors: list[Exception] = field(default_factory=list)  # raised later, on all ranks together
+
+    def counted_token_sums(self) -> list[bool]:
+        """Which of ``token_sums`` belong to the objective, and not to a teacher's pass, say, that was only logged."""
+        used = {id(part) for terms in self.terms for term in terms.values() for part in (term.total, term.count)}
+        is_used = [not used.isdisjoint({id(s.term.total), id(s.term.count)} - {id(None)}) for s in self.token_sums]
+        return is_used if any(is_used) else [True] * len(is_used)  # the user has merged them into a new term
 
 
 class Objective(Protocol):

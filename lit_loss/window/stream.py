@@ -1,6 +1,7 @@
-"""One rank's batches, read to their real end with one batch of lookahead."""
+"""One rank's batches, read to their real end with at least one batch of lookahead."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -37,29 +38,29 @@ class Stream:
         loader_state: Callable[[], Any] = lambda: None,
     ) -> None:
         self._fetches = self._fetch(batches, limit, planned, limit_name, loader_state)
-        self._ahead: Any = None
+        self._ahead: deque[Any] = deque()
 
     @property
     def has_more(self) -> bool:
-        return self._ahead is not _END
+        if not self._ahead:
+            self.read_ahead()
+        return self._ahead[0] is not _END
 
     def take(self, count: int) -> list[Fetched]:
-        """Up to ``count`` batches. An error in the batch after them waits until that batch is due."""
+        """Up to ``count`` batches. An error in a batch after them waits until that batch is due."""
         taken: list[Fetched] = []
-        if self._ahead is None:
-            self._peek()
-        while len(taken) < count and self.has_more:
-            if isinstance(self._ahead, Exception):
-                raise self._ahead
-            taken.append(self._ahead)
-            self._peek()
+        while self.has_more and len(taken) < count:
+            if isinstance(self._ahead[0], Exception):
+                raise self._ahead[0]
+            taken.append(self._ahead.popleft())
         return taken
 
-    def _peek(self) -> None:
+    def read_ahead(self) -> None:
+        """Fetch one more batch for a later :meth:`take`."""
         try:
-            self._ahead = next(self._fetches, _END)
+            self._ahead.append(next(self._fetches, _END))
         except Exception as error:
-            self._ahead = error
+            self._ahead.append(error)
 
     @staticmethod
     def _fetch(

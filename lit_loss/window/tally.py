@@ -24,7 +24,7 @@ class RankSums:
 @dataclass
 class _Pending:
     names: list[str]
-    vocab_sizes: list[int]
+    token_passes: list[tuple[int, bool]]  # each one's vocabulary size, and whether its tokens count
     announced: dict[str, TermSums] | None
 
 
@@ -42,7 +42,8 @@ class Tally:
         if not step.terms:
             return
         terms = [item for terms in step.terms for item in terms.items()]
-        self._pending.append(_Pending([name for name, _ in terms], [s.vocab_size for s in step.token_sums], announced))
+        passes = list(zip([sums.vocab_size for sums in step.token_sums], step.counted_token_sums(), strict=True))
+        self._pending.append(_Pending([name for name, _ in terms], passes, announced))
         values: list[Any] = [part for sums in step.token_sums for part in (sums.label_range, sums.nats, sums.tokens)]
         for _, term in terms:
             values += [*count_parts(term.count), term.total, term.coefficient]
@@ -61,11 +62,12 @@ class Tally:
 
 
 def _read(microbatch: _Pending, values: Iterator[Any], sums: RankSums) -> dict[str, TermSums]:
-    for vocab_size in microbatch.vocab_sizes:
-        lowest, highest = next(values).tolist()
+    for vocab_size, is_counted in microbatch.token_passes:
+        (lowest, highest), nats, tokens = (next(values).tolist() for _ in range(3))
         check_label_range(lowest, highest, vocab_size)
-        sums.nats += next(values).item()
-        sums.tokens = (sums.tokens or 0) + next(values).item()
+        if is_counted:
+            sums.nats += nats
+            sums.tokens = (sums.tokens or 0) + tokens
     terms = add_terms([{name: term_sums(name, *[next(values) for _ in range(5)])} for name in microbatch.names])
     if microbatch.announced is not None:
         check_announced(microbatch.announced, terms)
