@@ -16,6 +16,6 @@ model:
 data:
   class_path: lit_loss.data.TextDataModule
   init_args:
-    path: null  # or a text file with one document per line
+    # path: my.txt  # a text file with one document per line
     batch_size: 16
     max_length: 128

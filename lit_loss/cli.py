@@ -1,14 +1,17 @@
 """The ``lit-loss`` command."""
 
+import json
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.data import TextDataModule
 
@@ -28,23 +31,41 @@ class _LastValidation(Callback):
 
 
 class _CLI(LightningCLI):
+    _has_data = True  # whether the user or a checkpoint has said anything about the data
+
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.set_defaults({"model": {"class_path": _DEFAULT_MODEL}, "data": {"class_path": _DEFAULT_DATA}})
         # The accumulation is left open, so that the default model's is not imposed on a user's own.
         parser.set_defaults({"trainer.devices": 1, "trainer.accumulate_grad_batches": None})
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        super().parse_arguments(parser, args)
-        # Lightning restores a checkpoint's model but not its data, so it would be evaluated on the default text.
-        subcommand = self.config.subcommand
-        saved_data = _data_of_checkpoint(self.config[subcommand].ckpt_path)
-        if saved_data is not None:
-            self._parser(subcommand).set_defaults({"data": saved_data})
-            super().parse_arguments(parser, args)
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        subcommand, *given = args or [None]
+        if subcommand not in self.subcommands():
+            self.config = parser.parse_args(args)
+            return
+
+        def parse(model: str, data: str, **options: Any) -> Any:
+            # Not as the parser's defaults, whose values would pass on to a user's own class wherever a name matches.
+            return parser.parse_args([subcommand, f"--model={model}", f"--data={data}", *given], **options)
+
+        self.config = parse(_DEFAULT_MODEL, _DEFAULT_DATA)
+        config = self.config[subcommand]
+        self._has_data = (
+            config.data is None
+            or config.data.class_path != _DEFAULT_DATA
+            or any(argument.startswith("--data") for argument in given)
+            or bool(parse(_DEFAULT_MODEL, _DEFAULT_DATA, defaults=False)[subcommand].data.get("init_args"))
+        )
+        # Lightning restores a checkpoint's model but not its data.
+        saved_model, saved_data = _saved_classes(config.ckpt_path)
+        if saved_data and self._has_data and saved_data["class_path"] != getattr(config.data, "class_path", None):
+            saved_data = None
+        if saved_model or saved_data:
+            self.config = parse(saved_model or _DEFAULT_MODEL, json.dumps(saved_data) if saved_data else _DEFAULT_DATA)
+            self._has_data |= saved_data is not None
 
     def before_instantiate_classes(self) -> None:
         config = self.config[str(self.subcommand)]
@@ -56,14 +77,20 @@ class _CLI(LightningCLI):
             trainer.max_epochs = _DEFAULT_EPOCHS
         if trainer.strategy == "auto" and (str(trainer.devices) != "1" or trainer.num_nodes > 1):
             trainer.strategy = "exact_ddp"
+        if is_default_model and self.subcommand != "fit" and config.ckpt_path is None:
+            rank_zero_warn("There is no --ckpt_path, so the model is untrained.")
 
     def after_instantiate_classes(self) -> None:
-        if not isinstance(self.datamodule, TextDataModule):
-            return
+        config = self.config[str(self.subcommand)]
         hooks = ("train_dataloader", "val_dataloader", "test_dataloader")
-        if self.datamodule.path is None and any(is_overridden(hook, self.model) for hook in hooks):
-            self.datamodule = None  # nobody asked for the default text, and the module has data of its own
-        else:
+        if not self._has_data and any(is_overridden(hook, self.model) for hook in hooks):
+            self.datamodule = config.data = None
+        elif not self._has_data and config.ckpt_path is not None:
+            sys.exit(
+                f"{config.ckpt_path} does not say what data it was trained on. "
+                "Add --config with the config.yaml that its run saved, or name the data with --data."
+            )
+        if isinstance(self.datamodule, TextDataModule):
             warnings.filterwarnings("ignore", ".*does not have many workers")  # the rows are in memory
 
     def fit(self, **kwargs: Any) -> None:
@@ -80,14 +107,15 @@ class _CLI(LightningCLI):
             _print_summary(metrics, checkpoint)
 
 
-def _data_of_checkpoint(path: Any) -> dict[str, Any] | None:
+def _saved_classes(path: Any) -> tuple[str | None, dict[str, Any] | None]:
+    """A checkpoint file's model class, and its data's class with arguments, where they were saved."""
     if path is None or not os.path.isfile(path):
-        return None
+        return None, None
     checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    saved = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    if "_class_path" not in saved:
-        return None
-    return {"class_path": saved["_class_path"], "init_args": {k: v for k, v in saved.items() if not k.startswith("_")}}
+    model, data = (checkpoint.get(c.CHECKPOINT_HYPER_PARAMS_KEY, {}) for c in (LightningModule, LightningDataModule))
+    arguments = {name: value for name, value in data.items() if not name.startswith("_")}
+    saved_data = {"class_path": data["_class_path"], "init_args": arguments} if "_class_path" in data else None
+    return model.get("_class_path"), saved_data
 
 
 def _print_summary(metrics: dict[str, Any], checkpoint: str) -> None:
@@ -98,10 +126,12 @@ def _print_summary(metrics: dict[str, Any], checkpoint: str) -> None:
     print(f"Checkpoint: {checkpoint or 'none was saved'}")
 
 
-def main(args: ArgsType = None) -> None:
+def main(args: Sequence[str] | None = None) -> None:
     """Run ``fit``, ``validate`` or ``test`` with the command line's arguments, or with ``args``."""
     if os.getcwd() not in sys.path:  # so that `class_path` finds the user's own files, as under `python -m`
         sys.path.append(os.getcwd())
     for message in _NOT_THE_USERS_DOING:
         warnings.filterwarnings("ignore", message)
-    _CLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss"})
+    _CLI(
+        args=list(sys.argv[1:] if args is None else args), seed_everything_default=0, parser_kwargs={"prog": "lit-loss"}
+    )

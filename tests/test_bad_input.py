@@ -145,6 +145,43 @@ def test_a_training_step_that_returns_none_on_one_rank_is_refused(layout):
 
 
 @on(*SOME)
+def test_a_training_step_that_calls_normalized_loss_but_returns_its_own_mean_is_refused(layout):
+    class KeepsItsMean(LM):
+        def training_step(self, batch):
+            terms = self.loss_terms(batch)
+            loss = self.normalized_loss(terms)
+            return terms["tokens"].local_value() if self.global_rank == layout.ranks - 1 else {"loss": loss + 0}
+
+    outcomes = fit(layout, Tokens(KeepsItsMean), ragged_shards(layout.ranks, 2), may_fail=True)
+    assert_all_raise(outcomes, RuntimeError, "KeepsItsMean.training_step", "normalized_loss")
+    assert not any(outcome.updates for outcome in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("shift", "key", "is_warned"), [(False, "tags", True), (True, "targets", True), (True, "other", False)]
+)
+def test_labels_under_another_name_are_warned_of(shift, key, is_warned):
+    def rename(batch):
+        return {"input_ids": batch["input_ids"], key: batch["labels"]}
+
+    def script(trainer, rank):
+        trainer.fit(Tokens(shift=shift).module(), loader_of([rename(pad(ragged_shards(1, 1)[0][0]))]))
+
+    assert run(ONE_DEVICE, script)[0].warned("has no `labels`") == is_warned
+
+
+def test_the_other_lightning_package_is_refused():
+    import pytorch_lightning as pl
+
+    class Other(TokenLossMixin, pl.LightningModule):
+        def configure_optimizers(self):
+            return None
+
+    with pytest.raises(TypeError, match=r"import lightning\.pytorch as pl"):
+        pl.Trainer(accelerator="cpu", logger=False).fit(Other(shift=True), loader_of([]))
+
+
+@on(*SOME)
 def test_manual_optimization_is_refused(layout):
     class Manual(LM):
         def __init__(self, task):

@@ -74,6 +74,44 @@ def test_the_trainer_that_fitted_tests_an_earlier_checkpoint_with_frozen_and_tie
         assert outcome.result["test_perplexity"] == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.parametrize("plans_its_steps", [False, True])
+def test_a_stateful_loader_resumes_after_the_last_batch_that_was_used(plans_its_steps):
+    class Stateful:
+        position = 0
+
+        def __len__(self):
+            return 12
+
+        def __iter__(self):
+            while self.position < 12:
+                self.position += 1
+                yield pad(shards[0][self.position - 1])
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    class Plans(LM):
+        def configure_optimizers(self):
+            assert not plans_its_steps or self.trainer.estimated_stepping_batches == 3
+            return super().configure_optimizers()
+
+    def fit_from(path, **arguments):
+        def script(trainer, rank):
+            trainer.fit(Tokens(Plans).module(), Stateful(), ckpt_path=path)
+
+        return run(ONE_DEVICE, script, accumulate_grad_batches=4, **arguments)
+
+    shards = ragged_shards(1, 12)
+    every_update = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
+    (whole,) = fit_from(None, callbacks=[every_update], enable_checkpointing=True)
+    resumed = fit_from("step=1.ckpt")
+    assert_updates(resumed, Tokens(), windows_of(shards, 4)[1:])
+    assert torch.equal(resumed[0].weights[-1], whole.weights[-1])
+
+
 def test_the_stored_format():
     train(ONE_DEVICE, shards_with([3, 5]), save="saved.ckpt")
     checkpoint = torch.load("saved.ckpt", weights_only=True)

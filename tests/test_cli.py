@@ -125,24 +125,67 @@ def test_the_saved_config_repeats_the_run(small):
 
 
 OWN_FILE = """
+import torch
 from tests.scripts.own_cli import MyData, MyLM
 
-class Model(MyLM): pass
-class Data(MyData): pass
-class ModelWithData(MyLM):
+class Model(MyLM):
+    def __init__(self, learning_rate: float = 0.1, width: int = 3, **kwargs):
+        super().__init__(**kwargs)
+        self.save_hyperparameters(ignore="width")
+        print(f"Model: {learning_rate} {width}")
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.hparams.learning_rate)
+
+class Data(MyData):
+    def __init__(self, path: str = "corpus.txt", batch_size: int = 2):
+        super().__init__()
+        print(f"Data: {path} {batch_size}")
+
+class ModelWithData(Model):
     train_dataloader = val_dataloader = MyData.train_dataloader
 """
 
 
-@pytest.mark.parametrize(
-    "classes", [["--model=mine.Model", "--data=mine.Data"], ["--model=mine.ModelWithData"]], ids=["both", "module"]
-)
-def test_a_users_own_classes_are_found_in_the_working_folder(classes, monkeypatch):
+@pytest.fixture
+def own_file(monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
     Path("mine.py").write_text(OWN_FILE)
-    optimizer = ["--optimizer=SGD", "--optimizer.lr=0.1"]
-    output = lit_loss("fit", *classes, *optimizer, "--model.reduction=sequence_mean", "--trainer.max_epochs=1", *ON_CPU)
+    Path("mine.yaml").write_text("model: {class_path: mine.Model}\ndata: {class_path: mine.Data}")
+
+
+@pytest.mark.usefixtures("own_file")
+@pytest.mark.parametrize("classes", [["--model=mine.Model", "--data=mine.Data"], ["--config=mine.yaml"]], ids=str)
+def test_a_users_own_classes_keep_their_own_defaults(classes):
+    output = lit_loss("fit", *classes, "--model.reduction=sequence_mean", "--trainer.max_epochs=1", *ON_CPU)
+    assert (printed(output, "Model"), printed(output, "Data")) == ("0.1 3", "corpus.txt 2")
     assert printed(output, "Checkpoint").endswith("step=11.ckpt")  # 21 rows in pairs, and no accumulation
+
+
+@pytest.mark.usefixtures("own_file")
+def test_a_checkpoint_that_does_not_know_its_data_is_not_scored_on_the_default_text():
+    output = lit_loss("fit", "--config=mine.yaml", "--model.learning_rate=0.2", "--trainer.max_epochs=1", *ON_CPU)
+    arguments = ["--ckpt_path", printed(output, "Checkpoint"), *ON_CPU]
+    with pytest.raises(SystemExit, match="does not say what data"):
+        lit_loss("validate", *arguments)
+    for data in ("--data=mine.Data", "--config=lightning_logs/version_0/config.yaml"):
+        validated = lit_loss("validate", data, *arguments)
+        assert printed(validated, "Model") == "0.2 3"
+        assert f"{in_table(validated, 'val_perplexity'):.4f}" == printed(output, "Validation perplexity")
+
+
+@pytest.mark.usefixtures("own_file")
+def test_a_module_with_its_own_loaders_needs_no_data():
+    first = lit_loss("fit", "--model=mine.ModelWithData", "--trainer.max_epochs=1", *ON_CPU)
+    again = lit_loss("fit", "--config=lightning_logs/version_0/config.yaml")
+    assert printed(again, "Validation perplexity") == printed(first, "Validation perplexity")
+    validated = lit_loss("validate", "--ckpt_path", printed(first, "Checkpoint"), *ON_CPU)
+    assert f"{in_table(validated, 'val_perplexity'):.4f}" == printed(first, "Validation perplexity")
+
+
+def test_evaluating_the_untrained_default_model_is_warned_of(small):
+    with pytest.warns(UserWarning, match="untrained"):
+        lit_loss("validate", *small)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,15 @@
 
 import datetime
 import signal
+from copy import deepcopy
 from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader
 
 from tests.harness.exactness import assert_exact, assert_updates
 from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, ZERO_2, ZERO_3, on
@@ -222,6 +225,42 @@ def test_a_run_inside_a_run_is_refused_but_may_follow_in_on_fit_end(layout):
     for outcome in fit(layout, Tokens(), shards, callbacks=[LambdaCallback(on_fit_end=validate)]):
         expected = Tokens().perplexity(network_at(Tokens(), outcome.weights[-1]), rows_of(shards))
         assert outcome.result[0]["val_perplexity"] == pytest.approx(expected)
+
+
+def test_a_module_without_validation_data_is_tuned_without_complaint():
+    class HasBatchSize(LM):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return DataLoader(rows_of(ragged_shards(1, 20)), self.batch_size, collate_fn=pad)
+
+    def script(trainer, rank):
+        return Tuner(trainer).scale_batch_size(Tokens(HasBatchSize).module(), max_trials=2, steps_per_trial=1)
+
+    (outcome,) = run(ONE_DEVICE, script)
+    assert outcome.result > 2
+    assert not outcome.warned("validation_step")
+
+
+def test_a_copy_that_is_taken_during_a_run_is_a_module_of_its_own():
+    shards, copies = ragged_shards(1, 2), []
+    fit(
+        ONE_DEVICE, Tokens(), shards, callbacks=[LambdaCallback(on_train_start=lambda _, m: copies.append(deepcopy(m)))]
+    )
+    (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.validate(copies[0], loader_of(map(pad, shards[0]))))
+    assert outcome.result[0]["val_perplexity"] == pytest.approx(
+        Tokens().perplexity(network_at(Tokens()), rows_of(shards))
+    )
+
+
+def test_a_trained_module_can_be_scripted():
+    def script(trainer, rank):
+        module = Tokens().module()
+        trainer.fit(module, loader_of(map(pad, ragged_shards(1, 2)[0])))
+        ids = torch.tensor([[1, 2, 3]])
+        return module.to_torchscript()(ids), module(ids)
+
+    torch.testing.assert_close(*run(ONE_DEVICE, script)[0].result)
 
 
 def test_a_trainer_is_stock_again_after_a_run():

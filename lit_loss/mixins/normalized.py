@@ -102,6 +102,8 @@ class NormalizedLossMixin(_Base):
         loss = sum(parts[1:], parts[0]) if parts else torch.zeros((), device=self.device)
         if not loss.requires_grad and step is not None and step.is_empty:  # the model was not run
             loss = loss + attached_zero(self.parameters())
+        if step is not None:
+            step.watch(loss)
         return loss
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
@@ -109,6 +111,8 @@ class NormalizedLossMixin(_Base):
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         return self.normalized_loss(self.loss_terms(batch))
+
+    validation_step.is_default = True  # type: ignore[attr-defined]
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         return self.normalized_loss(self.loss_terms(batch))

@@ -1,5 +1,6 @@
 """The mixin for cross-entropy over tokens."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, get_args
@@ -20,6 +21,7 @@ from lit_loss.window.progress import token_progress
 from lit_loss.window.step import TOKEN_TERM, TokenSums
 
 _WEIGHT_KEYS = ("loss_weights", "token_scales")
+_LOOKS_LIKE_LABELS = ("label", "label_ids", "target", "targets", "target_ids")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -132,6 +134,7 @@ class TokenLossMixin(NormalizedLossMixin):
         """The targets of a batch on the host, where values can be read without stalling a device."""
         batch = self._as_mapping(batch)
         targets = token_targets(batch, shift=self.shift)
+        self._warn_of_missing_labels(batch)
         lowest, highest = label_range(targets).tolist()
         check_label_range(lowest, highest, self.vocab_size)
         if targets.weights is not None and not ((targets.weights >= 0) & targets.weights.isfinite()).all():
@@ -139,6 +142,17 @@ class TokenLossMixin(NormalizedLossMixin):
         if self._steps_see_host_batch and not self._overrides("token_logits"):
             self._forward_call.arguments(batch)
         return targets
+
+    def _warn_of_missing_labels(self, batch: Mapping[str, Any]) -> None:
+        if batch.get("labels") is not None or batch.get("shift_labels") is not None:
+            return
+        shape = batch["input_ids"].shape
+        if not self.shift or any(getattr(batch.get(key), "shape", None) == shape for key in _LOOKS_LIKE_LABELS):
+            warnings.warn(
+                f"The batch has no `labels`, so its `input_ids` are the targets; its keys are {list(batch)}. "
+                "Name the targets `labels`, in the collator or in `token_batch`.",
+                stacklevel=1,
+            )
 
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(TokenLossMixin, name)

@@ -52,6 +52,11 @@ def attach_for_mixin(trainer: Trainer | None, module: LightningModule) -> None:
     """Give a mixin its window on one device, and refuse a stock strategy that would split it inexactly."""
     if trainer is None or not is_starting(trainer, module) or isinstance(trainer.strategy, ExactStrategy):
         return
+    if not isinstance(trainer, Trainer):
+        raise TypeError(
+            "lit_loss works with `lightning.pytorch`, whose classes are not those of `pytorch_lightning`. "
+            "Change your imports to `import lightning.pytorch as pl`."
+        )
     strategy = trainer.strategy
     is_deepspeed = isinstance(strategy, DeepSpeedStrategy)
     if trainer.world_size > 1 or is_deepspeed or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):

@@ -40,8 +40,8 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
     def __init__(self, *args: Any, find_unused_parameters: bool = False, **kwargs: Any) -> None:
         if find_spec("deepspeed") is None:
             raise ModuleNotFoundError(
-                "ExactDeepSpeedStrategy needs DeepSpeed, which is not installed. Install lit_loss with its extra: "
-                'pip install ".[deepspeed]" in the checkout. Or select strategy="exact_ddp".'
+                "ExactDeepSpeedStrategy needs DeepSpeed, which is not installed. Install lit_loss with its "
+                '[deepspeed] extra, or run pip install "deepspeed==0.20.*". Or select strategy="exact_ddp".'
             )
         super().__init__(*args, **kwargs)
         if find_unused_parameters and self.zero_stage_3:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from lit_loss.window.engine import Engine
@@ -69,6 +69,7 @@ def attach(engine: Engine) -> Run:
     if ranks.size > 1:
         sigterm.install(patches)
     if trainer.state.fn == TrainerFn.FITTING:
+        _hide_unused_validation_step(run)
         _attach_to_training(run, trainer.fit_loop)
         _attach_to_evaluation(run, trainer.fit_loop.epoch_loop.val_loop, "val", "validation_step")
     elif trainer.state.fn == TrainerFn.VALIDATING:
@@ -121,6 +122,13 @@ def _end_batch(run: Run, original: Callable[[], None]) -> None:
     original()
 
 
+def _hide_unused_validation_step(run: Run) -> None:
+    """Lightning takes a mixin's own step for the user's wish to validate: it warns, and its Tuner demands a loader."""
+    is_provided = getattr(run.module.validation_step, "is_default", False)
+    if is_provided and not run.trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined():
+        run.patches.wrap(run.module, "validation_step", LightningModule.validation_step)
+
+
 def _guard_logged_values(run: Run, results: Any) -> None:
     if run.ranks.size > 1:
         run.patches.wrap(results, "update_metrics", partial(run.fillers.update_logged_value, results))
@@ -135,6 +143,8 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
             interval = getattr(trainer, "val_check_interval", None)  # absent when validation goes by the clock
             if isinstance(interval, float) and interval == 1.0:
                 trainer.val_check_batch = math.inf  # validate after the last batch, wherever `len()` says that is
+        # Lightning forgets to, if `estimated_stepping_batches` built the loaders before the checkpoint was read.
+        fit_loop._load_combined_loader_states()
 
     def is_epoch_over(original: Callable[[], bool]) -> bool:
         is_reading = getattr(fit_loop._data_fetcher, "window", None) is not None

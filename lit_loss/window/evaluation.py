@@ -76,7 +76,7 @@ class EvaluationReader(Reader):
                 yield batch, served, index
                 served += 1
 
-        values = totals.perplexity() | totals.values()
+        values = totals.values() | totals.perplexity()
         is_empty = "loss" not in values and (totals.has_terms or served == 0)
         if is_empty and run.objective is not None and not trainer.sanity_checking:
             rank_zero_warn(

@@ -7,16 +7,18 @@ from typing import Any
 
 
 class _Wrapped(partial):
+    place: tuple[Any, str]
+
     def __reduce__(self) -> Any:
         # A loader's worker may be sent the whole Trainer, through a DataModule's bound `collate_fn`. It gets it stock.
-        return _identity, self.args[-1:]
+        return getattr, (*self.place, None)
 
 
 class NoneWhenPickled:
     """For what a run hangs on the Trainer, and a copy of the Trainer has no use for."""
 
     def __reduce__(self) -> Any:
-        return _identity, (None,)
+        return type(None), ()
 
 
 class Patches(ExitStack):
@@ -35,11 +37,9 @@ class Patches(ExitStack):
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of a method to ``wrapper``, with the original method as its first argument."""
         _require(owner, name)
-        self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
-
-
-def _identity(value: Any) -> Any:
-    return value
+        wrapped = _Wrapped(wrapper, getattr(owner, name))
+        wrapped.place = owner, name
+        self.set(owner, name, wrapped)
 
 
 def _require(owner: Any, name: str) -> None:

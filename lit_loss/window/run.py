@@ -29,7 +29,7 @@ class Run(NoneWhenPickled):
         try:
             output = method(*args, **kwargs)
         finally:
-            self.objective._loss_step = None
+            del self.objective._loss_step  # back to the class's None: TorchScript would try to compile an instance's
         if step.errors and self.ranks.size == 1:
             raise step.errors[0]
         return output

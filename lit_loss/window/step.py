@@ -1,5 +1,6 @@
 """What passes between the window and a mixin during one microbatch's step."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -66,9 +67,17 @@ class Step:
 
     scales: Scales | None  # None in evaluation
     is_empty: bool = False  # whether every announced count is 0
+    is_loss_unused: bool = False  # whether backward has yet to reach what `normalized_loss` returned
     terms: list[Mapping[str, LossTerm]] = field(default_factory=list)
     token_sums: list[TokenSums] = field(default_factory=list)
     errors: list[Exception] = field(default_factory=list)  # raised later, on all ranks together
+
+    def watch(self, loss: Tensor) -> None:
+        """Notice a step that calls ``normalized_loss`` but trains on another loss. A compiled graph hides that."""
+        if self.scales is not None and loss.requires_grad and not torch.compiler.is_compiling():
+            self.is_loss_unused = True
+            step = weakref.proxy(self)  # a hook that held the step would keep its graph alive in a cycle
+            loss.register_hook(lambda _: setattr(step, "is_loss_unused", False))
 
     def counted_token_sums(self) -> list[bool]:
         """Which of ``token_sums`` belong to the objective, and not to a teacher's pass, say, that was only logged."""

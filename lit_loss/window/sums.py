@@ -114,6 +114,10 @@ def check_announced(announced: Mapping[str, TermSums], found: Mapping[str, TermS
         for key in {**expected.entries, **actual.entries}:
             said, got = expected.entries.get(key, Entry()), actual.entries.get(key, Entry())
             where = f" for key {key}" if kind == "a keyed mean" else ""
+            if got.size and name not in announced:
+                raise ValueError(
+                    f"Term {name!r} has count {got.size}{where}, but `loss_counts` announced 0. Add the term there."
+                )
             if not _is_same_count(said.size, got.size):
                 raise ValueError(
                     f"Term {name!r} has count {got.size}{where}, but `loss_counts` announced {said.size}. "

@@ -49,6 +49,10 @@ class Tally:
             values += [*count_parts(term.count), term.total, term.coefficient]
         self._values += [value.detach() if isinstance(value, Tensor) else value for value in values]
 
+    def fail(self, error: Exception) -> None:
+        """Make the next :meth:`drain` raise."""
+        self._errors.append(error)
+
     def drain(self, *others: Any) -> tuple[RankSums, list[Any]]:
         """Check and add up what was noted. ``others`` are moved to the host in the same transfer."""
         pending, values, errors = self._pending, self._values, self._errors

@@ -36,6 +36,7 @@ class Updater:
         self._logs = Logs(run, "train")
         self._totals = Totals()
         self._tally = Tally()
+        self._step: Step | None = None  # between its forward and backward passes
         self._losses: list[Tensor] = []
         self._values: dict[str, Tensor] = {}
         self._must_skip = False
@@ -55,18 +56,12 @@ class Updater:
         if window.position == 0:
             self._tally, self._losses = Tally(), []
         announced = None if window.on_filler else window.announced[window.position]
-        step = Step(window.scales, is_empty=announced is None or all(term.is_empty for term in announced.values()))
+        is_empty = announced is None or all(term.is_empty for term in announced.values())
+        step = self._step = Step(window.scales, is_empty=is_empty)
         run.engine.start_microbatch(is_first=window.position == 0, is_last=window.on_last)
         output = run.call_step(step, original, *args, **kwargs)
         if run.objective is not None and (output is None or not step.terms):
-            error = RuntimeError(
-                f"`{type(run.module).__name__}.training_step` must return the result of `self.normalized_loss(terms)` "
-                "for every batch, empty ones included. Any other loss would be averaged per microbatch."
-            )
-            if run.ranks.size == 1:
-                raise error
-            # The other ranks are on their way into backward. This one goes along, and all raise before the update.
-            step.errors.append(error)
+            self._refuse_other_loss()
             if output is None:
                 totals = [term.total for terms in step.terms for term in terms.values()]
                 output = attached_zero(totals or run.module.parameters())
@@ -80,11 +75,15 @@ class Updater:
             self._losses.append(loss.detach())
         # Lightning has divided by the accumulation and the engine will divide by the ranks, however short the window.
         factor = 0.0 if window.on_filler else window.accumulation * self._run.ranks.size / window.global_real
-        return self._run.engine.backward(
+        result = self._run.engine.backward(
             lambda scaled, **options: original(scaled, *args, **kwargs, **options),
             loss * factor,
             is_last=window.on_last,
         )
+        step, self._step = self._step, None
+        if step is not None and step.is_loss_unused:
+            self._refuse_other_loss()
+        return result
 
     def run_optimizer_hook(self, original: Callable[..., None], batch_idx: int, closure: Callable[[], Any]) -> None:
         """Wraps the call of ``LightningModule.optimizer_step``, whose closure runs the window's last microbatch."""
@@ -119,6 +118,15 @@ class Updater:
             self._run.engine.skip_step()
             return results[0]
         return original(optimizer, lambda: results.pop() if results else closure(), *args, **kwargs)
+
+    def _refuse_other_loss(self) -> None:
+        error = RuntimeError(
+            f"`{type(self._run.module).__name__}.training_step` must return the result of `normalized_loss(terms)` "
+            "for every batch, empty ones included. Any other loss would be averaged per microbatch."
+        )
+        if self._run.ranks.size == 1:
+            raise error
+        self._tally.fail(error)  # this rank keeps in step with the others, and all raise before the update
 
     def _close(self, window: OpenWindow) -> None:
         """The window's one read from the device and its last collective."""

@@ -4,6 +4,7 @@ import sys
 
 import lightning as L
 
+from lit_loss import ExactDeepSpeedStrategy
 from tests.harness.runs import QUIET
 from tests.harness.tasks import Tokens
 from tests.scripts.common import SavesOutcome, loader
@@ -14,7 +15,7 @@ if __name__ == "__main__":
         for clip in (None, 0.1):
             trainer = L.Trainer(
                 accelerator="cpu",
-                strategy=strategy,
+                strategy=ExactDeepSpeedStrategy(stage=0) if strategy == "zero_0" else strategy,
                 num_nodes=nodes,
                 devices=2 // nodes,
                 accumulate_grad_batches=4,
