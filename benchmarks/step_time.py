@@ -100,7 +100,7 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--ranks", type=int, default=1, help="more than one compares exact_ddp with ddp")
     parser.add_argument("--accelerator", default="cpu", help="cpu or cuda")
-    parser.add_argument("--pairs", type=int, default=200, help="pairs of fits; at least 6")
+    parser.add_argument("--pairs", type=int, default=300, help="pairs of fits; at least 6")
     parser.add_argument("--updates", type=int, default=3, help="timed updates in each fit")
     parser.add_argument("--accumulation", type=int, default=2, help="microbatches per rank and update")
     parser.add_argument("--rows", type=int, default=16, help="rows in a microbatch")

@@ -85,7 +85,7 @@ class _CLI(LightningCLI):
         hooks = ("train_dataloader", "val_dataloader", "test_dataloader")
         if not self._has_data and any(is_overridden(hook, self.model) for hook in hooks):
             self.datamodule = config.data = None
-        elif not self._has_data and config.ckpt_path is not None:
+        elif not self._has_data and config.ckpt_path is not None and os.path.exists(config.ckpt_path):
             sys.exit(
                 f"{config.ckpt_path} does not say what data it was trained on. "
                 "Add --config with the config.yaml that its run saved, or name the data with --data."

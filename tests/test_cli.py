@@ -183,6 +183,11 @@ def test_a_module_with_its_own_loaders_needs_no_data():
     assert f"{in_table(validated, 'val_perplexity'):.4f}" == printed(first, "Validation perplexity")
 
 
+def test_a_checkpoint_that_is_not_there_is_named():
+    with pytest.raises(FileNotFoundError, match=r"absent\.ckpt"):
+        lit_loss("validate", "--ckpt_path=absent.ckpt", *ON_CPU)
+
+
 def test_evaluating_the_untrained_default_model_is_warned_of(small):
     with pytest.warns(UserWarning, match="untrained"):
         lit_loss("validate", *small)
