@@ -122,14 +122,18 @@ def test_a_bad_count_raises_on_every_rank(layout, announced, found, kind, text):
     assert_all_raise(fit_with_counts(layout, announced, found), kind, text)
 
 
+def assert_training_step_is_refused(layout, module_class):
+    outcomes = fit(layout, Tokens(module_class), ragged_shards(layout.ranks, 2), may_fail=True)
+    assert_all_raise(outcomes, RuntimeError, f"{module_class.__name__}.training_step", "normalized_loss")
+    assert not any(outcome.updates for outcome in outcomes)
+
+
 @on(*SOME)
 def test_a_training_step_that_never_calls_normalized_loss_is_refused(layout):
     class OwnMean(LM):
         training_step = StockLM.training_step
 
-    outcomes = fit(layout, Tokens(OwnMean), ragged_shards(layout.ranks, 2), may_fail=True)
-    assert_all_raise(outcomes, RuntimeError, "OwnMean.training_step", "normalized_loss")
-    assert not any(outcome.updates for outcome in outcomes)
+    assert_training_step_is_refused(layout, OwnMean)
 
 
 @on(*SOME)
@@ -139,9 +143,7 @@ def test_a_training_step_that_returns_none_on_one_rank_is_refused(layout):
             loss = super().training_step(batch)
             return None if self.global_rank == layout.ranks - 1 else loss
 
-    outcomes = fit(layout, Tokens(Skips), ragged_shards(layout.ranks, 2), may_fail=True)
-    assert_all_raise(outcomes, RuntimeError, "Skips.training_step", "normalized_loss")
-    assert not any(outcome.updates for outcome in outcomes)
+    assert_training_step_is_refused(layout, Skips)
 
 
 @on(*SOME)
@@ -152,9 +154,7 @@ def test_a_training_step_that_calls_normalized_loss_but_returns_its_own_mean_is_
             loss = self.normalized_loss(terms)
             return terms["tokens"].local_value() if self.global_rank == layout.ranks - 1 else {"loss": loss + 0}
 
-    outcomes = fit(layout, Tokens(KeepsItsMean), ragged_shards(layout.ranks, 2), may_fail=True)
-    assert_all_raise(outcomes, RuntimeError, "KeepsItsMean.training_step", "normalized_loss")
-    assert not any(outcome.updates for outcome in outcomes)
+    assert_training_step_is_refused(layout, KeepsItsMean)
 
 
 @pytest.mark.parametrize(

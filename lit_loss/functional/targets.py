@@ -28,7 +28,7 @@ class Targets:
 
 def token_targets(batch: Mapping[str, Any], *, shift: bool) -> Targets:
     """Read the targets off a batch, without reading any tensor's values on the host."""
-    source = _label_key(batch)
+    source = label_key(batch)
     labels = _tensor(batch, source)
     if labels.ndim != 2:
         raise ValueError(f"`{source}` must have shape [rows, length], but has shape {tuple(labels.shape)}.")
@@ -80,7 +80,8 @@ def check_label_range(lowest: int, highest: int, vocab_size: int | None) -> None
         )
 
 
-def _label_key(batch: Mapping[str, Any]) -> str:
+def label_key(batch: Mapping[str, Any]) -> str:
+    """The key that the batch's targets are read from."""
     for key in ("shift_labels", "labels", "input_ids"):
         if batch.get(key) is not None:
             return key

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_loss.functional.cross_entropy import IGNORE_INDEX, token_cross_entropy
 from lit_loss.functional.reductions import Reduction, reduction_count, reduction_total
-from lit_loss.functional.targets import Targets, check_label_range, label_range, token_targets
+from lit_loss.functional.targets import Targets, check_label_range, label_key, label_range, token_targets
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.forward_call import ForwardCall
 from lit_loss.mixins.normalized import NormalizedLossMixin
@@ -144,7 +144,7 @@ class TokenLossMixin(NormalizedLossMixin):
         return targets
 
     def _warn_of_missing_labels(self, batch: Mapping[str, Any]) -> None:
-        if batch.get("labels") is not None or batch.get("shift_labels") is not None:
+        if label_key(batch) != "input_ids":
             return
         shape = batch["input_ids"].shape
         if not self.shift or any(getattr(batch.get(key), "shape", None) == shape for key in _LOOKS_LIKE_LABELS):

@@ -31,7 +31,7 @@ class ExactStrategy(_Base):
         super().connect(model)
         trainer = trainer_of(model)
         if trainer is not None and is_starting(trainer, model):
-            self._adapt(attach(self._engine_class(trainer)))
+            _evaluate_without_inference_mode(attach(self._engine_class(trainer)))
 
     def _trainable(self) -> dict[int, str]:
         assert self.lightning_module is not None
@@ -41,11 +41,12 @@ class ExactStrategy(_Base):
         then, now = self._wrapped_trainable, self._trainable()
         return sorted(then.get(key) or now[key] for key in then.keys() ^ now.keys())
 
-    def _adapt(self, run: Run) -> None:
-        # Lightning evaluates under `inference_mode` on NCCL but not on gloo. Weights that an engine gathers in that
-        # mode cannot be trained afterwards, so every backend gets `no_grad`.
-        for loop in (run.trainer.validate_loop, run.trainer.test_loop):
-            run.patches.set(loop, "inference_mode", False)
+
+def _evaluate_without_inference_mode(run: Run) -> None:
+    # Lightning evaluates under `inference_mode` on NCCL but not on gloo. Weights that an engine gathers in that
+    # mode cannot be trained afterwards, so every backend gets `no_grad`.
+    for loop in (run.trainer.validate_loop, run.trainer.test_loop):
+        run.patches.set(loop, "inference_mode", False)
 
 
 def attach_for_mixin(trainer: Trainer | None, module: LightningModule) -> None:

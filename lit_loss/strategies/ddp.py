@@ -20,7 +20,7 @@ class _DDPEngine(Engine):
         self._without_gradient: set[str] = set()
 
     def start_microbatch(self, *, is_first: bool, is_last: bool) -> None:
-        strategy: Any = self.trainer.strategy
+        strategy = self._strategy
         if (is_first or is_last) and (changed := strategy._frozen_or_unfrozen()):
             if not is_first:
                 raise RuntimeError(
@@ -49,7 +49,7 @@ class _DDPEngine(Engine):
             self.trainer.lightning_module.get_parameter(name).grad = None
 
     def _has_reduced(self) -> bool:
-        ddp: Any = self.trainer.strategy.model
+        ddp = self._strategy.model
         if ddp.find_unused_parameters or ddp.static_graph:
             return True
         try:
@@ -66,8 +66,7 @@ class _DDPEngine(Engine):
         zero = attached_zero(unused.values())
         if isinstance(zero, Tensor):
             zero.backward()
-        ddp: Any = self.trainer.strategy.model
-        ddp._check_reducer_finalized()
+        self._strategy.model._check_reducer_finalized()
         return without_gradient
 
 

@@ -20,10 +20,6 @@ class DeepSpeedEngine(Engine):
         self._reduction_order = 0
 
     @property
-    def _strategy(self) -> Any:
-        return self.trainer.strategy
-
-    @property
     def _engine(self) -> Any:
         return self._strategy.model
 

@@ -1,4 +1,4 @@
-"""Attaching the window to a Trainer for one run. Every change to Lightning's loops is made here, and undone after."""
+"""Attaching the window to a Trainer for one run. Its changes to Lightning's loops are undone at teardown."""
 
 import inspect
 import math
@@ -191,7 +191,7 @@ def _attach_to_evaluation(run: Run, loop: Any, stage: str, step_name: str) -> No
 
     def reset(original: Callable[[], None]) -> None:
         without_fetching(loop._combined_loader, original)
-        loop._data_fetcher = EvaluationReader(run, loop, logs)
+        loop._data_fetcher = EvaluationReader(run, loop, logs, stage, step_name)
 
     run.patches.wrap(loop, "setup_data", lambda original: set_up_data(run, loop, original))
     run.patches.wrap(loop, "reset", reset)

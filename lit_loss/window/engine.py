@@ -58,6 +58,10 @@ class Engine:
         self.trainer.optimizers[0].zero_grad()
 
     @property
+    def _strategy(self) -> Any:
+        return self.trainer.strategy
+
+    @property
     def _scaler(self) -> Any:
         return getattr(self.trainer.precision_plugin, "scaler", None)
 

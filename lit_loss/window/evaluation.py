@@ -22,12 +22,11 @@ _BATCHES_PER_COLLECTIVE = 8
 class EvaluationReader(Reader):
     """Serves one pass over an evaluation loop's loaders."""
 
-    def __init__(self, run: Run, loop: Any, logs: Logs) -> None:
+    def __init__(self, run: Run, loop: Any, logs: Logs, stage: str, step_name: str) -> None:
         super().__init__(run, loop._combined_loader)
         self._logs = logs
         self._planned = loop.max_batches
-        self._stage = "test" if run.trainer.testing else "val"
-        self._step_name = "test_step" if run.trainer.testing else "validation_step"
+        self._stage, self._step_name = stage, step_name
         self._tally = Tally()
         self._batches = self._read_all()
 
@@ -70,7 +69,7 @@ class EvaluationReader(Reader):
                 break
             for position, batch in enumerate(own + make_fillers(own, lengths, run.ranks)):
                 self.done = index == of - 1 and position == max(lengths) - 1 and not any(has_more)
-                if position and stream.has_more:
+                if position:
                     self._keep_workers_busy(stream, members)
                 run.fillers.start_batch(position >= len(own))
                 yield batch, served, index

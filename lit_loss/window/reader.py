@@ -37,7 +37,7 @@ class Reader(NoneWhenPickled):
 
         A loader without workers is not read early, since its batches may depend on the coming update.
         """
-        if all(getattr(loader, "num_workers", 0) for loader in loaders):
+        if stream.has_more and all(getattr(loader, "num_workers", 0) for loader in loaders):
             with self._profiled():
                 stream.read_ahead()
 

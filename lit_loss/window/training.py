@@ -59,7 +59,7 @@ class WindowReader(Reader):
         served = self._run.trainer.fit_loop.epoch_loop.batch_progress.current.ready
         if served == 0 or self.window is None or not self.window.waiting:
             self.window = self._open(served)
-        elif self._stream is not None and self._stream.has_more:
+        elif self._stream is not None:
             self._keep_workers_busy(self._stream, self._loaders.flattened)
         window = self.window
         window.position += 1

@@ -103,8 +103,8 @@ class Updater:
         original(batch_idx, last_microbatch)
         if not self._must_skip and not self._norm_is_known:
             norm = self._run.engine.stepped_gradient_norm()
-            if self._accept_gradient(window, norm) and norm is not None and math.isfinite(norm):
-                self._values["grad_norm"] = as_float64(norm)
+            if self._accept_gradient(window, norm):
+                self._values |= _norm_to_log(norm)
         self._logs.log_update(self._values)
 
     def optimizer_step(
@@ -150,9 +150,7 @@ class Updater:
             and self._accept_terms(window, values)
             and self._accept_gradient(window, norm)
         )
-        self._values = {} if self._must_skip else values
-        if not self._must_skip and norm is not None and math.isfinite(norm):
-            self._values["grad_norm"] = as_float64(norm)
+        self._values = {} if self._must_skip else values | _norm_to_log(norm)
         if self._totals.tokens is not None:
             progress = token_progress(run.trainer)
             progress.tokens_seen += self._totals.tokens
@@ -187,3 +185,7 @@ class Updater:
                 f'{finding} (NaN or inf). The weights are unchanged. To skip such windows, set on_nonfinite="skip".'
             )
         rank_zero_warn(f"{finding} (NaN or inf), so all ranks skip this update.")
+
+
+def _norm_to_log(norm: float | None) -> dict[str, Tensor]:
+    return {"grad_norm": as_float64(norm)} if norm is not None and math.isfinite(norm) else {}
