@@ -12,7 +12,7 @@ from tests.harness.launch import launch
 from tests.harness.pool import free_port
 from tests.harness.reference import network_at
 from tests.harness.tasks import Tokens
-from tests.scripts import own_cli, train
+from tests.scripts import late_threads, own_cli, train
 from tests.scripts.common import ROWS, WINDOWS, saved_outcomes
 
 
@@ -52,6 +52,10 @@ def test_lightnings_own_launchers_are_exact(strategies):
             # What the process that called `fit` knows afterwards.
             seen, val_loss = outcomes[0].updates[-1]["train_tokens_seen"], outcomes[0].validations[-1]["val_loss"]
             assert f"{strategy} {clip} {seen} {val_loss}" in output
+
+
+def test_ranks_exit_cleanly_when_gloos_threads_are_late():
+    launch([late_threads.__file__])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """The behaviour that every exact strategy shares. It has no Lightning base class of its own."""
 
+import atexit
+import time
 from typing import TYPE_CHECKING, ClassVar
 
+import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
 
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
     _Base = Strategy
 else:
     _Base = object
+
+_GLOO_GRACE_SECONDS = 0.25
 
 
 class ExactStrategy(_Base):
@@ -33,6 +38,12 @@ class ExactStrategy(_Base):
         if trainer is not None and is_starting(trainer, model):
             _evaluate_without_inference_mode(attach(self._engine_class(trainer)))
 
+    def teardown(self) -> None:
+        if dist.is_initialized() and "gloo" in dist.get_backend():
+            atexit.unregister(_let_gloo_finish)
+            atexit.register(_let_gloo_finish)
+        super().teardown()
+
     def _trainable(self) -> dict[int, str]:
         assert self.lightning_module is not None
         return {id(p): name for name, p in self.lightning_module.named_parameters() if p.requires_grad}
@@ -40,6 +51,12 @@ class ExactStrategy(_Base):
     def _frozen_or_unfrozen(self) -> list[str]:
         then, now = self._wrapped_trainable, self._trainable()
         return sorted(then.get(key) or now[key] for key in then.keys() ^ now.keys())
+
+
+def _let_gloo_finish() -> None:
+    # A gloo thread frees a collective's tensors after the call has returned, and aborts the process if Python is
+    # shutting down by then. Only destroying the group joins its threads, and engines keep the group alive.
+    time.sleep(_GLOO_GRACE_SECONDS)
 
 
 def _evaluate_without_inference_mode(run: Run) -> None:
