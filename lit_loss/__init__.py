@@ -2,7 +2,7 @@
 
 from lit_loss import functional
 from lit_loss.functional.terms import KeyedCount, LossTerm
-from lit_loss.mixins import NormalizedLossMixin, TokenLossMixin
+from lit_loss.mixins import MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
 from lit_loss.strategies import ExactDDPStrategy, ExactDeepSpeedStrategy
 from lit_loss.window.prepare import Window
 
@@ -11,6 +11,7 @@ __all__ = [
     "ExactDeepSpeedStrategy",
     "KeyedCount",
     "LossTerm",
+    "MaskedDiffusionMixin",
     "NormalizedLossMixin",
     "TokenLossMixin",
     "Window",

@@ -1,21 +1,23 @@
 """The DataModule for plain text."""
 
 import random
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from lit_loss.data.documents import python_manual, read_documents
-from lit_loss.data.tokenizer import encode
+from lit_loss.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
 
 
 class TextDataModule(LightningDataModule):
-    """Ragged rows of byte tokens, from a text file with one document per line.
+    """Ragged rows of tokens, from a text file with one document per line.
 
     A document longer than ``max_length`` is split into several rows, and each of its tokens is scored once.
 
@@ -23,6 +25,7 @@ class TextDataModule(LightningDataModule):
         path: The training text. By default, the language reference that ships with Python.
         val_path: The validation text. By default, a share of the training documents is held out.
         test_path: The test text. By default, another share is held out.
+        tokenizer_name: A Hugging Face tokenizer's name or folder. By default a token is a byte.
         val_fraction: The share held out for validation, where there is no ``val_path``.
         test_fraction: The share held out for testing, where there is no ``test_path``.
         batch_size: The rows in one microbatch on one rank.
@@ -36,6 +39,7 @@ class TextDataModule(LightningDataModule):
         *,
         val_path: str | Path | None = None,
         test_path: str | Path | None = None,
+        tokenizer_name: str | None = None,
         val_fraction: float = 0.05,
         test_fraction: float = 0.05,
         batch_size: int = 16,
@@ -58,7 +62,13 @@ class TextDataModule(LightningDataModule):
         self.path, self.val_path, self.test_path = path, val_path, test_path
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.batch_size, self.max_length, self.num_workers = batch_size, max_length, num_workers
+        self.tokenizer_name = tokenizer_name
         self._rows: dict[str, Any] = {}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Has ``encode(text)``, ``decode(ids)``, and the ``start_id`` and ``end_id`` that surround a document."""
+        return ByteTokenizer() if self.tokenizer_name is None else HuggingFaceTokenizer(self.tokenizer_name)
 
     def setup(self, stage: str) -> None:
         if self._rows:
@@ -93,7 +103,11 @@ class TextDataModule(LightningDataModule):
     def _to_rows(self, documents: list[str]) -> list[Tensor]:
         # Rows overlap by one token, because a row's first token is not scored.
         stride = self.max_length - 1
-        encoded = map(encode, documents)
+        tokenizer = self.tokenizer
+        encoded = (
+            torch.tensor([tokenizer.start_id, *tokenizer.encode(text), tokenizer.end_id], dtype=torch.int32)
+            for text in documents
+        )
         return [ids[start : start + self.max_length] for ids in encoded for start in range(0, len(ids) - 1, stride)]
 
     def _loader(self, split: str) -> DataLoader:
@@ -104,4 +118,6 @@ class TextDataModule(LightningDataModule):
 
 def _pad(rows: list[Tensor]) -> dict[str, Tensor]:
     labels = pad_sequence(rows, batch_first=True, padding_value=IGNORE_INDEX).long()
-    return {"input_ids": labels.clamp(min=0), "labels": labels}
+    batch = {"input_ids": labels.clamp(min=0), "attention_mask": (labels != IGNORE_INDEX).long(), "labels": labels}
+    labels[:, 0] = IGNORE_INDEX  # so that diffusion scores the tokens that a causal model does
+    return batch

@@ -40,11 +40,7 @@ def token_cross_entropy(
             f"The logits have shape {tuple(logits.shape)} but the labels have shape {tuple(targets.shape)}. "
             "There must be one row of logits per label, with the vocabulary last."
         )
-    if vocab_size is not None and vocab_size > logits.shape[-1]:
-        raise ValueError(f"vocab_size is {vocab_size}, but the logits have only {logits.shape[-1]} columns.")
-    if vocab_size is not None and vocab_size < logits.shape[-1]:
-        logits = logits[..., :vocab_size]
-
+    logits = real_columns(logits, vocab_size)
     log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
     nll = F.nll_loss(log_probs.reshape(-1, logits.shape[-1]), targets.reshape(-1), reduction="none").view_as(targets)
     if not (label_smoothing or z_loss):
@@ -57,3 +53,14 @@ def token_cross_entropy(
         logsumexp = nll + logits.gather(-1, targets.clamp(min=0).unsqueeze(-1)).squeeze(-1)
         loss = loss + z_loss * logsumexp.masked_fill(targets == IGNORE_INDEX, 0).square()
     return loss.masked_fill(targets == IGNORE_INDEX, 0), nll
+
+
+def real_columns(logits: Tensor, vocab_size: int | None, without: int | None = None) -> Tensor:
+    """The first ``vocab_size`` columns, less the column ``without``. The ids after that one move down by one."""
+    if vocab_size is not None and vocab_size > logits.shape[-1]:
+        raise ValueError(f"vocab_size is {vocab_size}, but the logits have only {logits.shape[-1]} columns.")
+    if vocab_size is not None and vocab_size < logits.shape[-1]:
+        logits = logits[..., :vocab_size]
+    if without is None or without >= logits.shape[-1]:
+        return logits
+    return torch.cat([logits[..., :without], logits[..., without + 1 :]], dim=-1)

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
+from lit_loss.functional.documents import number_documents
 
 LOSS_KEYS = ("labels", "shift_labels", "loss_weights", "token_scales", "group_id", "sample_id")
+TOKEN_KEYS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", *LOSS_KEYS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +26,14 @@ class Targets:
     scales: Tensor | None
     group_ids: Tensor | None
     documents: Tensor | None  # each position's document, counted from 0 within its row
+    kept: Tensor | None  # False at padding
 
 
-def token_targets(batch: Mapping[str, Any], *, shift: bool) -> Targets:
-    """Read the targets off a batch, without reading any tensor's values on the host."""
+def token_targets(batch: Mapping[str, Any], *, shift: bool, labels_are_inputs: bool = False) -> Targets:
+    """Read the targets off a batch, without reading any tensor's values on the host.
+
+    With ``labels_are_inputs``, the attention mask applies to unshifted labels too.
+    """
     source = label_key(batch)
     labels = _tensor(batch, source)
     if labels.ndim != 2:
@@ -37,7 +43,8 @@ def token_targets(batch: Mapping[str, Any], *, shift: bool) -> Targets:
     ids = labels.long()
 
     # In an encoder-decoder batch the mask is the encoder's, even where the two lengths happen to be equal.
-    mask = _per_position(batch, "attention_mask", ids) if shift or source == "input_ids" else None
+    is_mask_ours = shift or labels_are_inputs or source == "input_ids"
+    mask = _per_position(batch, "attention_mask", ids) if is_mask_ours else None
     if mask is None and source == "input_ids" and batch.get("attention_mask") is not None:
         raise ValueError(
             "Without `labels`, `attention_mask` must have shape [rows, length]. Add `labels` to the batch."
@@ -48,7 +55,7 @@ def token_targets(batch: Mapping[str, Any], *, shift: bool) -> Targets:
 
     if kept is not None and source != "shift_labels":
         ids = ids.masked_fill(~kept, IGNORE_INDEX)
-    weights, scales, group_ids = (_per_label(batch, key, ids) for key in ("loss_weights", "token_scales", "group_id"))
+    weights, scales, group_ids = (per_label(batch, key, ids) for key in ("loss_weights", "token_scales", "group_id"))
     if shift and source != "shift_labels":
         ids = _from_next_position(ids, IGNORE_INDEX)
         if kept is not None:
@@ -62,7 +69,7 @@ def token_targets(batch: Mapping[str, Any], *, shift: bool) -> Targets:
 
     scored = ids != IGNORE_INDEX
     weights, scales = (part if part is None else torch.where(scored, part, 0) for part in (weights, scales))
-    return Targets(ids, scored, weights, scales, group_ids, documents)
+    return Targets(ids, scored, weights, scales, group_ids, documents, kept)
 
 
 def label_range(targets: Targets) -> Tensor:
@@ -113,7 +120,8 @@ def _fits(values: Tensor, tokens: Tensor) -> bool:
     return values.shape in (tokens.shape, (1, tokens.shape[-1]), tokens.shape[-1:])
 
 
-def _per_label(batch: Mapping[str, Any], key: str, labels: Tensor) -> Tensor | None:
+def per_label(batch: Mapping[str, Any], key: str, labels: Tensor) -> Tensor | None:
+    """``[rows, length]`` or ``[rows, 1]``: a value that is given per label or per row."""
     if batch.get(key) is None:
         return None
     values = _tensor(batch, key)
@@ -126,17 +134,15 @@ def _per_label(batch: Mapping[str, Any], key: str, labels: Tensor) -> Tensor | N
     return values.unsqueeze(1) if values.ndim == 1 else values
 
 
-def number_documents(positions: Tensor, kept: Tensor | None) -> Tensor:
-    """``[rows, length]``: each position's document in its row. A new one starts wherever the position fails to rise."""
-    if kept is None:
-        starts = positions[:, 1:] <= positions[:, :-1]
-    else:
-        # Padding holds arbitrary positions, so each token is compared with the last kept one.
-        columns = torch.arange(positions.shape[1], device=positions.device)
-        last_kept = torch.where(kept, columns, -1).cummax(1).values[:, :-1]
-        restarts = positions[:, 1:] <= positions.gather(1, last_kept.clamp(min=0))
-        starts = restarts & kept[:, 1:] & (last_kept >= 0)
-    return F.pad(starts.cumsum(1), (1, 0))[:, : positions.shape[1]]
+def per_token_entries(batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Those of ``TOKEN_KEYS`` that hold a value for each token, as ``[rows, length]``."""
+    tokens = batch["input_ids"]
+    entries = {key: batch[key] for key in TOKEN_KEYS if isinstance(batch.get(key), Tensor)}
+    return {
+        key: values.expand_as(tokens)
+        for key, values in entries.items()
+        if (values.shape == tokens.shape if key in LOSS_KEYS else _fits(values, tokens))
+    }
 
 
 def _from_next_position(values: Tensor, last: int) -> Tensor:

@@ -19,12 +19,20 @@ class ForwardCall:
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._first = positional[0].name if positional else None
 
+    def names(self, key: str) -> bool:
+        """Whether ``forward`` has a parameter of this name."""
+        return key in self._names
+
+    def takes(self, key: str) -> bool:
+        """Whether this key of a batch would reach ``forward``."""
+        return key in self._names or (self._takes_any and key not in LOSS_KEYS)
+
     def arguments(self, batch: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Every key that ``forward`` names; with ``**kwargs``, also all that are not the loss's own.
 
         If ``forward`` has another name for ``input_ids``, they go first.
         """
-        kwargs = {key: batch[key] for key in batch if key in self._names or (self._takes_any and key not in LOSS_KEYS)}
+        kwargs = {key: batch[key] for key in batch if self.takes(key)}
         args: tuple[Any, ...] = ()
         if "input_ids" in batch and "input_ids" not in self._names and self._first not in (None, *kwargs):
             kwargs.pop("input_ids", None)

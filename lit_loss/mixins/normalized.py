@@ -12,7 +12,7 @@ from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.attach import trainer_of
 from lit_loss.window.precision import tensors_under
 from lit_loss.window.prepare import Window
-from lit_loss.window.step import Step, attached_zero
+from lit_loss.window.step import Planner, Step, attached_zero
 
 if TYPE_CHECKING:
     _Base = LightningModule
@@ -150,6 +150,13 @@ class NormalizedLossMixin(_Base):
 
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         """Check a batch on the host, where an error can still reach the other ranks."""
+
+    def _plan_evaluation(self, batch: Any, step_name: str) -> Any:
+        """The ``Step.plan`` of a checked batch."""
+
+    def _planner(self, batches: list[Any]) -> Planner:
+        """The planner of this rank's real microbatches, which have been counted."""
+        return Planner()
 
     def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
         return tensors_under(self.full_precision_keys, batch)

@@ -2,30 +2,23 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, get_args
+from typing import Any
 
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from lit_loss.functional.cross_entropy import IGNORE_INDEX, token_cross_entropy
-from lit_loss.functional.reductions import Reduction, reduction_count, reduction_total
-from lit_loss.functional.targets import Targets, check_label_range, label_key, label_range, token_targets
-from lit_loss.functional.terms import Count, LossTerm
-from lit_loss.mixins.forward_call import ForwardCall
-from lit_loss.mixins.normalized import NormalizedLossMixin
-from lit_loss.window.attach import trainer_of
-from lit_loss.window.precision import tensors_under
-from lit_loss.window.progress import token_progress
-from lit_loss.window.step import TOKEN_TERM, TokenSums
+from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns, token_cross_entropy
+from lit_loss.functional.keys import uniform
+from lit_loss.functional.sampling import TokenSampler
+from lit_loss.functional.targets import Targets, label_key, token_targets
+from lit_loss.functional.terms import LossTerm
+from lit_loss.mixins.inference import Prompts, evaluating
+from lit_loss.mixins.token_batch import TokenBatchMixin
 
-_WEIGHT_KEYS = ("loss_weights", "token_scales")
 _LOOKS_LIKE_LABELS = ("label", "label_ids", "target", "targets", "target_ids")
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-class TokenLossMixin(NormalizedLossMixin):
+class TokenLossMixin(TokenBatchMixin):
     """Cross-entropy over tokens, normalized over the whole window. List it before ``LightningModule``.
 
     A batch is a mapping with ``labels``, where -100 is ignored, or with ``input_ids`` and ``attention_mask`` alone.
@@ -33,112 +26,80 @@ class TokenLossMixin(NormalizedLossMixin):
 
     Args:
         shift: True predicts the next token. False takes the labels as aligned with the logits.
-        vocab_size: Columns of the logits from this one on are padding, and are left out of the softmax.
-        reduction: How the tokens' losses are averaged over the window.
-        fixed_length: The length that ``reduction="fixed_length"`` divides by.
-        label_smoothing: The share of the target's probability that is spread over the vocabulary.
-        z_loss: The coefficient of each token's squared log-normalizer.
+        **kwargs: ``vocab_size``, ``reduction``, ``fixed_length``, ``label_smoothing`` and ``z_loss``.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        shift: bool,
-        vocab_size: int | None = None,
-        reduction: Reduction = "token_mean",
-        fixed_length: int | None = None,
-        label_smoothing: float = 0.0,
-        z_loss: float = 0.0,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *args: Any, shift: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.shift = shift
-        self.vocab_size = vocab_size
-        self.reduction = reduction
-        self.fixed_length = fixed_length
-        self.label_smoothing = label_smoothing
-        self.z_loss = z_loss
-        self._forward_call = ForwardCall(self.forward)
-        self._steps_see_host_batch = False
-
-    def token_batch(self, batch: Any) -> Mapping[str, Any]:
-        """The batch as a mapping. Override it for any other batch, such as a tuple.
-
-        It is called both on the host and in the step, so it must leave the batch as it is.
-        """
-        return batch
-
-    def token_logits(self, batch: Mapping[str, Any]) -> Tensor:
-        """Run the model on what :meth:`token_batch` gave, and return ``[rows, length, columns]`` logits.
-
-        By default this calls the module with every key of the batch that ``forward`` names.
-        """
-        args, kwargs = self._forward_call.arguments(batch)
-        output = self(*args, **kwargs)
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-        if not isinstance(logits, Tensor):
-            raise TypeError(
-                f"`forward` must return logits or an object with `.logits`, but gave a {type(output).__name__}. "
-                "Override `token_logits` to pick them out."
-            )
-        return logits
-
-    def loss_counts(self, batch: Any) -> dict[str, Count]:
-        return {TOKEN_TERM: reduction_count(self._checked_targets(batch), self.reduction, self.fixed_length)}
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
         batch = self._as_mapping(batch)
         logits = self.token_logits(batch)
         try:
-            return {TOKEN_TERM: self._token_term(logits, token_targets(batch, shift=self.shift))}
-        except (TypeError, ValueError) as error:
-            if self._loss_step is None:
-                raise
-            # The other ranks are on their way into backward. This one goes along, and all raise before the update.
-            self._loss_step.errors.append(error)
-            return {TOKEN_TERM: LossTerm(logits.flatten()[:0].sum(), 0)}
-
-    @property
-    @torch.jit.unused
-    def tokens_seen(self) -> int:
-        """The tokens scored in training so far, over all ranks. It is saved and restored with ``global_step``."""
-        trainer = trainer_of(self)
-        return 0 if trainer is None else token_progress(trainer).tokens_seen
-
-    def _token_term(self, logits: Tensor, targets: Targets) -> LossTerm:
-        vocab_size = self.vocab_size or logits.shape[-1]
-        ids, labels = targets.ids, label_range(targets)
-        if self._loss_step is not None:
-            # A bad label would abort a CUDA kernel. It is made harmless here and reported when the window closes.
-            ids = torch.where(targets.scored, ids.clamp(0, vocab_size - 1), IGNORE_INDEX)
-        losses, nll = token_cross_entropy(
-            logits, ids, vocab_size=vocab_size, label_smoothing=self.label_smoothing, z_loss=self.z_loss
-        )
-        count = reduction_count(targets, self.reduction, self.fixed_length)
-        term = LossTerm(reduction_total(losses, targets, self.reduction), count)
-        if self._loss_step is not None:
-            sums = TokenSums(term, nll.detach().sum(), targets.scored.sum(), labels, vocab_size)
-            self._loss_step.token_sums.append(sums)
-        return term
-
-    def _as_mapping(self, batch: Any) -> Mapping[str, Any]:
-        batch = self.token_batch(batch)
-        if not isinstance(batch, Mapping):
-            raise TypeError(
-                f"The batch is a {type(batch).__name__}, not a mapping. Override `token_batch` to name its parts, "
-                'for example: return {"input_ids": batch[0], "labels": batch[1]}.'
+            targets = token_targets(batch, shift=self.shift)
+            vocab_size = self.vocab_size or logits.shape[-1]
+            ids = targets.ids
+            if self._loss_step is not None:
+                # A bad label would abort a CUDA kernel. It is made harmless here and reported when the window closes.
+                ids = torch.where(targets.scored, ids.clamp(0, vocab_size - 1), IGNORE_INDEX)
+            losses, nll = token_cross_entropy(
+                logits, ids, vocab_size=vocab_size, label_smoothing=self.label_smoothing, z_loss=self.z_loss
             )
-        return batch
+            return self._token_term(losses, nll.sum(), targets, vocab_size)
+        except (TypeError, ValueError) as error:
+            return self._failed_term(error, logits)
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        *,
+        max_new_tokens: int,
+        attention_mask: Tensor | None = None,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        end_token_id: int | None = None,
+        seed: int = 0,
+        sample_id: Tensor | None = None,
+        **inputs: Any,
+    ) -> Tensor:
+        """Continue each row from left to right, and return it whole. There is no key-value cache.
+
+        Args:
+            input_ids: ``[rows, length]`` prompts, padded on the left.
+            max_new_tokens: How many tokens to add.
+            attention_mask: 0 at padding.
+            temperature: Divides the logits. At 0 the likeliest token is taken.
+            top_p: Draws from the fewest likeliest tokens that hold this much probability.
+            end_token_id: A row that draws this repeats it, and the call returns once all have.
+            seed: The same seed gives the same text.
+            sample_id: ``[rows]`` integers that key each row's noise. By default, its index.
+            **inputs: Further keys of the batch.
+        """
+        if not self.shift:
+            raise ValueError("`generate` needs a model that predicts the next token, but shift is False.")
+        draw = TokenSampler(temperature, top_p)
+        prompts = Prompts(input_ids, attention_mask, max_new_tokens, fill=0, seed=seed, sample_id=sample_id)
+        prompts.check_reach(self._forward_call, is_called_by_user=self._overrides("token_logits"))
+        if max_new_tokens and not prompts.kept[:, : input_ids.shape[1]].any(1).all():
+            raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")
+        ids, has_ended = prompts.ids, torch.zeros_like(prompts.kept[:, 0])
+        with evaluating(self):
+            for column in range(input_ids.shape[1], ids.shape[1]):
+                logits = self.token_logits(prompts.batch(ids[:, :column], self._forward_call, self.device) | inputs)
+                ids[:, column], _ = draw(real_columns(logits[:, -1], self.vocab_size), uniform(prompts.keys[:, column]))
+                if end_token_id is not None:
+                    ids[has_ended, column] = end_token_id
+                    has_ended = ids[:, column] == end_token_id
+                    if has_ended.all():
+                        return ids[:, : column + 1].to(input_ids.device)
+        return ids.to(input_ids.device)
 
     def _checked_targets(self, batch: Any) -> Targets:
-        """The targets of a batch on the host, where values can be read without stalling a device."""
         batch = self._as_mapping(batch)
         targets = token_targets(batch, shift=self.shift)
         self._warn_of_missing_labels(batch)
-        lowest, highest = label_range(targets).tolist()
-        check_label_range(lowest, highest, self.vocab_size)
-        if targets.weights is not None and not ((targets.weights >= 0) & targets.weights.isfinite()).all():
-            raise ValueError("`loss_weights` must be finite and not negative. Put signed factors in `token_scales`.")
+        self._check_values(targets)
         if self._steps_see_host_batch and not self._overrides("token_logits"):
             self._forward_call.arguments(batch)
         return targets
@@ -154,44 +115,9 @@ class TokenLossMixin(NormalizedLossMixin):
                 stacklevel=1,
             )
 
-    def _overrides(self, name: str) -> bool:
-        return getattr(type(self), name) is not getattr(TokenLossMixin, name)
-
-    def _set_up_loss(self) -> None:
-        super()._set_up_loss()
-        self._check_token_options()
-        self._forward_call = ForwardCall(self.forward)
-        owners = (self, getattr(self.trainer, "datamodule", None))
-        has_transfer_hooks = any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)
-        self._steps_see_host_batch = not (has_transfer_hooks or self._overrides("loss_terms"))
-
-    def _check_token_options(self) -> None:
+    def _check_options(self) -> None:
         if not isinstance(self.shift, bool):
             raise ValueError(
                 f"shift must be True (predict the next token) or False (labels are aligned), but is {self.shift!r}."
             )
-        if self.reduction not in get_args(Reduction):
-            raise ValueError(f"reduction must be one of {get_args(Reduction)}, but is {self.reduction!r}.")
-        if (self.reduction == "fixed_length") != (self.fixed_length is not None):
-            raise ValueError(
-                f'fixed_length goes with reduction="fixed_length", and only with that, but reduction is '
-                f"{self.reduction!r} and fixed_length is {self.fixed_length}."
-            )
-        for name, value in (("vocab_size", self.vocab_size), ("fixed_length", self.fixed_length)):
-            if value is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, but is {value}.")
-        if not 0 <= self.label_smoothing <= 1:
-            raise ValueError(f"label_smoothing must lie between 0 and 1, but is {self.label_smoothing}.")
-        if not self.z_loss >= 0:
-            raise ValueError(f"z_loss must not be negative, but is {self.z_loss}.")
-
-    def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
-        if self._steps_see_host_batch and not self._overrides(step_name):  # a step of the user's may take any batch
-            self._checked_targets(batch)
-
-    def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
-        views = [batch]
-        if self._overrides("token_batch"):
-            with suppress(Exception):  # not a token batch; if it should be, the step will say so
-                views.append(self.token_batch(batch))
-        return super()._full_precision_tensors(batch) + [t for v in views for t in tensors_under(_WEIGHT_KEYS, v)]
+        super()._check_options()

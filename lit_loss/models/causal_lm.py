@@ -1,16 +1,14 @@
 """The language model that ``lit-loss fit`` trains by default."""
 
-import math
-from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from lit_loss.data.tokenizer import BYTE_VOCAB_SIZE
 from lit_loss.mixins import TokenLossMixin
+from lit_loss.models.optimizer import adamw_with_cosine
 from lit_loss.models.transformer import Transformer
 
 
@@ -50,17 +48,4 @@ class CausalLM(TokenLossMixin, LightningModule):
         return self.net(input_ids, attention_mask, position_ids)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        # By module rather than by shape, because ZeRO-3 may have emptied the parameters already.
-        matrices = [m.weight for m in self.modules() if isinstance(m, torch.nn.Linear | torch.nn.Embedding)]
-        others = [p for p in self.parameters() if not any(p is matrix for matrix in matrices)]
-        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
-        optimizer = torch.optim.AdamW(groups, lr=self.learning_rate, betas=(0.9, 0.95), weight_decay=self.weight_decay)
-        schedule = partial(_warmup_then_cosine, self.warmup_steps, self.trainer.estimated_stepping_batches)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
-
-
-def _warmup_then_cosine(warmup_steps: int, total_steps: float, step: int) -> float:
-    warmup = min((step + 1) / max(warmup_steps, 1), 1.0)
-    progress = min(step / total_steps, 1.0) if total_steps > 0 else 0.0  # -1 for a loader of unknown length
-    return warmup * (0.55 + 0.45 * math.cos(math.pi * progress))
+        return adamw_with_cosine(self, self.learning_rate, self.weight_decay, self.warmup_steps)

@@ -18,11 +18,12 @@ class RankCounts:
 
     terms: dict[str, TermSums]
     patterns: set[frozenset[tuple[str, bool]]]  # for each microbatch: its terms, and whether each is empty
+    shared: Any  # by the mixin's planner
 
     @classmethod
-    def of(cls, announced: list[dict[str, TermSums]]) -> "RankCounts":
+    def of(cls, announced: list[dict[str, TermSums]], shared: Any = None) -> "RankCounts":
         patterns = {frozenset((name, term.is_empty) for name, term in terms.items()) for terms in announced}
-        return cls(add_terms(announced), patterns)
+        return cls(add_terms(announced), patterns, shared)
 
 
 def announce(objective: Objective, batch: Any) -> dict[str, TermSums]:

@@ -28,6 +28,7 @@ class EvaluationReader(Reader):
         self._planned = loop.max_batches
         self._stage, self._step_name = stage, step_name
         self._tally = Tally()
+        self._plan: Any = None
         self._batches = self._read_all()
 
     def __next__(self) -> tuple[Any, int, int]:
@@ -35,7 +36,7 @@ class EvaluationReader(Reader):
 
     def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wraps the strategy's ``validation_step`` or ``test_step``."""
-        step = Step(scales=None)
+        step = Step(scales=None, plan=self._plan)
         output = self._run.call_step(step, original, *args, **kwargs)
         if not self._run.fillers.is_filler:
             self._tally.add(step)
@@ -72,6 +73,8 @@ class EvaluationReader(Reader):
                 if position:
                     self._keep_workers_busy(stream, members)
                 run.fillers.start_batch(position >= len(own))
+                if run.objective is not None:
+                    self._plan = run.objective._plan_evaluation(batch, self._step_name)
                 yield batch, served, index
                 served += 1
 

@@ -1,7 +1,8 @@
 """What passes between the window and a mixin during one microbatch's step."""
 
+import itertools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -59,6 +60,7 @@ class TokenSums:
     tokens: Tensor
     label_range: Tensor
     vocab_size: int
+    nats_by_draw: Tensor | None = None  # where `nats` is a Monte Carlo estimate: see `metrics.MonteCarloError`
 
 
 @dataclass
@@ -67,10 +69,12 @@ class Step:
 
     scales: Scales | None  # None in evaluation
     is_empty: bool = False  # whether every announced count is 0
+    plan: Any = None  # what the mixin worked out on the host for this microbatch, such as its noise
     is_loss_unused: bool = False  # whether backward has yet to reach what `normalized_loss` returned
     terms: list[Mapping[str, LossTerm]] = field(default_factory=list)
     token_sums: list[TokenSums] = field(default_factory=list)
     errors: list[Exception] = field(default_factory=list)  # raised later, on all ranks together
+    alarms: list[tuple[Tensor, str]] = field(default_factory=list)  # likewise, if the flag on the device is True
 
     def watch(self, loss: Tensor) -> None:
         """Notice a step that calls ``normalized_loss`` but trains on another loss. A compiled graph hides that."""
@@ -86,6 +90,16 @@ class Step:
         return is_used if any(is_used) else [True] * len(is_used)  # the user has merged them into a new term
 
 
+class Planner:
+    """Lets a mixin plan its steps over the whole window. The batches stay as they are, and it costs no collective."""
+
+    shared: Any = None  # sent to the other ranks with this rank's counts
+
+    def plans(self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]) -> Iterator[Any]:
+        """Each microbatch's ``Step.plan``, then each filler's. ``index`` is the update's."""
+        return itertools.repeat(None)
+
+
 class Objective(Protocol):
     """What the window asks of a module that has one of the mixins."""
 
@@ -97,6 +111,8 @@ class Objective(Protocol):
     def log_name(self, stage: str, metric: str) -> str | None: ...
     def _set_up_loss(self) -> None: ...
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None: ...
+    def _plan_evaluation(self, batch: Any, step_name: str) -> Any: ...
+    def _planner(self, batches: list[Any]) -> Planner: ...
     def _full_precision_tensors(self, batch: Any) -> list[Tensor]: ...
 
 

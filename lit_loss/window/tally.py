@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lit_loss.functional.targets import check_label_range
-from lit_loss.metrics import KeyedTermMetric, Perplexity, TermMetric
+from lit_loss.metrics import KeyedTermMetric, MonteCarloError, Perplexity, TermMetric
 from lit_loss.window.step import TOKEN_TERM, Step
 from lit_loss.window.sums import NO_KEY, TermSums, add_terms, check_announced, count_parts, term_sums, to_host
 
@@ -19,10 +19,12 @@ class RankSums:
     terms: dict[str, TermSums] = field(default_factory=dict)
     nats: float = 0.0
     tokens: int | None = None  # None if the objective has no tokens
+    nats_by_draw: Tensor | None = None
 
 
 @dataclass
 class _Pending:
+    alarms: list[str]
     names: list[str]
     token_passes: list[tuple[int, bool]]  # each one's vocabulary size, and whether its tokens count
     announced: dict[str, TermSums] | None
@@ -43,8 +45,10 @@ class Tally:
             return
         terms = [item for terms in step.terms for item in terms.items()]
         passes = list(zip([sums.vocab_size for sums in step.token_sums], step.counted_token_sums(), strict=True))
-        self._pending.append(_Pending([name for name, _ in terms], passes, announced))
-        values: list[Any] = [part for sums in step.token_sums for part in (sums.label_range, sums.nats, sums.tokens)]
+        self._pending.append(_Pending([text for _, text in step.alarms], [n for n, _ in terms], passes, announced))
+        values: list[Any] = [flag for flag, _ in step.alarms]
+        for sums in step.token_sums:
+            values += [sums.label_range, sums.nats, sums.tokens, sums.nats_by_draw]
         for _, term in terms:
             values += [*count_parts(term.count), term.total, term.coefficient]
         self._values += [value.detach() if isinstance(value, Tensor) else value for value in values]
@@ -66,12 +70,18 @@ class Tally:
 
 
 def _read(microbatch: _Pending, values: Iterator[Any], sums: RankSums) -> dict[str, TermSums]:
+    for text in microbatch.alarms:
+        if next(values):
+            raise ValueError(text)
     for vocab_size, is_counted in microbatch.token_passes:
         (lowest, highest), nats, tokens = (next(values).tolist() for _ in range(3))
+        by_draw = next(values)
         check_label_range(lowest, highest, vocab_size)
         if is_counted:
             sums.nats += nats
             sums.tokens = (sums.tokens or 0) + tokens
+            if by_draw is not None:
+                sums.nats_by_draw = by_draw.double() + (0 if sums.nats_by_draw is None else sums.nats_by_draw)
     terms = add_terms([{name: term_sums(name, *[next(values) for _ in range(5)])} for name in microbatch.names])
     if microbatch.announced is not None:
         check_announced(microbatch.announced, terms)
@@ -84,6 +94,7 @@ class Totals:
     def __init__(self) -> None:
         self._metrics: dict[tuple[str, str], TermMetric | KeyedTermMetric] = {}
         self._perplexity = Perplexity()
+        self._error: MonteCarloError | None = None
         self._filled: set[tuple[str, str]] = set()
         self.has_terms = False
         self.tokens: int | None = None
@@ -92,13 +103,16 @@ class Totals:
         for metric in (self._perplexity, *self._metrics.values()):
             metric.reset()
         self._filled.clear()
-        self.has_terms, self.tokens = False, None
+        self.has_terms, self.tokens, self._error = False, None, None
 
     def update(self, ranks: list[RankSums]) -> None:
         token_counts = [rank.tokens for rank in ranks if rank.tokens is not None]
         if token_counts:
             self.tokens = (self.tokens or 0) + sum(token_counts)
             self._perplexity.update(sum(rank.nats for rank in ranks), sum(token_counts))
+        for by_draw in (rank.nats_by_draw for rank in ranks if rank.nats_by_draw is not None):
+            self._error = MonteCarloError() if self._error is None else self._error
+            self._error.update(by_draw)
         for name, term in add_terms(rank.terms for rank in ranks).items():
             self.has_terms = True
             metric = self._metric(name, term)
@@ -118,7 +132,13 @@ class Totals:
         return {name: value[0] for name, value in computed.items()} | {"loss": sum(computed.values())[1]}  # type: ignore[index]
 
     def perplexity(self) -> dict[str, Tensor]:
-        return {"perplexity": self._perplexity.compute()} if self.tokens else {}
+        """The perplexity, with its standard error where it is an estimate."""
+        if not self.tokens:
+            return {}
+        perplexity = self._perplexity.compute()
+        if self._error is None:
+            return {"perplexity": perplexity}
+        return {"perplexity": perplexity, "perplexity_stderr": perplexity * self._error.compute() / self.tokens}
 
     def _metric(self, name: str, term: TermSums) -> TermMetric | KeyedTermMetric:
         if (name, term.kind) not in self._metrics:

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from lit_loss.window.prepare import Window, prepare
 from lit_loss.window.reader import Reader
 from lit_loss.window.run import Run
 from lit_loss.window.samplers import check_same_order, order_digests
-from lit_loss.window.step import Scales
+from lit_loss.window.step import Planner, Scales
 from lit_loss.window.stream import Fetched, Stream, batch_limit
 from lit_loss.window.sums import TermSums
 
@@ -33,7 +34,9 @@ class OpenWindow:
     announced: list[dict[str, TermSums]]  # for each real microbatch; fillers come after those
     loader_states: list[Any]
     scales: Scales
+    plans: Iterator[Any]  # drawn one at a time, while the device is busy with the microbatch before
     started_at: float
+    plan: Any = None
     position: int = -1
     is_closed: bool = False
 
@@ -63,6 +66,7 @@ class WindowReader(Reader):
             self._keep_workers_busy(self._stream, self._loaders.flattened)
         window = self.window
         window.position += 1
+        window.plan = next(window.plans)
         self.done = window.ends_epoch and window.on_last
         if self.done:
             self.loader_state = []  # a resumed run starts the next epoch afresh
@@ -82,10 +86,14 @@ class WindowReader(Reader):
         must_prepare = _prepares(run.module)
         fetched: list[Fetched] = []
         announced: list[dict[str, TermSums]] = []
+        planner = Planner()
 
         def count(batches: list[Any]) -> RankCounts:
+            nonlocal planner
             announced.extend({} if run.objective is None else announce(run.objective, batch) for batch in batches)
-            return RankCounts.of(announced)
+            if run.objective is not None:
+                planner = run.objective._planner(batches)
+            return RankCounts.of(announced, planner.shared)
 
         def fetch() -> tuple[int, bool, list[int | None], RankCounts]:
             fetched.extend(self._take(stream, accumulation - served % accumulation))
@@ -123,6 +131,9 @@ class WindowReader(Reader):
             announced=announced,
             loader_states=[f.loader_state for f in fetched],
             scales=window_scales(counts, sum(lengths), trainer.strategy.root_device),
+            plans=planner.plans(
+                [c.shared for c in counts], rank=ranks.rank, index=trainer.global_step, fillers=batches[len(fetched) :]
+            ),
             started_at=started_at,
         )
 

@@ -57,7 +57,7 @@ class Updater:
             self._tally, self._losses = Tally(), []
         announced = None if window.on_filler else window.announced[window.position]
         is_empty = announced is None or all(term.is_empty for term in announced.values())
-        step = self._step = Step(window.scales, is_empty=is_empty)
+        step = self._step = Step(window.scales, is_empty=is_empty, plan=window.plan)
         run.engine.start_microbatch(is_first=window.position == 0, is_last=window.on_last)
         output = run.call_step(step, original, *args, **kwargs)
         if run.objective is not None and (output is None or not step.terms):

@@ -1,0 +1,1 @@
+"""Masked diffusion. ``bound`` states the objective and its estimators, so start reading there."""

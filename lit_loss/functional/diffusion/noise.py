@@ -1,0 +1,81 @@
+"""From a clean batch to its noise, on the host, and from logits and that noise to losses, on any device."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_loss.functional.cross_entropy import real_columns, token_cross_entropy
+from lit_loss.functional.diffusion.blocks import logit_columns
+from lit_loss.functional.diffusion.bound import Draw, Estimator, Levels
+from lit_loss.functional.diffusion.strata import evaluation_draw
+from lit_loss.functional.diffusion.units import find_units
+from lit_loss.functional.targets import Targets
+
+# What a network is told where nothing is masked: above 0, so that it may take the logarithm.
+CLEAN_RATE = torch.finfo(torch.float32).tiny
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """One draw for a batch. Its m masked positions are listed, so that a device never has to search for them."""
+
+    masked: Tensor  # [rows, length]
+    rates: Tensor  # [rows, length]
+    rows: Tensor  # [m]
+    columns: Tensor  # [m]
+    logit_columns: Tensor  # [m]
+    weights: Tensor  # [m]
+    document_keys: Tensor  # [m]
+
+    def to(self, device: torch.device, rate_dtype: torch.dtype) -> "Noise":
+        """A copy on the device, made without waiting for it."""
+        weights = self.weights.float() if device.type == "mps" else self.weights  # which has no float64
+        parts = self.masked, self.rates.to(rate_dtype), self.rows, self.columns, self.logit_columns, weights
+        return Noise(*(part.to(device, non_blocking=True) for part in (*parts, self.document_keys)))
+
+
+class NoiseSource:
+    """Draws the noise of one batch on the host."""
+
+    def __init__(self, batch: Mapping[str, Any], targets: Targets, block_size: int | None, shift_logits: bool) -> None:
+        self.units = find_units(batch, targets, block_size)
+        self._scored = targets.scored
+        self._logit_columns = logit_columns(targets, block_size, shift_logits)
+
+    def for_training(self, estimator: Estimator, seeds: Tensor, uniforms: Tensor) -> Noise:
+        """The draw that the units' share of ``window_strata`` stands for."""
+        return self._place(estimator.draw(Levels(self.units.lengths, seeds), uniforms))
+
+    def for_evaluation(self, seed: int, draws: int) -> Iterator[Noise]:
+        """Draws whose mean estimates the bound."""
+        for index in range(draws):
+            yield self._place(evaluation_draw(self.units.keys, self.units.lengths, seed=seed, index=index, draws=draws))
+
+    def _place(self, draw: Draw) -> Noise:
+        masked = torch.zeros_like(self._scored).masked_scatter(self._scored, draw.masked)
+        rows, columns = masked.nonzero(as_tuple=True)
+        units = self.units.of_position[masked]
+        rates = F.pad(draw.rates, (0, 1)).clamp(min=CLEAN_RATE)[self.units.of_position]
+        weights, document_keys = draw.weights[units], self.units.document_keys[units]
+        return Noise(masked, rates, rows, columns, self._logit_columns[masked], weights, document_keys)
+
+
+def masked_cross_entropy(
+    logits: Tensor, clean_ids: Tensor, noise: Noise, *, mask_token_id: int, vocab_size: int | None, **options: float
+) -> tuple[Tensor, Tensor]:
+    """``[m]`` each: the masked tokens' losses and negative log-likelihoods, times their weights.
+
+    Only their logits go through the softmax, without the mask id and the padded columns. An id outside the
+    vocabulary would abort a CUDA kernel, so it is made harmless here and left for the caller to refuse.
+    """
+    logits = logits.flatten(0, 1).index_select(0, noise.rows * logits.shape[1] + noise.logit_columns)
+    logits = real_columns(logits, vocab_size, without=mask_token_id)
+    ids = clean_ids[noise.rows, noise.columns]
+    ids = (ids - (ids > mask_token_id).long()).clamp(0, logits.shape[-1] - 1)
+    losses, nll = token_cross_entropy(logits, ids, vocab_size=None, **options)
+    weights = noise.weights.to(nll.dtype)
+    return losses * weights, nll * weights

@@ -1,0 +1,66 @@
+"""Schedules: the masking rate m(t), which rises from m(0) = 0 to m(1) = 1."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+Schedule = Callable[[Tensor], Tensor]
+ScheduleName = Literal["linear", "cosine", "polynomial"]
+
+_CHECKED_STEPS = 1000
+_END_TOLERANCE = 1e-9
+_SLOPE_TOLERANCE = 0.05
+
+
+def schedule_of(schedule: ScheduleName | Schedule, power: float) -> Schedule:
+    """The function that a name stands for. The cosine is that of Shi et al. 2024 (MD4)."""
+    if callable(schedule):
+        return schedule
+    if schedule not in get_args(ScheduleName):
+        raise ValueError(f"schedule must be one of {get_args(ScheduleName)} or a function, but is {schedule!r}.")
+    if not 0 < power < math.inf:
+        raise ValueError(f"schedule_power must be above 0, but is {power}.")
+    return {"linear": lambda t: t, "cosine": lambda t: (t * math.pi / 2).sin(), "polynomial": lambda t: t**power}[
+        schedule
+    ]
+
+
+def rates_and_slopes(schedule: Schedule, times: Tensor) -> tuple[Tensor, Tensor]:
+    """m(t) and its derivative, which is 0 wherever autograd cannot follow the function."""
+    with torch.inference_mode(False), torch.enable_grad():
+        times = times.clone().requires_grad_()
+        rates = schedule(times)
+        slopes = torch.autograd.grad(rates.sum(), times)[0] if rates.requires_grad else torch.zeros_like(times)
+    return rates.detach(), slopes
+
+
+def rate_grid(schedule: Schedule, steps: int) -> Tensor:
+    """``[steps + 1]``: m(0), m(1 / steps), ..., m(1), in float64 on the host."""
+    return schedule(torch.arange(steps + 1, dtype=torch.float64, device="cpu") / steps)
+
+
+def check_schedule(schedule: Schedule, *, needs_slopes: bool) -> None:
+    """Refuse a user's function under which the estimators would not give the bound."""
+    try:
+        grid = rate_grid(schedule, _CHECKED_STEPS).reshape(_CHECKED_STEPS + 1)
+        middles = (torch.arange(_CHECKED_STEPS, dtype=torch.float64, device="cpu") + 0.5) / _CHECKED_STEPS
+        slopes = rates_and_slopes(schedule, middles)[1] if needs_slopes else grid.diff() * _CHECKED_STEPS
+    except Exception as error:
+        raise ValueError(
+            f"schedule must map a tensor of times to a tensor of masking rates, by torch operations: {error}"
+        ) from error
+    if not (abs(grid[0]) <= _END_TOLERANCE and abs(grid[-1] - 1) <= _END_TOLERANCE and (grid.diff() >= 0).all()):
+        raise ValueError(
+            f"schedule must rise from 0 at t=0 to 1 at t=1, but goes from {grid[0]:g} to {grid[-1]:g}"
+            f"{'' if (grid.diff() >= 0).all() else ' and falls on the way'}. "
+            "It gives the masking rate, not the share that is kept. To train on a part of it, set biased_rate_range."
+        )
+    # The two end steps are left out, because a slope may be infinite there.
+    if not (slopes / _CHECKED_STEPS - grid.diff())[1:-1].abs().sum() <= _SLOPE_TOLERANCE:
+        raise ValueError(
+            'estimator="time" weighs a draw by the schedule\'s slope, but this one jumps, or autograd cannot follow '
+            'it. Write it with differentiable torch operations, or set estimator="discrete".'
+        )

@@ -1,0 +1,38 @@
+"""The documents of a padded or packed row."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def number_documents(positions: Tensor, kept: Tensor | None) -> Tensor:
+    """``[rows, length]``: each position's document in its row. A new one starts wherever the position fails to rise."""
+    if kept is None:
+        starts = positions[:, 1:] <= positions[:, :-1]
+    else:
+        # Padding holds arbitrary positions, so each token is compared with the last kept one.
+        columns = torch.arange(positions.shape[1], device=positions.device)
+        last_kept = torch.where(kept, columns, -1).cummax(1).values[:, :-1]
+        restarts = positions[:, 1:] <= positions.gather(1, last_kept.clamp(min=0))
+        starts = restarts & kept[:, 1:] & (last_kept >= 0)
+    return F.pad(starts.cumsum(1), (1, 0))[:, : positions.shape[1]]
+
+
+def document_offsets(kept: Tensor, documents: Tensor | None) -> Tensor:
+    """``[rows, length]``: each token's place among its document's kept tokens. Padding repeats the place before it."""
+    so_far = kept.cumsum(1)
+    if documents is not None:
+        starts = documents != F.pad(documents, (1, 0))[:, :-1]
+        so_far = so_far - torch.where(starts, so_far - kept.long(), 0).cummax(1).values
+    return (so_far - 1).clamp(min=0)
+
+
+def visible_tokens(kept: Tensor, documents: Tensor | None, allowed: Tensor | None = None) -> Tensor:
+    """``[rows, 1, length, length]``: True where a query may attend to a key, which is a kept token of its document.
+
+    ``allowed``, ``[..., length, length]``, narrows that. Padding sees itself, or its softmax would be NaN.
+    """
+    visible = kept[:, None, :] if allowed is None else kept[:, None, :] & allowed
+    if documents is not None:
+        visible = visible & (documents[:, :, None] == documents[:, None, :])
+    return (visible | torch.eye(kept.shape[1], dtype=torch.bool, device=kept.device)).unsqueeze(1)

@@ -1,0 +1,49 @@
+"""Drawing tokens from logits."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lit_loss.functional.terms import widest
+
+
+@dataclass(frozen=True)
+class TokenSampler:
+    """Draws at a temperature, from the fewest likeliest tokens that hold ``top_p``. Temperature 0 takes the best."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more, but is {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, but is {self.top_p}.")
+
+    def __call__(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """``[n, vocabulary]`` logits and ``[n]`` uniform numbers, to tokens and their probabilities at temperature 1.
+
+        It works in float64 where the device has it, since coarser noise never reaches a rare token. The results are
+        on the device of ``uniforms``.
+
+        >>> TokenSampler()(torch.tensor([[0.2, 0.8]] * 2).log(), torch.tensor([0.1, 0.3]))[0].tolist()
+        [0, 1]
+        """
+        log_probs = widest(logits).log_softmax(-1)
+        if log_probs.isnan().any():
+            raise FloatingPointError("The model gave logits that are NaN or infinite, so no token can be drawn.")
+        if self.temperature == 0:
+            tokens = log_probs.argmax(-1, keepdim=True)
+        else:
+            cumulative = self._nucleus((log_probs / self.temperature).softmax(-1)).cumsum(-1)
+            levels = uniforms.to(cumulative.dtype).to(logits.device)[:, None] * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, levels)
+        return tokens[:, 0].to(uniforms.device), log_probs.gather(1, tokens)[:, 0].exp().to(uniforms.device)
+
+    def _nucleus(self, probabilities: Tensor) -> Tensor:
+        if self.top_p == 1:
+            return probabilities
+        descending, order = probabilities.sort(descending=True, stable=True)
+        return probabilities.scatter(1, order, descending * (descending.cumsum(-1) - descending < self.top_p))

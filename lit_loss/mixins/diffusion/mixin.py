@@ -1,0 +1,255 @@
+"""The mixin for masked diffusion."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_loss.functional.diffusion.blocks import doubled_batch
+from lit_loss.functional.diffusion.noise import CLEAN_RATE, Noise, masked_cross_entropy
+from lit_loss.functional.diffusion.strata import draws_to_enumerate, variance_of_mean
+from lit_loss.functional.diffusion.units import diffusion_targets
+from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
+from lit_loss.functional.sampling import TokenSampler
+from lit_loss.functional.targets import Targets, check_label_range, label_range
+from lit_loss.functional.terms import LossTerm, widest
+from lit_loss.metrics import MonteCarloError
+from lit_loss.mixins.diffusion.generation import fill_masks
+from lit_loss.mixins.diffusion.options import DiffusionOptions, check_whole_number
+from lit_loss.mixins.diffusion.plan import DiffusionPlanner, HostBatch, Plan
+from lit_loss.mixins.inference import Prompts, evaluating
+
+_LONGEST_EXACT = 16
+_CHANGED_IN_TRANSFER = (
+    "The batch in the step does not score the positions that its noise was drawn for. Noise is drawn before "
+    "Lightning's transfer hooks, so change rows in the collator, in `token_batch` or in `prepare_window`."
+)
+
+
+class LogLikelihood(NamedTuple):
+    value: Tensor
+    stderr: Tensor
+
+
+class MaskedDiffusionMixin(DiffusionOptions):
+    """Masked diffusion's bound on the negative log-likelihood, for any split. List it before ``LightningModule``.
+
+    The batch is that of ``TokenLossMixin``, with clean ``input_ids``. Positions whose label is -100 are never masked
+    or scored. The term is named ``tokens``, and counts the positions that may be masked. Only ``mask_token_id`` is
+    required; ``DiffusionOptions`` and ``TokenBatchMixin`` describe the rest.
+    """
+
+    _updates_outside_trainer = 0
+
+    def denoise(self, noised_ids: Tensor, mask_rate: Tensor, batch: Mapping[str, Any]) -> Tensor:
+        """Run the model, and return ``[rows, length, columns]`` logits.
+
+        By default this is :meth:`token_logits` on the noised ids, with ``mask_rate`` if ``forward`` names it.
+
+        Args:
+            noised_ids: ``[rows, length]``. With ``block_size``, each noised row is followed by its clean copy.
+            mask_rate: ``[rows, length]`` in (0, 1], the same throughout a document or block.
+            batch: The clean batch, in the shape of ``noised_ids``. Its ``input_ids`` hold the answers.
+        """
+        rate = {"mask_rate": mask_rate} if self._forward_call.names("mask_rate") else {}
+        return self.token_logits({**batch, "input_ids": noised_ids, **rate})
+
+    def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
+        batch, step = self._as_mapping(batch), self._loss_step
+        try:
+            plan = self._plan_in_step(batch) if step is None or step.plan is None else step.plan
+            batch, targets = self._on_canvas(batch, plan)
+        except (TypeError, ValueError) as error:
+            if step is None:
+                raise
+            return self._failed_term(error, self._keep_in_step(batch, is_training=step.scales is not None))
+        if step is not None:
+            planned = plan.scored.to(targets.ids.device, non_blocking=True)
+            step.alarms.append(((planned != targets.scored).any(), _CHANGED_IN_TRANSFER))
+
+        losses, nats = [], []
+        for noise in plan.noises:
+            noise = noise.to(targets.ids.device, self._rate_dtype())
+            loss, nll, vocab_size = self._score(batch, targets, noise)
+            losses.append(loss.new_zeros(targets.ids.shape).index_put((noise.rows, noise.columns), loss))
+            nats.append(_add_up(nll.detach(), noise.document_keys % MonteCarloError.BUCKETS, MonteCarloError.BUCKETS))
+        if step is None:
+            check_label_range(0, int(label_range(targets)[1]), vocab_size)
+        by_draw = torch.stack(nats)
+        return self._token_term(
+            torch.stack(losses).mean(0), by_draw.mean(0).sum(), targets, vocab_size, by_draw if len(nats) > 1 else None
+        )
+
+    def log_likelihood(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        draws: int | Literal["exact"],
+        seed: int | None = None,
+        **inputs: Any,
+    ) -> LogLikelihood:
+        """The ELBO of each row's labelled tokens given the rest, in nats, and its standard error.
+
+        A row's result does not depend on the others. It takes no gradient.
+
+        Args:
+            input_ids: ``[rows, length]`` clean tokens.
+            labels: The same tokens, with -100 at the prompt. By default every token is scored.
+            attention_mask: 0 at padding.
+            draws: The number of forward passes. A document or block of L targets is enumerated, and so exact, from
+                2 · (2^L - 1) draws on. ``"exact"`` takes as many as that needs. One draw has no standard error.
+            seed: Keys the noise. By default, the module's.
+            **inputs: Further keys of the batch, such as ``position_ids`` or ``sample_id``.
+
+        Returns:
+            ``value`` and ``stderr``, each ``[rows]``.
+        """
+        self._check_options()
+        given = {"input_ids": input_ids, "labels": labels, "attention_mask": attention_mask} | inputs
+        given = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in given.items() if v is not None}
+        host = HostBatch(given, self).checked()
+        draws = _enumerating_draws(host) if draws == "exact" else draws
+        check_whole_number("draws", draws, 1)
+        batch, targets = self._on_canvas(given, host.plan([]))
+        nats = []
+        with evaluating(self):
+            for noise in host.source.for_evaluation(self.seed if seed is None else seed, draws):
+                noise = noise.to(self.device, self._rate_dtype())
+                _, nll, vocab_size = self._score(batch, targets, noise)
+                nats.append(_add_up(nll, noise.rows, len(input_ids)))
+        check_label_range(0, int(label_range(host.targets)[1]), vocab_size)
+        by_draw = torch.stack(nats)
+        return LogLikelihood(-by_draw.mean(0).to(nll.dtype), variance_of_mean(by_draw).sqrt().to(nll.dtype))
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        *,
+        max_new_tokens: int | None = None,
+        attention_mask: Tensor | None = None,
+        sampler: SamplerName = "ancestral",
+        steps: int | None = None,
+        threshold: float | None = None,
+        block_size: int | None = None,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        sample_id: Tensor | None = None,
+        on_step: Callable[[Tensor], Any] | None = None,
+        **inputs: Any,
+    ) -> Tensor:
+        """Fill in each mask id and ``max_new_tokens`` further positions, and return the whole rows.
+
+        Args:
+            input_ids: ``[rows, length]`` prompts, padded on the left. Mask ids in them are filled in.
+            max_new_tokens: How many positions to add. By default ``canvas_length``, or none.
+            attention_mask: 0 at padding.
+            sampler: ``"ancestral"`` samples the model's own distribution. ``"confidence"`` reveals the likeliest draws
+                first. ``"threshold"`` reveals all draws that are likely enough at once.
+            steps: The most forward passes for a block. By default, one for each token.
+            threshold: The probability at which ``"threshold"`` reveals a draw. By default 0.9.
+            block_size: Finish this many positions before the next. By default the module's, or all at once.
+            temperature: Divides the logits. At 0 the likeliest token is taken.
+            top_p: Draws from the fewest likeliest tokens that hold this much probability.
+            seed: The same seed gives the same text. By default, the module's.
+            sample_id: ``[rows]`` integers that key each row's noise. By default, its index.
+            on_step: Called with the ids after each forward pass.
+            **inputs: Further keys of the batch.
+        """
+        self._check_options()
+        if max_new_tokens is None and self.canvas_length is None and not (input_ids == self.mask_token_id).any():
+            raise ValueError("There is nothing to generate. Set max_new_tokens, or put the mask id in input_ids.")
+        new_tokens = (self.canvas_length or 0) if max_new_tokens is None else max_new_tokens
+        seed = self.seed if seed is None else seed
+        prompts = Prompts(
+            input_ids, attention_mask, new_tokens, fill=self.mask_token_id, seed=seed, sample_id=sample_id
+        )
+        unmasker = Unmasker(sampler, self._training_estimator().schedule, steps, threshold)
+        ids = prompts.ids
+        with evaluating(self):
+            for ids in fill_masks(self, prompts, inputs, unmasker, TokenSampler(temperature, top_p), block_size):
+                if on_step is not None:
+                    on_step(ids)
+        return ids.to(input_ids.device)
+
+    def _score(self, batch: Mapping[str, Any], targets: Targets, noise: Noise) -> tuple[Tensor, Tensor, int]:
+        """The masked tokens' weighted losses and nats, and the size of the vocabulary."""
+        logits = self._logits(batch, targets, noise.masked, noise.rates)
+        vocab_size = self.vocab_size or logits.shape[-1]
+        options = {"label_smoothing": self.label_smoothing, "z_loss": self.z_loss}
+        losses, nll = masked_cross_entropy(
+            logits, targets.ids, noise, mask_token_id=self.mask_token_id, vocab_size=vocab_size, **options
+        )
+        return losses, nll, vocab_size
+
+    def _logits(self, batch: Mapping[str, Any], targets: Targets, masked: Tensor, rates: Tensor) -> Tensor:
+        clean = batch["input_ids"].long()
+        noised = clean.masked_fill(masked, self.mask_token_id)
+        if self.block_size is not None:
+            batch = doubled_batch(batch, targets, self.block_size)
+            noised, rates = torch.cat([noised, clean], 1), torch.cat([rates, torch.full_like(rates, CLEAN_RATE)], 1)
+        logits = self.denoise(noised, rates, batch)
+        # The clean half needs no logits, unless they predict each block's first token.
+        shapes = (noised.shape,) if self.shift_logits else (noised.shape, clean.shape)
+        if not isinstance(logits, Tensor) or logits.shape[:-1] not in shapes:
+            raise ValueError(
+                f"`denoise` got ids of shape {tuple(noised.shape)} and must return one row of logits for each, but "
+                f"gave {tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__}."
+            )
+        return logits
+
+    def _on_canvas(self, batch: Mapping[str, Any], plan: Plan) -> tuple[Mapping[str, Any], Targets]:
+        if getattr(batch.get("input_ids"), "shape", None) != plan.shape:
+            raise ValueError(_CHANGED_IN_TRANSFER)
+        batch = batch if plan.canvas is None else plan.canvas.apply(batch)
+        return batch, diffusion_targets(batch, shift_logits=self.shift_logits)
+
+    @torch.compiler.disable
+    def _plan_in_step(self, batch: Mapping[str, Any]) -> Plan:
+        """For a batch that no reader has seen. Outside a Trainer, each training call is a window of its own."""
+        if self._loss_step is None:
+            self._check_options()
+        host = HostBatch(batch, self).checked()
+        if self._loss_step is not None or not (self.training and torch.is_grad_enabled()):
+            return host.plan(host.source.for_evaluation(self.seed, self.eval_draws))
+        planner = DiffusionPlanner([host], self)
+        self._updates_outside_trainer += 1
+        return next(planner.plans([planner.shared], rank=0, index=self._updates_outside_trainer - 1, fillers=[]))
+
+    def _keep_in_step(self, batch: Mapping[str, Any], *, is_training: bool) -> Tensor:
+        """Make the forward passes that the other ranks make, since sharded weights are gathered in each."""
+        targets = diffusion_targets(batch, shift_logits=False)
+        nothing = torch.zeros_like(targets.scored)
+        for _ in range(1 if is_training else self.eval_draws):
+            logits = self._logits(batch, targets, nothing, torch.ones_like(nothing, dtype=self._rate_dtype()))
+        return logits
+
+    def _checked_targets(self, batch: Any) -> Targets:
+        return HostBatch(self._as_mapping(batch), self).checked().targets
+
+    def _planner(self, batches: list[Any]) -> DiffusionPlanner:
+        return DiffusionPlanner([HostBatch(self._as_mapping(batch), self) for batch in batches], self)
+
+    def _plan_evaluation(self, batch: Any, step_name: str) -> Plan | None:
+        if not self._is_token_step(step_name):
+            return None
+        host = HostBatch(self._as_mapping(batch), self)
+        return host.plan(host.source.for_evaluation(self.seed, self.eval_draws))
+
+
+def _add_up(values: Tensor, slots: Tensor, size: int) -> Tensor:
+    values = widest(values)
+    return values.new_zeros(size).index_add(0, slots, values)
+
+
+def _enumerating_draws(host: HostBatch) -> int:
+    longest = max([0, *host.source.units.lengths.tolist()])
+    if longest > _LONGEST_EXACT:
+        raise ValueError(
+            f"draws=\"exact\" tries every subset of a document's or block's targets, so it takes at most "
+            f"{_LONGEST_EXACT}, but one has {longest}. Give a number of draws, and read the standard error."
+        )
+    return draws_to_enumerate(longest)

@@ -1,0 +1,120 @@
+"""The options of masked diffusion, and their checks."""
+
+import operator
+from typing import Any, get_args
+
+import torch
+
+from lit_loss.functional.diffusion.bound import Estimator, EstimatorName
+from lit_loss.functional.diffusion.schedules import Schedule, ScheduleName, check_schedule, schedule_of
+from lit_loss.mixins.token_batch import TokenBatchMixin
+
+
+class DiffusionOptions(TokenBatchMixin):
+    """Holds the options of ``MaskedDiffusionMixin``.
+
+    Args:
+        mask_token_id: The id that hides a token. It may lie inside or beyond ``vocab_size``, and is never predicted.
+        seed: Keys all noise, together with the update's index and the sample.
+        estimator: How training estimates the bound. Evaluation always takes the count form.
+        schedule: The masking rate over time: a name, or a function of a tensor that rises from 0 to 1.
+        schedule_power: The exponent of ``schedule="polynomial"``.
+        time_steps: The number of steps of ``estimator="discrete"``.
+        block_size: Denoise blocks of this many tokens, each given the clean blocks before it.
+        eval_draws: The forward passes for each batch in validation and testing. A standard error needs 2.
+        shift_logits: The network predicts each token one position earlier, as an autoregressive model does.
+        canvas_length: Pad each answer to this many scored tokens with ``end_token_id``.
+        end_token_id: The end-of-text id for the canvas.
+        biased_rate_range: Train on the masking rates between these two only, which is no longer the bound.
+        biased_flat_weights: Train with weight 1 on each masked token, which is no longer the bound.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        mask_token_id: int,
+        seed: int = 0,
+        estimator: EstimatorName = "count",
+        schedule: ScheduleName | Schedule = "linear",
+        schedule_power: float = 2.0,
+        time_steps: int | None = None,
+        block_size: int | None = None,
+        eval_draws: int = 2,
+        shift_logits: bool = False,
+        canvas_length: int | None = None,
+        end_token_id: int | None = None,
+        biased_rate_range: tuple[float, float] | None = None,
+        biased_flat_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.mask_token_id = mask_token_id
+        self.seed = seed
+        self.estimator = estimator
+        self.schedule = schedule
+        self.schedule_power = schedule_power
+        self.time_steps = time_steps
+        self.block_size = block_size
+        self.eval_draws = eval_draws
+        self.shift_logits = shift_logits
+        self.canvas_length = canvas_length
+        self.end_token_id = end_token_id
+        self.biased_rate_range = biased_rate_range
+        self.biased_flat_weights = biased_flat_weights
+
+    def _training_estimator(self) -> Estimator:
+        lowest, highest = self.biased_rate_range or (0.0, 1.0)
+        schedule = schedule_of(self.schedule, self.schedule_power)
+        return Estimator(self.estimator, schedule, self.time_steps, (lowest, highest), self.biased_flat_weights)
+
+    def _rate_dtype(self) -> torch.dtype:
+        return torch.float64 if next(self.parameters(), self).dtype == torch.float64 else torch.float32
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        for name, lowest in (("mask_token_id", 0), ("seed", 0), ("eval_draws", 1)):
+            check_whole_number(name, getattr(self, name), lowest)
+        for name, lowest in (("time_steps", 1), ("block_size", 1), ("canvas_length", 1), ("end_token_id", 0)):
+            if getattr(self, name) is not None:
+                check_whole_number(name, getattr(self, name), lowest)
+        self._check_estimator()
+        self._check_canvas()
+        missing = [key for key in ("attention_mask", "position_ids") if not self._forward_call.takes(key)]
+        if self.block_size is not None and missing and not self._overrides("denoise", "token_logits"):
+            raise ValueError(
+                f"With block_size the network gets each row noised and clean, side by side, but `forward` takes no "
+                f"`{missing[0]}`. It must use the `attention_mask` that hides the answers, and the `position_ids`."
+            )
+
+    def _check_estimator(self) -> None:
+        if self.estimator not in get_args(EstimatorName):
+            raise ValueError(f"estimator must be one of {get_args(EstimatorName)}, but is {self.estimator!r}.")
+        if (self.estimator == "discrete") != (self.time_steps is not None):
+            raise ValueError(
+                f'time_steps goes with estimator="discrete", and only with that, but estimator is {self.estimator!r} '
+                f"and time_steps is {self.time_steps}."
+            )
+        schedule = schedule_of(self.schedule, self.schedule_power)
+        if callable(self.schedule):
+            check_schedule(schedule, needs_slopes=self.estimator == "time")
+        rates = self.biased_rate_range
+        if rates is not None and not (len(rates) == 2 and 0 <= rates[0] <= rates[1] <= 1 and rates[1] > 0):
+            raise ValueError(f"biased_rate_range must be (lowest, highest) between 0 and 1, but is {rates}.")
+
+    def _check_canvas(self) -> None:
+        if (self.canvas_length is None) != (self.end_token_id is None):
+            raise ValueError(
+                f"canvas_length and end_token_id go together, but are {self.canvas_length} and {self.end_token_id}."
+            )
+        end = self.end_token_id
+        if end is not None and (end == self.mask_token_id or end >= (self.vocab_size or end + 1)):
+            raise ValueError(f"end_token_id is {end}, but must be below vocab_size and differ from mask_token_id.")
+
+
+def check_whole_number(name: str, value: Any, lowest: int) -> None:
+    try:
+        is_valid = operator.index(value) >= lowest and not isinstance(value, bool)
+    except TypeError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError(f"{name} must be an integer of at least {lowest}, but is {value!r}.")

@@ -1,0 +1,112 @@
+"""What masked diffusion works out on the host before a step: the canvas, and noise that is spread over the window."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_loss.functional.diffusion.canvas import Canvas, plan_canvas
+from lit_loss.functional.diffusion.noise import Noise, NoiseSource
+from lit_loss.functional.diffusion.strata import window_strata
+from lit_loss.functional.diffusion.units import check_clean, diffusion_targets
+from lit_loss.functional.targets import TOKEN_KEYS
+from lit_loss.mixins.diffusion.options import DiffusionOptions
+from lit_loss.window.step import Planner
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What a step needs besides its batch. Its loss is the mean over ``noises``."""
+
+    shape: tuple[int, ...]  # before the canvas
+    canvas: Canvas | None
+    scored: Tensor
+    noises: tuple[Noise, ...]
+
+
+class HostBatch:
+    """A batch's tokens on the host, and on the canvas if there is one."""
+
+    def __init__(self, batch: Mapping[str, Any], options: DiffusionOptions) -> None:
+        self._options = options
+        self.batch = {k: v.cpu() if k in TOKEN_KEYS and isinstance(v, Tensor) else v for k, v in batch.items()}
+        self.targets = diffusion_targets(self.batch, shift_logits=options.shift_logits)
+        self._given, self._given_targets = self.batch, self.targets
+        self.canvas = None
+        if options.canvas_length is not None and options.end_token_id is not None:
+            self.canvas = plan_canvas(self.targets, options.canvas_length, options.end_token_id)
+            self.batch = self.canvas.apply(self.batch)
+            self.targets = diffusion_targets(self.batch, shift_logits=options.shift_logits)
+
+    @cached_property
+    def source(self) -> NoiseSource:
+        return NoiseSource(self.batch, self.targets, self._options.block_size, self._options.shift_logits)
+
+    def plan(self, noises: Iterable[Noise]) -> Plan:
+        return Plan(tuple(self._given_targets.ids.shape), self.canvas, self.targets.scored, tuple(noises))
+
+    def checked(self) -> "HostBatch":
+        """Refuse what cannot be scored, and warn of what would let the layout reach the network."""
+        options, batch, targets = self._options, self._given, self._given_targets
+        check_clean(batch, targets, options.mask_token_id)
+        options._check_values(targets)
+        has_own_mask = batch.get("attention_mask") is not None and targets.kept is None
+        if has_own_mask and (options.block_size is not None or self.canvas is not None):
+            raise ValueError(
+                "With block_size or canvas_length the rows change, so `attention_mask` must have shape [rows, length], "
+                f"not {tuple(batch['attention_mask'].shape)}. Mark packed documents by `position_ids`."
+            )
+        if not has_own_mask:
+            self._warn_of_visible_layout(batch)
+        if options._steps_see_host_batch and not options._overrides("denoise", "token_logits"):
+            added = ["mask_rate"] + ["attention_mask", "position_ids"] * (options.block_size is not None)
+            options._forward_call.arguments(dict.fromkeys(added) | self.batch)
+        return self
+
+    def _warn_of_visible_layout(self, batch: Mapping[str, Any]) -> None:
+        options, targets = self._options, self._given_targets
+        if targets.kept is None:
+            unscored_ends = (targets.scored.flip(1).cumsum(1) == 0).sum(1)[targets.scored.any(1)]
+            if len(unscored_ends.unique()) > 1:
+                _warn("The rows look padded, but the batch has no `attention_mask`. Add one in the collator")
+        if options._overrides("denoise", "token_logits"):
+            return
+        has_padding = self.targets.kept is not None and not self.targets.kept.all()
+        if has_padding and not options._forward_call.takes("attention_mask"):
+            _warn("The rows are padded, but `forward` takes no `attention_mask`. Add it there")
+        if (
+            targets.documents is not None
+            and targets.documents.any()
+            and not options._forward_call.takes("position_ids")
+        ):
+            _warn("The rows are packed, but `forward` takes no `position_ids`. Add it there")
+
+
+def _warn(finding: str) -> None:
+    warnings.warn(f"{finding}, or a network that looks both ways sees what a row was batched with.", stacklevel=1)
+
+
+class DiffusionPlanner(Planner):
+    """Every rank learns the keys of all the window's units, and so finds the same strata."""
+
+    def __init__(self, batches: list[HostBatch], options: DiffusionOptions) -> None:
+        self._options, self._own = options, batches
+        keys = [torch.stack([host.source.units.keys, host.source.units.tiebreaks]).numpy() for host in self._own]
+        self.shared = np.concatenate([np.zeros((2, 0), np.int64), *keys], axis=1)  # an array pickles faster
+
+    def plans(self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]) -> Iterator[Plan]:
+        options, estimator = self._options, self._options._training_estimator()
+        keys, tiebreaks = torch.from_numpy(np.concatenate(shared_by_rank, axis=1))
+        seeds, uniforms = window_strata(keys, tiebreaks, seed=options.seed, step=index)
+        end = sum(shared.shape[1] for shared in shared_by_rank[:rank])
+        for host in self._own:
+            start, end = end, end + len(host.source.units.keys)
+            yield host.plan([host.source.for_training(estimator, seeds[start:end], uniforms[start:end])])
+        for filler in fillers:  # they take no stratum, and any noise will do
+            host = HostBatch(options._as_mapping(filler), options)
+            yield host.plan(host.source.for_evaluation(options.seed, draws=1))
