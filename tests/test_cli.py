@@ -1,9 +1,6 @@
 """The ``lit-loss`` command."""
 
-import contextlib
 import csv
-import io
-import re
 import sys
 from pathlib import Path
 
@@ -11,36 +8,15 @@ import pytest
 import torch
 import yaml
 
-from lit_loss.cli import _CLI, main
+from lit_loss.cli.trainer_commands import TrainerCLI
 from lit_loss.data.documents import python_manual
 from lit_loss.models import CausalLM
-from tests.harness.launch import ROOT, launch
+from tests.harness.command import CONFIGS, ON_CPU, in_table, lit_loss, printed
+from tests.harness.launch import launch
 from tests.harness.pool import on_ranks
 
-CONFIGS = ROOT / "configs"
-OVERLAYS = sorted(path for path in CONFIGS.glob("*.yaml") if path.stem != "causal_lm")
-ON_CPU = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]
+OVERLAYS = sorted(path for path in CONFIGS.glob("*.yaml") if "model" not in yaml.safe_load(path.read_text()))
 SMALL = ["--model.width=16", "--model.layers=1", "--model.warmup_steps=1", "--data.max_length=32", *ON_CPU]
-
-
-def lit_loss(*arguments):
-    """What the command prints, run in this process."""
-    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sys.argv", ["lit-loss", *map(str, arguments)])
-        try:
-            main()
-        except SystemExit as stop:
-            if stop.code:
-                raise
-    return output.getvalue()
-
-
-def printed(output, label):
-    return re.search(rf"^{label}: (.*)$", output, re.MULTILINE)[1]
-
-
-def in_table(output, name):
-    return float(re.search(rf"{name}\W+([\d.]+)", output)[1])
 
 
 @pytest.fixture
@@ -63,7 +39,7 @@ def test_with_no_data_given_it_learns_english_and_says_where_the_checkpoint_is()
 
 def test_the_shipped_config_is_the_run_with_no_arguments(monkeypatch):
     configs = []
-    monkeypatch.setattr(_CLI, "fit", lambda cli, **_: configs.append(yaml.safe_load(cli.parser.dump(cli.config))))
+    monkeypatch.setattr(TrainerCLI, "fit", lambda cli, **_: configs.append(yaml.safe_load(cli.parser.dump(cli.config))))
     lit_loss("fit")
     lit_loss("fit", "--config", CONFIGS / "causal_lm.yaml")
     assert configs[0] == configs[1]

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 DOCUMENT_BOUNDARY = 256
 BYTE_VOCAB_SIZE = 257
 
 
+@runtime_checkable
 class Tokenizer(Protocol):
     """A document is ``start_id``, its text's ids, and ``end_id``. No text encodes to a special id."""
 

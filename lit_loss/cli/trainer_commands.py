@@ -1,10 +1,9 @@
-"""The ``lit-loss`` command."""
+"""``lit-loss fit``, ``validate`` and ``test``."""
 
 import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ _DEFAULT_MODEL = "lit_loss.models.CausalLM"
 _DEFAULT_DATA = "lit_loss.data.TextDataModule"
 _DEFAULT_EPOCHS = 2
 _DEFAULT_ACCUMULATION = 2
-_NOT_THE_USERS_DOING = (".*`tensorboardX` has been removed", r".*`isinstance\(treespec, LeafSpec\)` is deprecated")
 
 
 class _LastValidation(Callback):
@@ -30,7 +28,7 @@ class _LastValidation(Callback):
             self.global_step = trainer.global_step
 
 
-class _CLI(LightningCLI):
+class TrainerCLI(LightningCLI):
     _has_data = True  # whether the user or a checkpoint has said anything about the data
 
     @staticmethod
@@ -124,14 +122,3 @@ def _print_summary(metrics: dict[str, Any], checkpoint: str) -> None:
         if metric in ("val_loss", "val_perplexity"):
             print(f"Validation {metric.removeprefix('val_')}{f' of loader {loader}' if loader else ''}: {value:.4f}")
     print(f"Checkpoint: {checkpoint or 'none was saved'}")
-
-
-def main(args: Sequence[str] | None = None) -> None:
-    """Run ``fit``, ``validate`` or ``test`` with the command line's arguments, or with ``args``."""
-    if os.getcwd() not in sys.path:  # so that `class_path` finds the user's own files, as under `python -m`
-        sys.path.append(os.getcwd())
-    for message in _NOT_THE_USERS_DOING:
-        warnings.filterwarnings("ignore", message)
-    _CLI(
-        args=list(sys.argv[1:] if args is None else args), seed_everything_default=0, parser_kwargs={"prog": "lit-loss"}
-    )

@@ -1,0 +1,22 @@
+# Block diffusion on Python's language reference: 4 bytes at a time, given the clean text before them.
+# An update sees 32 rows, so the overlays for DDP and ZeRO fit this run too.
+seed_everything: 0
+trainer:
+  devices: 1
+  accumulate_grad_batches: 2
+  max_epochs: 4
+model:
+  class_path: lit_loss.models.DiffusionLM
+  init_args:
+    width: 128
+    layers: 2
+    heads: 4
+    learning_rate: 0.003
+    block_size: 4
+    eval_draws: 2
+data:
+  class_path: lit_loss.data.TextDataModule
+  init_args:
+    # path: my.txt  # a text file with one document per line
+    batch_size: 16
+    max_length: 64

@@ -1,0 +1,20 @@
+# Fine-tunes a pretrained encoder as a denoiser. It needs the [hf] extra, and downloads 270 MB.
+# For another encoder, such as answerdotai/ModernBERT-base, change both names.
+seed_everything: 0
+trainer:
+  devices: 1
+  accumulate_grad_batches: 2
+  max_epochs: 1
+model:
+  class_path: lit_loss.models.PretrainedDiffusionLM
+  init_args:
+    model_name: distilbert/distilbert-base-uncased
+    learning_rate: 0.0001
+    warmup_steps: 10
+data:
+  class_path: lit_loss.data.TextDataModule
+  init_args:
+    # path: my.txt  # a text file with one document per line
+    tokenizer_name: distilbert/distilbert-base-uncased
+    batch_size: 16
+    max_length: 64

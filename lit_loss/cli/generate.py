@@ -1,0 +1,112 @@
+"""``lit-loss generate``."""
+
+import argparse
+import contextlib
+import re
+import sys
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from lit_loss.cli.saved_run import SavedRun
+from lit_loss.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from lit_loss.functional.diffusion.unmasking import SamplerName
+from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
+
+_BLANK = re.compile(r"\[MASK(?:\*(\d+))?\]")
+_DIFFUSION_OPTIONS = ("sampler", "steps", "threshold", "block_size")
+_DEFAULT_NEW_TOKENS = 64
+
+
+def main(args: list[str]) -> None:
+    """Print the samples, with a blank line between them."""
+    parser = _parser()
+    options = parser.parse_args(args)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # so that the output is the text alone
+            texts = _generate(options)
+    except (ValueError, OSError, argparse.ArgumentError) as error:
+        parser.exit(2, f"error: {error}\n")
+    print("\n\n".join(texts))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lit-loss generate", description="Prints text from a causal or diffusion model.")
+    add = parser.add_argument
+    add("--ckpt_path", type=Path, required=True, help="a checkpoint file, or a DeepSpeed checkpoint's folder")
+    add("--prompt", default="", help="the text to continue; a diffusion model also fills in [MASK] and [MASK*5]")
+    add("--samples", type=int, default=1, help="how many texts to print")
+    add("--max_new_tokens", type=int, help="default: up to the length of a training row, or none after a [MASK]")
+    add("--temperature", type=float, default=1.0, help="0 takes the likeliest token")
+    add("--top_p", type=float, default=1.0, help="draw from the likeliest tokens that hold this much probability")
+    add("--seed", type=int, default=0, help="the same seed gives the same text")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add = parser.add_argument_group("for diffusion models").add_argument
+    add("--sampler", choices=get_args(SamplerName), help="default: ancestral")
+    add("--steps", type=int, help="the most forward passes for a block; default: one a token")
+    add("--threshold", type=float, help="the probability at which the threshold sampler reveals a token; default: 0.9")
+    add("--block_size", type=int, help="finish this many tokens before the next")
+    add = parser.add_argument_group("where the checkpoint does not say").add_argument
+    add("--config", type=Path, help="the config.yaml that the run saved")
+    add("--model", help="the module's class, such as lit_loss.models.DiffusionLM")
+    add("--tokenizer_name", help='a Hugging Face tokenizer, or "bytes"')
+    return parser
+
+
+def _generate(options: argparse.Namespace) -> list[str]:
+    if options.samples < 1:
+        raise ValueError(f"--samples must be at least 1, but is {options.samples}.")
+    run = SavedRun(options.ckpt_path, options.config)
+    module, data = run.module(options.model), run.data()
+    if not isinstance(module, MaskedDiffusionMixin | TokenLossMixin):
+        raise ValueError(f"{type(module).__name__} has neither TokenLossMixin nor MaskedDiffusionMixin.")
+    tokenizer = _tokenizer(options.tokenizer_name, data)
+    if module.vocab_size is not None and module.vocab_size < tokenizer.vocab_size - 1:  # the mask may be the last
+        raise ValueError(f"The model has {module.vocab_size} token ids, but the tokenizer {tokenizer.vocab_size}.")
+
+    arguments: dict[str, Any] = {k: v for k in _DIFFUSION_OPTIONS if (v := getattr(options, k)) is not None}
+    has_blanks = _BLANK.search(options.prompt) is not None
+    if isinstance(module, TokenLossMixin):
+        if arguments or has_blanks:
+            given = f"--{next(iter(arguments))}" if arguments else "[MASK]"
+            raise ValueError(f"{given} is for diffusion models, but {type(module).__name__} is causal.")
+        arguments["end_token_id"] = tokenizer.end_id
+    prompt = _encode(options.prompt, tokenizer, getattr(module, "mask_token_id", -1))
+    new_tokens = options.max_new_tokens
+    if new_tokens is None:
+        room = getattr(module, "canvas_length", None) or max(getattr(data, "max_length", 0) - len(prompt), 0)
+        new_tokens = 0 if has_blanks else room or _DEFAULT_NEW_TOKENS
+    ending = [tokenizer.end_id] if has_blanks and not new_tokens else []  # the prompt is then a whole document
+
+    rows = module.to(options.device).generate(
+        torch.tensor([prompt + ending] * options.samples),
+        max_new_tokens=new_tokens,
+        temperature=options.temperature,
+        top_p=options.top_p,
+        seed=options.seed,
+        **arguments,
+    )
+    ended = [[*row, tokenizer.end_id] for row in rows.tolist()]
+    return [tokenizer.decode(row[: row.index(tokenizer.end_id, len(prompt))]) for row in ended]
+
+
+def _tokenizer(name: str | None, data: Any) -> Tokenizer:
+    if name is not None:
+        return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)
+    if not isinstance(getattr(data, "tokenizer", None), Tokenizer):
+        raise ValueError(
+            "The checkpoint does not say how its text was tokenized. "
+            'Add --tokenizer_name with a Hugging Face tokenizer, or with "bytes".'
+        )
+    return data.tokenizer
+
+
+def _encode(prompt: str, tokenizer: Tokenizer, mask_token_id: int) -> list[int]:
+    """The start of a document, with mask ids for the prompt's blanks."""
+    parts, ids = _BLANK.split(prompt), [tokenizer.start_id]
+    for text, count in zip(parts[:-1:2], parts[1::2], strict=True):
+        # In a vocabulary of words, the space before a word belongs to its token.
+        ids += tokenizer.encode(text if isinstance(tokenizer, ByteTokenizer) else text.removesuffix(" "))
+        ids += [mask_token_id] * int(count or 1)
+    return ids + tokenizer.encode(parts[-1])
