@@ -9,7 +9,7 @@ from tests.harness.exactness import assert_exact, assert_updates
 from tests.harness.layouts import DDP, OFFLOAD, ONE_DEVICE, ZERO, on
 from tests.harness.reference import network_at, rows_of, windows_of
 from tests.harness.runs import evaluate, fit
-from tests.harness.tasks import LM, REDUCTIONS, Tokens, ragged_shards, weighted_row
+from tests.harness.tasks import LM, Tokens, each_reduction, ragged_shards, weighted_row
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,7 @@ def test_uneven_ranks_with_a_short_window_are_exact(layout, clip):
 
 
 @on(*LAYOUTS[:2])
-@pytest.mark.parametrize("options", REDUCTIONS, ids=lambda options: options["reduction"])
+@each_reduction
 def test_every_reduction_is_exact(layout, options):
     assert_exact(layout, Tokens(options=options), ragged_shards(layout.ranks, 3, make_row=weighted_row), 2)
 

@@ -11,7 +11,16 @@ from lit_loss import LossTerm
 from tests.harness.layouts import DDP, DDP_3, ENGINES, ONE_DEVICE, ZERO_3, on
 from tests.harness.reference import network_at, rows_of
 from tests.harness.runs import Unsized, claiming, evaluate, fit, loader_of, run
-from tests.harness.tasks import LM, REDUCTIONS, StockLM, Tokens, pad, ragged_row, ragged_shards, weighted_row
+from tests.harness.tasks import (
+    LM,
+    StockLM,
+    Tokens,
+    each_reduction,
+    pad,
+    ragged_row,
+    ragged_shards,
+    weighted_row,
+)
 
 
 def expected_of(task, rows, stage="val", suffix="", weights=None):
@@ -40,7 +49,7 @@ def test_the_batch_size_and_the_ranks_change_nothing(layout, stage, prefix, batc
 
 
 @on(ONE_DEVICE, DDP)
-@pytest.mark.parametrize("options", REDUCTIONS, ids=lambda options: options["reduction"])
+@each_reduction
 def test_the_loss_follows_the_options_and_the_perplexity_ignores_them(layout, options):
     task = Tokens(options=options | {"label_smoothing": 0.2, "z_loss": 0.1}, columns=16)
     shards = ragged_shards(layout.ranks, [19, 3], make_row=weighted_row)

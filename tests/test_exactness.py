@@ -20,9 +20,16 @@ from tests.harness.layouts import (
 )
 from tests.harness.reference import windows_of
 from tests.harness.runs import fit
-from tests.harness.tasks import REDUCTIONS, StockLM, Tokens, ragged_row, ragged_shards, row_of, weighted_row
-
-each_reduction = pytest.mark.parametrize("options", REDUCTIONS, ids=lambda options: options["reduction"])
+from tests.harness.tasks import (
+    REDUCTIONS,
+    StockLM,
+    Tokens,
+    each_reduction,
+    ragged_row,
+    ragged_shards,
+    row_of,
+    weighted_row,
+)
 
 
 @on(*EVERY_LAYOUT)

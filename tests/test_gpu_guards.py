@@ -15,7 +15,7 @@ from tests.harness.exactness import assert_updates
 from tests.harness.layouts import ONE_DEVICE, TWO_RANKS, on
 from tests.harness.reference import rows_of, windows_of
 from tests.harness.runs import loader_of, run
-from tests.harness.tasks import LM, REDUCTIONS, Tokens, pad, ragged_shards, weighted_row
+from tests.harness.tasks import LM, Tokens, each_reduction, pad, ragged_shards, weighted_row
 
 META = torch.device("meta")
 
@@ -57,7 +57,7 @@ def step_on_meta(module, batch, *, is_training):
 
 @pytest.mark.parametrize("is_training", [True, False])
 @pytest.mark.parametrize("is_packed", [True, False])
-@pytest.mark.parametrize("options", REDUCTIONS, ids=lambda options: options["reduction"])
+@each_reduction
 def test_the_token_step_reads_no_value_from_the_device(options, is_packed, is_training):
     batch = pad(rows_of(ragged_shards(1, 2, make_row=weighted_row)))
     if is_packed:

@@ -1,6 +1,6 @@
 """Running a module outside the Trainer's steps: to score text, or to continue prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,13 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for child, mode in modes:
             child.training = mode
+
+
+def check_inputs(call: ForwardCall, inputs: Collection[str]) -> None:
+    """Refuse a keyword that would be dropped, such as a misspelt option."""
+    for name in inputs:
+        if not call.takes(name):
+            raise ValueError(f"`{name}` is neither an option of this method nor an argument of `forward`.")
 
 
 class Prompts:
@@ -57,12 +64,15 @@ class Prompts:
         self.offsets = document_offsets(self.kept, None)
         self.keys = key_of(seed, sample_id[:, None], self.offsets)
 
-    def check_reach(self, call: ForwardCall, *, is_called_by_user: bool) -> None:
-        """Refuse padding that the model would take for text."""
-        if not (self.kept.all() or is_called_by_user or call.takes("attention_mask")):
+    def check_reach(self, call: ForwardCall, inputs: Collection[str], *, is_called_by_user: bool) -> None:
+        """Refuse padding that the model would take for text, and inputs that it would never get."""
+        if is_called_by_user:
+            return
+        if not (self.kept.all() or call.takes("attention_mask")):
             raise ValueError(
                 "The prompts are padded, but `forward` takes no `attention_mask`. Add it, or give one row at a time."
             )
+        check_inputs(call, inputs)
 
     def batch(self, ids: Tensor, call: ForwardCall, device: torch.device) -> dict[str, Any]:
         """The model's inputs for the first columns. ``**kwargs`` gets a mask and positions only if there is padding."""

@@ -80,7 +80,7 @@ class TokenLossMixin(TokenBatchMixin):
             raise ValueError("`generate` needs a model that predicts the next token, but shift is False.")
         draw = TokenSampler(temperature, top_p)
         prompts = Prompts(input_ids, attention_mask, max_new_tokens, fill=0, seed=seed, sample_id=sample_id)
-        prompts.check_reach(self._forward_call, is_called_by_user=self._overrides("token_logits"))
+        prompts.check_reach(self._forward_call, inputs, is_called_by_user=self._overrides("token_logits"))
         if max_new_tokens and not prompts.kept[:, : input_ids.shape[1]].any(1).all():
             raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")
         ids, has_ended = prompts.ids, torch.zeros_like(prompts.kept[:, 0])

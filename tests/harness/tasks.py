@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass, field
 
 import lightning as L
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -20,6 +21,7 @@ REDUCTIONS = [
     {"reduction": "fixed_length", "fixed_length": 5},
     {"reduction": "sum"},
 ]
+each_reduction = pytest.mark.parametrize("options", REDUCTIONS, ids=lambda options: options["reduction"])
 _PADDING = {"labels": -100}
 
 
@@ -116,17 +118,7 @@ class Tokens(Task):
         losses = losses + self.options.get("z_loss", 0) * logits.logsumexp(-1) ** 2
         weights = (labels != -100).double() * scored.get("loss_weights", 1)
         totals, counts = (losses * weights * scored.get("token_scales", 1)).sum(1), weights.sum(1)
-        totals, counts, groups = totals[counts > 0], counts[counts > 0], batch.get("group_id", counts)[counts > 0]
-        return {
-            "token_mean": lambda: totals.sum() / counts.sum(),
-            "sequence_mean": lambda: (totals / counts).mean(),
-            "sequence_sum": lambda: totals.mean(),
-            "group_mean": lambda: torch.stack(
-                [totals[groups == group].sum() / counts[groups == group].sum() for group in groups.unique()]
-            ).mean(),
-            "fixed_length": lambda: totals.mean() / self.options["fixed_length"],
-            "sum": lambda: totals.sum(),
-        }[self.options.get("reduction", "token_mean")]()
+        return reduce_rows(totals, counts, batch.get("group_id", counts), self.options)
 
     def perplexity(self, net, rows):
         logits, scored = self._aligned(net, pad(rows))
@@ -137,6 +129,21 @@ class Tokens(Task):
         if not self.shift:
             return logits, batch
         return logits[:, :-1], {key: values[:, 1:] for key, values in batch.items() if values.ndim == 2}
+
+
+def reduce_rows(totals, counts, groups, options):
+    """The objective, from each row's summed loss, its count and its group."""
+    totals, counts, groups = totals[counts > 0], counts[counts > 0], groups[counts > 0]
+    return {
+        "token_mean": lambda: totals.sum() / counts.sum(),
+        "sequence_mean": lambda: (totals / counts).mean(),
+        "sequence_sum": lambda: totals.mean(),
+        "group_mean": lambda: torch.stack(
+            [totals[groups == group].sum() / counts[groups == group].sum() for group in groups.unique()]
+        ).mean(),
+        "fixed_length": lambda: totals.mean() / options["fixed_length"],
+        "sum": lambda: totals.sum(),
+    }[options.get("reduction", "token_mean")]()
 
 
 def pad(rows):

@@ -27,7 +27,7 @@ def fill_masks(
     mask_id, device, is_block_causal = module.mask_token_id, module.device, module.block_size is not None
     masked = (prompts.ids == mask_id) & prompts.kept
     blocks = _blocks(prompts, masked, module.block_size, block_size)
-    prompts.check_reach(module._forward_call, is_called_by_user=module._overrides("denoise", "token_logits"))
+    prompts.check_reach(module._forward_call, inputs, is_called_by_user=module._overrides("denoise", "token_logits"))
     if module.shift_logits and (masked & ~F.pad(prompts.kept, (1, 0))[:, :-1]).any():
         raise ValueError("With shift_logits nothing predicts a row's first token. Start the prompt with a start token.")
 

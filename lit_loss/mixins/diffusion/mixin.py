@@ -12,13 +12,13 @@ from lit_loss.functional.diffusion.strata import draws_to_enumerate, variance_of
 from lit_loss.functional.diffusion.units import diffusion_targets
 from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
 from lit_loss.functional.sampling import TokenSampler
-from lit_loss.functional.targets import Targets, check_label_range, label_range
+from lit_loss.functional.targets import TOKEN_KEYS, Targets, check_label_range, label_range
 from lit_loss.functional.terms import LossTerm, widest
 from lit_loss.metrics import MonteCarloError
 from lit_loss.mixins.diffusion.generation import fill_masks
 from lit_loss.mixins.diffusion.options import DiffusionOptions, check_whole_number
 from lit_loss.mixins.diffusion.plan import DiffusionPlanner, HostBatch, Plan
-from lit_loss.mixins.inference import Prompts, evaluating
+from lit_loss.mixins.inference import Prompts, check_inputs, evaluating
 
 _LONGEST_EXACT = 16
 _CHANGED_IN_TRANSFER = (
@@ -108,6 +108,8 @@ class MaskedDiffusionMixin(DiffusionOptions):
             ``value`` and ``stderr``, each ``[rows]``.
         """
         self._check_options()
+        if not self._overrides("denoise", "token_logits"):
+            check_inputs(self._forward_call, inputs.keys() - TOKEN_KEYS)
         given = {"input_ids": input_ids, "labels": labels, "attention_mask": attention_mask} | inputs
         given = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in given.items() if v is not None}
         host = HostBatch(given, self).checked()
