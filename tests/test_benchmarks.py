@@ -1,8 +1,14 @@
-"""The benchmark runs, and its statistics are right. No time is asserted."""
+"""The benchmarks run, and their statistics are right. No time is asserted."""
 
 import random
+from pathlib import Path
 
-from benchmarks import step_time
+import pytest
+import torch
+
+from benchmarks import diffusion_variance, step_time
+from lit_loss.data.documents import python_manual
+from tests.harness.encoders import save_encoder
 from tests.harness.launch import launch
 
 
@@ -15,3 +21,18 @@ def test_the_interval_is_the_sign_tests():
 def test_the_step_time_benchmark_reports_a_ratio():
     (output,) = launch([step_time.__file__, "--pairs=6", "--rows=1", "--length=8", "--width=8"])
     assert output.splitlines()[-1].startswith("Ratio: ")
+
+
+def test_the_gradient_variance_is_summed_over_the_parameters():
+    gradients, parameter = torch.randn(9, 4, generator=torch.Generator().manual_seed(0)), torch.zeros(4)
+    draws = diffusion_variance.Draws([parameter])
+    for parameter.grad in gradients:
+        draws.add(0)
+    assert draws.gradient_variance == pytest.approx(gradients.var(0).sum().item())
+
+
+def test_the_variance_benchmark_compares_three_estimates_of_one_bound(tmp_path):
+    Path("text.txt").write_text("\n".join(python_manual()), encoding="utf-8")
+    (output,) = launch([diffusion_variance.__file__, "text.txt", "--draws=20", f"--model={save_encoder(tmp_path)}"])
+    ours, *others = (float(line.split("|")[2]) for line in output.splitlines()[-3:])
+    assert others == pytest.approx([ours] * 2, rel=0.1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.harness.diffusion import Diffusion, assert_exact_with_noise, packed
 from tests.harness.exactness import assert_exact, assert_updates
 from tests.harness.layouts import DDP, OFFLOAD, ONE_DEVICE, ZERO, on
 from tests.harness.reference import network_at, rows_of, windows_of
@@ -44,6 +45,20 @@ def test_the_perplexity_is_that_of_the_whole_set(layout):
     expected = Tokens().perplexity(network_at(Tokens()), rows_of(shards))
     for outcome in evaluate(layout, Tokens(), shards):
         assert outcome.result["val_perplexity"] == pytest.approx(expected, rel=1e-5)
+
+
+@on(*LAYOUTS)
+@pytest.mark.parametrize("options", [{}, {"block_size": 3, "canvas_length": 12, "end_token_id": 0}], ids=str)
+def test_diffusion_is_exact_under_the_noise_that_a_cpu_draws(layout, options):
+    assert_exact_with_noise(layout, Diffusion(options, packed, is_timed=True), ragged_shards(layout.ranks, [6, 3]), 4)
+
+
+def test_likelihoods_and_samples_are_those_of_a_cpu():
+    module, ids = Diffusion({"block_size": 3}).module().double(), torch.tensor([[1, 2, 3, 4, 5]])
+    results = [
+        (module.to(d).log_likelihood(ids, draws=4), module.generate(ids, max_new_tokens=7)) for d in ("cpu", "cuda")
+    ]
+    torch.testing.assert_close(*results, check_device=False)
 
 
 def test_the_step_does_not_wait_for_the_device():

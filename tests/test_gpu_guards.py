@@ -11,6 +11,7 @@ from lit_loss.window.counts import RankCounts, announce, window_scales
 from lit_loss.window.ranks import collective_device
 from lit_loss.window.step import Step
 from lit_loss.window.tally import Tally
+from tests.harness.diffusion import Diffusion, packed
 from tests.harness.exactness import assert_updates
 from tests.harness.layouts import ONE_DEVICE, TWO_RANKS, on
 from tests.harness.reference import rows_of, windows_of
@@ -46,7 +47,12 @@ def test_training_survives_evaluation_where_lightning_would_choose_inference_mod
 def step_on_meta(module, batch, *, is_training):
     """Count on the host and step on the meta device, where reading a value or mixing devices raises."""
     scales = window_scales([RankCounts.of([announce(module, batch)])], 1, META) if is_training else None
-    module.to(META)._loss_step = step = Step(scales)
+    planner = module._planner([batch])
+    plan = next(planner.plans([planner.shared], rank=0, index=0, fillers=[]))
+    if not is_training:
+        module._steps_see_host_batch = True
+        plan = module._plan_evaluation(batch, "validation_step")
+    module.to(META)._loss_step = step = Step(scales, plan=plan)
     loss = module.training_step({key: values.to(META) for key, values in batch.items()})
     loss.backward()
     Tally().add(step)
@@ -65,6 +71,16 @@ def test_the_token_step_reads_no_value_from_the_device(options, is_packed, is_tr
         batch |= {"position_ids": columns % 4, "attention_mask": columns < 9, "group_id": columns // 4}
     task = Tokens(options=options | {"label_smoothing": 0.1, "z_loss": 0.1}, columns=16)
     step_on_meta(task.module(), batch, is_training=is_training)
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize(
+    "layout", [{}, {"block_size": 3, "shift_logits": True, "canvas_length": 12, "end_token_id": 0}]
+)
+@each_reduction
+def test_the_diffusion_step_reads_no_value_from_the_device(options, layout, is_training):
+    batch = packed(rows_of(ragged_shards(1, 2, make_row=weighted_row)))
+    step_on_meta(Diffusion(options | layout, is_timed=True).module(), batch, is_training=is_training)
 
 
 @pytest.mark.parametrize("is_training", [True, False])

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--temperature", type=float, default=1.0, help="0 takes the likeliest token")
     add("--top_p", type=float, default=1.0, help="draw from the likeliest tokens that hold this much probability")
     add("--seed", type=int, default=0, help="the same seed gives the same text")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
     add = parser.add_argument_group("for diffusion models").add_argument
     add("--sampler", choices=get_args(SamplerName), help="default: ancestral")
     add("--steps", type=int, help="the most forward passes for a block; default: one a token")
@@ -52,6 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="the module's class, such as lit_loss.models.DiffusionLM")
     add("--tokenizer_name", help='a Hugging Face tokenizer, or "bytes"')
     return parser
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise argparse.ArgumentTypeError(f"{name} is not available: {error}") from None
 
 
 def _generate(options: argparse.Namespace) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class _LastValidation(Callback):
 
 class TrainerCLI(LightningCLI):
     _has_data = True  # whether the user or a checkpoint has said anything about the data
+    _model_flags: Sequence[str] = ()
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -45,25 +47,36 @@ class TrainerCLI(LightningCLI):
             self.config = parser.parse_args(args)
             return
 
-        def parse(model: str, data: str, **options: Any) -> Any:
+        def parse(model: Any, data: Any, **options: Any) -> Any:
             # Not as the parser's defaults, whose values would pass on to a user's own class wherever a name matches.
+            model, data = (spec if isinstance(spec, str) else json.dumps(spec) for spec in (model, data))
             return parser.parse_args([subcommand, f"--model={model}", f"--data={data}", *given], **options)
 
-        self.config = parse(_DEFAULT_MODEL, _DEFAULT_DATA)
+        flags = _joined_flags(given)
+        self._model_flags = [flag for flag in flags if flag.startswith("--model.")]
+        checkpoints = [flag.partition("=")[2] for flag in flags if flag.startswith("--ckpt_path=")]
+        model = _saved_classes(checkpoints[-1] if checkpoints else None)[0] or _DEFAULT_MODEL  # whose flags they are
+        self.config = parse(model, _DEFAULT_DATA)
         config = self.config[subcommand]
         self._has_data = (
             config.data is None
             or config.data.class_path != _DEFAULT_DATA
             or any(argument.startswith("--data") for argument in given)
-            or bool(parse(_DEFAULT_MODEL, _DEFAULT_DATA, defaults=False)[subcommand].data.get("init_args"))
+            or bool(parse(model, _DEFAULT_DATA, defaults=False)[subcommand].data.get("init_args"))
         )
         # Lightning restores a checkpoint's model but not its data.
         saved_model, saved_data = _saved_classes(config.ckpt_path)
         if saved_data and self._has_data and saved_data["class_path"] != getattr(config.data, "class_path", None):
             saved_data = None
         if saved_model or saved_data:
-            self.config = parse(saved_model or _DEFAULT_MODEL, json.dumps(saved_data) if saved_data else _DEFAULT_DATA)
+            self.config = parse(saved_model or _DEFAULT_MODEL, saved_data or _DEFAULT_DATA)
             self._has_data |= saved_data is not None
+
+    def _parse_ckpt_path(self) -> None:
+        # Lightning lets a checkpoint's arguments win, so that `--model.eval_draws` would be dropped without a word.
+        super()._parse_ckpt_path()
+        if self._model_flags and self.config[self.config.subcommand].ckpt_path is not None:
+            self.config = self.parser.parse_args([self.config.subcommand, *self._model_flags], namespace=self.config)
 
     def before_instantiate_classes(self) -> None:
         config = self.config[str(self.subcommand)]
@@ -105,20 +118,31 @@ class TrainerCLI(LightningCLI):
             _print_summary(metrics, checkpoint)
 
 
-def _saved_classes(path: Any) -> tuple[str | None, dict[str, Any] | None]:
-    """A checkpoint file's model class, and its data's class with arguments, where they were saved."""
+def _joined_flags(arguments: list[str]) -> list[str]:
+    """Each flag as ``--name=value``, also where its value was the next argument."""
+    pairs = zip(arguments, [*arguments, ""][1:], strict=True)
+    return [flag if "=" in flag else f"{flag}={value}" for flag, value in pairs if flag.startswith("--")]
+
+
+def _saved_classes(path: Any) -> list[dict[str, Any] | None]:
+    """A checkpoint file's model and data, each as a class with its arguments, where they were saved."""
     if path is None or not os.path.isfile(path):
-        return None, None
+        return [None, None]
     checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    model, data = (checkpoint.get(c.CHECKPOINT_HYPER_PARAMS_KEY, {}) for c in (LightningModule, LightningDataModule))
-    arguments = {name: value for name, value in data.items() if not name.startswith("_")}
-    saved_data = {"class_path": data["_class_path"], "init_args": arguments} if "_class_path" in data else None
-    return model.get("_class_path"), saved_data
+    saved = (checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_KEY, {}) for kind in (LightningModule, LightningDataModule))
+    return [
+        {"class_path": given["_class_path"], "dict_kwargs": {k: v for k, v in given.items() if not k.startswith("_")}}
+        if "_class_path" in given
+        else None
+        for given in saved
+    ]
 
 
 def _print_summary(metrics: dict[str, Any], checkpoint: str) -> None:
     for name, value in metrics.items():
         metric, _, loader = name.partition("/dataloader_idx_")
         if metric in ("val_loss", "val_perplexity"):
-            print(f"Validation {metric.removeprefix('val_')}{f' of loader {loader}' if loader else ''}: {value:.4f}")
+            error = metrics.get(name.replace(metric, f"{metric}_stderr"))
+            label = f"Validation {metric.removeprefix('val_')}{f' of loader {loader}' if loader else ''}"
+            print(f"{label}: {value:.4f}{'' if error is None else f' ± {error:.4f}'}")
     print(f"Checkpoint: {checkpoint or 'none was saved'}")

@@ -41,7 +41,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, LightningModule):
         config = transformers.AutoConfig.from_pretrained(model_name)
         if config.model_type not in _ARCHITECTURES:
             raise ValueError(
-                f"{model_name} is a {config.model_type} model, and only {', '.join(_ARCHITECTURES)} are known to obey "
+                f"{model_name} has type {config.model_type}, and only {', '.join(_ARCHITECTURES)} are known to obey "
                 "masks and positions. Give it a LightningModule of your own with MaskedDiffusionMixin."
             )
         tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)

@@ -91,7 +91,7 @@ class Step:
 
 
 class Planner:
-    """Lets a mixin plan its steps over the whole window. The batches stay as they are, and it costs no collective."""
+    """Lets a mixin plan its steps over the whole window. The batches stay as they are."""
 
     shared: Any = None  # sent to the other ranks with this rank's counts
 

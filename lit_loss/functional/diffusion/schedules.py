@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-Schedule = Callable[[Tensor], Tensor]
+Schedule = Callable[[Tensor], Any]  # with `Tensor`, YAML would take only a function that is annotated so
 ScheduleName = Literal["linear", "cosine", "polynomial"]
 
 _CHECKED_STEPS = 1000
