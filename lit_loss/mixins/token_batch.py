@@ -123,7 +123,8 @@ class TokenBatchMixin(NormalizedLossMixin):
 
     def _overrides(self, *names: str) -> bool:
         """Whether the user has replaced any of these methods."""
-        return any(not getattr(type(self), name).__module__.startswith(f"{__package__}.") for name in names)
+        homes = (getattr(getattr(type(self), name), "__module__", None) for name in names)
+        return not all(str(home).startswith(f"{__package__}.") for home in homes)
 
     def _set_up_loss(self) -> None:
         super()._set_up_loss()
