@@ -13,6 +13,7 @@ model:
     heads: 4
     learning_rate: 0.003
     block_size: 4
+    end_token_id: 256  # fills a document's last block, so that the model learns where to stop
     eval_draws: 2
 data:
   class_path: lit_loss.data.TextDataModule

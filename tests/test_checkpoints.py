@@ -115,7 +115,12 @@ def test_a_stateful_loader_resumes_after_the_last_batch_that_was_used(plans_its_
 def test_the_stored_format():
     train(ONE_DEVICE, shards_with([3, 5]), save="saved.ckpt")
     checkpoint = torch.load("saved.ckpt", weights_only=True)
-    assert checkpoint["loops"]["fit_loop"]["lit_loss"] == {"tokens_seen": 8, "format_version": 1}
+    stored = checkpoint["loops"]["fit_loop"]["lit_loss"]
+    (own,) = stored["position"].pop("ranks")
+    position = {"epoch": 1, "batches": 0, "updates": 0, "total_batches": 2}
+    position |= {"world_size": 1, "loader_length": 2, "accumulation": 2}
+    assert stored == {"tokens_seen": 8, "position": position, "format_version": 1}
+    assert set(own) == {"loader_states", "is_exhausted", "order_digests", "random_at_start", "random"}
 
 
 def test_a_later_format_is_refused():

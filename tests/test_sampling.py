@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from lit_loss.functional.sampling import TokenSampler
-from lit_loss.models import CausalLM
 from tests.harness.tasks import LM, VOCAB, Tokens
 
 PROMPT = torch.tensor([[1, 2, 3]])
@@ -19,6 +18,7 @@ EVEN = (torch.arange(1000, dtype=torch.float64) + 0.5) / 1000
         (TokenSampler(), [0.1, 0, 0.6, 0.3]),
         (TokenSampler(temperature=0.5), [1 / 46, 0, 36 / 46, 9 / 46]),
         (TokenSampler(temperature=0), [0, 0, 1, 0]),
+        (TokenSampler(temperature=1e-320), [0, 0, 1, 0]),
         (TokenSampler(top_p=0.7), [0, 0, 2 / 3, 1 / 3]),
         (TokenSampler(temperature=0.5, top_p=0.7), [0, 0, 1, 0]),
     ],
@@ -60,7 +60,7 @@ def test_two_tokens_follow_the_models_joint_and_no_padded_column_is_drawn():
 
 
 def test_a_row_padded_on_the_left_gets_the_text_that_it_would_alone():
-    module, ids = CausalLM(vocab_size=VOCAB, width=8).double(), torch.tensor([[1, 2, 3], [0, 0, 4]])
+    module, ids = Tokens().module().double(), torch.tensor([[1, 2, 3], [0, 0, 4]])
     together = module.generate(ids, attention_mask=ids != 0, max_new_tokens=9)
     assert torch.equal(together[1, 2:], module.generate(ids[1:, 2:], max_new_tokens=9, sample_id=torch.tensor([1]))[0])
 
@@ -77,7 +77,6 @@ def test_rows_stop_at_the_end_token():
     [
         (False, {}, "shift is False"),
         (True, {"input_ids": PROMPT[:, :0]}, "start token"),
-        (True, {"attention_mask": torch.tensor([[0, 1, 1]])}, "takes no `attention_mask`"),
         (True, {"do_sample": True}, "do_sample"),
     ],
 )

@@ -16,7 +16,7 @@ from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
 
 _BLANK = re.compile(r"\[MASK(?:\*(\d+))?\]")
 _DIFFUSION_OPTIONS = ("sampler", "steps", "threshold", "block_size")
-_DEFAULT_NEW_TOKENS = 64
+_MOST_NEW_TOKENS = 256
 
 
 def main(args: list[str]) -> None:
@@ -82,8 +82,10 @@ def _generate(options: argparse.Namespace) -> list[str]:
     prompt = _encode(options.prompt, tokenizer, getattr(module, "mask_token_id", -1))
     new_tokens = options.max_new_tokens
     if new_tokens is None:
-        room = getattr(module, "canvas_length", None) or max(getattr(data, "max_length", 0) - len(prompt), 0)
-        new_tokens = 0 if has_blanks else room or _DEFAULT_NEW_TOKENS
+        room = getattr(data, "max_length", len(prompt) + _MOST_NEW_TOKENS) - len(prompt)
+        new_tokens = 0 if has_blanks else getattr(module, "canvas_length", None) or min(room, _MOST_NEW_TOKENS)
+        if new_tokens <= 0 and not has_blanks:
+            raise ValueError("The prompt is as long as a training row. To go on all the same, give --max_new_tokens.")
     ending = [tokenizer.end_id] if has_blanks and not new_tokens else []  # the prompt is then a whole document
 
     rows = module.to(options.device).generate(

@@ -37,7 +37,8 @@ class TokenSampler:
         if self.temperature == 0:
             tokens = log_probs.argmax(-1, keepdim=True)
         else:
-            cumulative = self._nucleus((log_probs / self.temperature).softmax(-1)).cumsum(-1)
+            tempered = (log_probs - log_probs.amax(-1, keepdim=True)) / self.temperature
+            cumulative = self._nucleus(tempered.softmax(-1)).cumsum(-1)
             levels = uniforms.to(cumulative.dtype).to(logits.device)[:, None] * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, levels)
         return tokens[:, 0].to(uniforms.device), log_probs.gather(1, tokens)[:, 0].exp().to(uniforms.device)

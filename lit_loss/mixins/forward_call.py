@@ -23,6 +23,10 @@ class ForwardCall:
         """Whether ``forward`` has a parameter of this name."""
         return key in self._names
 
+    def requires(self, key: str) -> bool:
+        """Whether that parameter has no default."""
+        return key in self._required
+
     def takes(self, key: str) -> bool:
         """Whether this key of a batch would reach ``forward``."""
         return key in self._names or (self._takes_any and key not in LOSS_KEYS)

@@ -1,6 +1,6 @@
 """Running a module outside the Trainer's steps: to score text, or to continue prompts."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_loss.functional.documents import document_offsets
 from lit_loss.functional.keys import key_of
 from lit_loss.mixins.forward_call import ForwardCall
 
@@ -22,6 +21,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        torch.clear_autocast_cache()  # weights that were cast without gradients must not be reused with them
         for child, mode in modes:
             child.training = mode
 
@@ -34,49 +34,62 @@ def check_inputs(call: ForwardCall, inputs: Collection[str]) -> None:
 
 
 class Prompts:
-    """Prompts on the host, with room for the new tokens. Every attribute is ``[rows, length + new tokens]``."""
+    """Prompts on the host, each followed at once by room for its new tokens, and then by padding.
+
+    So a row has the positions that it would have alone, whatever the model makes of padding on the left. The room is
+    filled with ``fill``, and rounded up until the row's length is a ``multiple``.
+    """
 
     def __init__(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None,
         new_tokens: int,
-        *,
         fill: int,
         seed: int,
         sample_id: Tensor | None,
+        multiple: int = 1,
     ) -> None:
         if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or input_ids.is_floating_point():
             raise ValueError("input_ids must be an integer tensor of shape [rows, length].")
-        kept = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).cpu() != 0
-        sample_id = torch.arange(len(kept), device="cpu") if sample_id is None else sample_id.cpu()
-        if kept.shape != input_ids.shape or sample_id.shape != kept.shape[:1]:
+        ids = input_ids.cpu().long()
+        kept = (torch.ones_like(ids) if attention_mask is None else attention_mask.cpu()) != 0
+        sample_id = torch.arange(len(ids), device="cpu") if sample_id is None else sample_id.cpu()
+        if kept.shape != ids.shape or sample_id.shape != ids.shape[:1]:
             raise ValueError(
-                f"input_ids has shape {tuple(input_ids.shape)}, so attention_mask must too, and sample_id must hold "
+                f"input_ids has shape {tuple(ids.shape)}, so attention_mask must too, and sample_id must hold "
                 f"one integer a row. They have shapes {tuple(kept.shape)} and {tuple(sample_id.shape)}."
             )
         if new_tokens < 0:
             raise ValueError(f"max_new_tokens must not be negative, but is {new_tokens}.")
-        self.ids = F.pad(input_ids.cpu().long(), (0, new_tokens), value=fill)
-        self.kept = F.pad(kept, (0, new_tokens), value=True)
-        if new_tokens and (self.kept[:, :-1] & ~self.kept[:, 1:]).any():
-            raise ValueError('New tokens follow the last column, so pad the prompts on the left: padding_side="left".')
-        self.offsets = document_offsets(self.kept, None)
-        self.keys = key_of(seed, sample_id[:, None], self.offsets)
+        self._device = input_ids.device
+        self._given, self._is_token = F.pad(ids, (0, new_tokens), value=fill), F.pad(kept, (0, new_tokens), value=True)
+        self.lengths = kept.sum(1)
+        totals = self.lengths[:, None] + new_tokens
+        rounded = totals + -totals % multiple
+        self.columns = torch.arange(max([0, *rounded.flatten().tolist()]), device="cpu").expand(len(ids), -1)
+        self.kept, self._is_asked_for = self.columns < rounded, self.columns < totals
+        self.ids = (self.kept * fill).masked_scatter(self._is_asked_for, self._given[self._is_token])
+        self.keys = key_of(seed, sample_id[:, None], self.columns)
 
-    def check_reach(self, call: ForwardCall, inputs: Collection[str], *, is_called_by_user: bool) -> None:
-        """Refuse padding that the model would take for text, and inputs that it would never get."""
-        if is_called_by_user:
-            return
-        if not (self.kept.all() or call.takes("attention_mask")):
-            raise ValueError(
-                "The prompts are padded, but `forward` takes no `attention_mask`. Add it, or give one row at a time."
-            )
-        check_inputs(call, inputs)
+    def as_given(self, ids: Tensor) -> Tensor:
+        """In the caller's columns and on the caller's device, with the new tokens last."""
+        return self._given.masked_scatter(self._is_token, ids[self._is_asked_for]).to(self._device)
 
-    def batch(self, ids: Tensor, call: ForwardCall, device: torch.device) -> dict[str, Any]:
-        """The model's inputs for the first columns. ``**kwargs`` gets a mask and positions only if there is padding."""
-        optional = {"attention_mask": self.kept.long(), "position_ids": self.offsets}
-        is_unasked = {key: call.takes(key) and not call.names(key) and self.kept.all() for key in optional}
-        wanted = {key: values for key, values in optional.items() if not is_unasked[key]}
-        return {key: values[:, : ids.shape[1]].to(device) for key, values in ({"input_ids": ids} | wanted).items()}
+    def batcher(
+        self, module: Any, inputs: Mapping[str, Any], *, is_called_by_user: bool, sees_padding: bool
+    ) -> Callable[[Tensor], dict[str, Any]]:
+        """A function from the first columns of the ids to the batch for them. It adds only what is needed."""
+        call, device = module._forward_call, module.device
+        needs_mask = sees_padding and not self.kept.all()
+        if not is_called_by_user:
+            check_inputs(call, inputs)
+            if needs_mask and not call.takes("attention_mask"):
+                raise ValueError("The prompts differ in length, but `forward` takes no `attention_mask`. Add it there.")
+        added = {"position_ids": self.columns} if call.requires("position_ids") else {}
+        if needs_mask or is_called_by_user or call.names("attention_mask"):
+            added["attention_mask"] = self.kept.long()
+        inputs = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
+        return lambda ids: (
+            {k: v[:, : ids.shape[1]].to(device) for k, v in ({"input_ids": ids} | added).items()} | inputs
+        )

@@ -38,6 +38,7 @@ class TokenLossMixin(TokenBatchMixin):
         logits = self.token_logits(batch)
         try:
             targets = token_targets(batch, shift=self.shift)
+            self._refuse_leaks(batch, targets)
             vocab_size = self.vocab_size or logits.shape[-1]
             ids = targets.ids
             if self._loss_step is not None:
@@ -66,7 +67,7 @@ class TokenLossMixin(TokenBatchMixin):
         """Continue each row from left to right, and return it whole. There is no key-value cache.
 
         Args:
-            input_ids: ``[rows, length]`` prompts, padded on the left.
+            input_ids: ``[rows, length]`` prompts.
             max_new_tokens: How many tokens to add.
             attention_mask: 0 at padding.
             temperature: Divides the logits. At 0 the likeliest token is taken.
@@ -79,21 +80,21 @@ class TokenLossMixin(TokenBatchMixin):
         if not self.shift:
             raise ValueError("`generate` needs a model that predicts the next token, but shift is False.")
         draw = TokenSampler(temperature, top_p)
-        prompts = Prompts(input_ids, attention_mask, max_new_tokens, fill=0, seed=seed, sample_id=sample_id)
-        prompts.check_reach(self._forward_call, inputs, is_called_by_user=self._overrides("token_logits"))
-        if max_new_tokens and not prompts.kept[:, : input_ids.shape[1]].any(1).all():
+        prompts = Prompts(input_ids, attention_mask, max_new_tokens, 0, seed, sample_id)
+        ids, rows, starts = prompts.ids, torch.arange(len(input_ids), device="cpu"), prompts.lengths
+        if max_new_tokens and not starts.all():
             raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")
-        ids, has_ended = prompts.ids, torch.zeros_like(prompts.kept[:, 0])
+        batch_of = prompts.batcher(self, inputs, is_called_by_user=self._overrides("token_logits"), sees_padding=False)
+        has_ended = torch.zeros_like(rows, dtype=torch.bool)
         with evaluating(self):
-            for column in range(input_ids.shape[1], ids.shape[1]):
-                logits = self.token_logits(prompts.batch(ids[:, :column], self._forward_call, self.device) | inputs)
-                ids[:, column], _ = draw(real_columns(logits[:, -1], self.vocab_size), uniform(prompts.keys[:, column]))
-                if end_token_id is not None:
-                    ids[has_ended, column] = end_token_id
-                    has_ended = ids[:, column] == end_token_id
-                    if has_ended.all():
-                        return ids[:, : column + 1].to(input_ids.device)
-        return ids.to(input_ids.device)
+            for count in range(max_new_tokens):
+                columns = starts + count
+                logits = self.token_logits(batch_of(ids[:, : int(columns.max())]))[rows, columns - 1]
+                tokens, _ = draw(real_columns(logits, self.vocab_size), uniform(prompts.keys[rows, columns]))
+                ids[rows, columns] = tokens if end_token_id is None else tokens.masked_fill(has_ended, end_token_id)
+                if end_token_id is not None and (has_ended := ids[rows, columns] == end_token_id).all():
+                    return prompts.as_given(ids)[:, : input_ids.shape[1] + count + 1]
+        return prompts.as_given(ids)
 
     def _checked_targets(self, batch: Any) -> Targets:
         batch = self._as_mapping(batch)

@@ -12,10 +12,11 @@ from lit_loss.functional.reductions import Reduction, reduction_count, reduction
 from lit_loss.functional.targets import Targets, check_label_range, label_range
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.forward_call import ForwardCall
+from lit_loss.mixins.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_face_model, leaks_between_documents
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.window.attach import trainer_of
 from lit_loss.window.precision import tensors_under
-from lit_loss.window.progress import token_progress
+from lit_loss.window.progress import progress_of
 from lit_loss.window.step import TOKEN_TERM, TokenSums
 
 _WEIGHT_KEYS = ("loss_weights", "token_scales")
@@ -51,6 +52,7 @@ class TokenBatchMixin(NormalizedLossMixin):
         self.z_loss = z_loss
         self._forward_call = ForwardCall(self.forward)
         self._steps_see_host_batch = False
+        self._leaks: bool | None = None
 
     def token_batch(self, batch: Any) -> Mapping[str, Any]:
         """The batch as a mapping. Override it for any other batch, such as a tuple.
@@ -82,7 +84,7 @@ class TokenBatchMixin(NormalizedLossMixin):
     def tokens_seen(self) -> int:
         """The tokens scored in training so far, over all ranks. It is saved and restored with ``global_step``."""
         trainer = trainer_of(self)
-        return 0 if trainer is None else token_progress(trainer).tokens_seen
+        return 0 if trainer is None else progress_of(trainer).tokens_seen
 
     def _checked_targets(self, batch: Any) -> Targets:
         """The targets of a batch on the host, where values can be read without stalling a device."""
@@ -95,15 +97,41 @@ class TokenBatchMixin(NormalizedLossMixin):
             raise ValueError("`loss_weights` must be finite and not negative. Put signed factors in `token_scales`.")
 
     def _token_term(
-        self, losses: Tensor, nats: Tensor, targets: Targets, vocab_size: int, nats_by_draw: Tensor | None = None
+        self,
+        losses: Tensor,
+        nats: Tensor,
+        targets: Targets,
+        vocab_size: int,
+        *,
+        tokens: Tensor | None = None,
+        by_draw: Tensor | None = None,
     ) -> dict[str, LossTerm]:
         """The term of ``[rows, length]`` losses. Their plain ``nats`` are noted for the perplexity."""
         count = reduction_count(targets, self.reduction, self.fixed_length)
         term = LossTerm(reduction_total(losses, targets, self.reduction), count)
         if self._loss_step is not None:
-            sums = TokenSums(term, nats.detach(), targets.scored.sum(), label_range(targets), vocab_size, nats_by_draw)
+            tokens = targets.scored.sum() if tokens is None else tokens
+            sums = TokenSums(term, nats.detach(), tokens, label_range(targets), vocab_size, by_draw)
             self._loss_step.token_sums.append(sums)
         return {TOKEN_TERM: term}
+
+    def _clean_logits(self, batch: Mapping[str, Any]) -> Tensor:
+        return self.token_logits(batch)
+
+    def _refuse_leaks(self, batch: Mapping[str, Any], targets: Targets, *, has_blocks: bool = False) -> None:
+        """A Hugging Face model keeps documents apart only under some arguments, so the first such batch tests it."""
+        if not has_blocks and batch.get("position_ids") is None:
+            return
+        if self._leaks is None:
+            self._leaks = leaks_between_documents(self, batch, self._clean_logits)
+        if not self._leaks or not (has_blocks or targets.documents is not None):
+            return
+        is_harmful = torch.tensor(True) if has_blocks or targets.documents is None else targets.documents.any()
+        advice = BLOCK_ADVICE if has_blocks else PACKING_ADVICE
+        if self._loss_step is not None:
+            self._loss_step.alarms.append((is_harmful, advice))
+        elif is_harmful:
+            raise ValueError(advice)
 
     def _failed_term(self, error: Exception, logits: Tensor) -> dict[str, LossTerm]:
         """The other ranks are on their way into backward. This one goes along, and all raise before the update."""
@@ -128,6 +156,7 @@ class TokenBatchMixin(NormalizedLossMixin):
 
     def _set_up_loss(self) -> None:
         super()._set_up_loss()
+        self._leaks = None if has_hugging_face_model(self) else False
         self._check_options()
         self._forward_call = ForwardCall(self.forward)
         owners = (self, getattr(self.trainer, "datamodule", None))

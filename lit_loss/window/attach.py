@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from lit_loss.window.bookmark import Bookmark
 from lit_loss.window.engine import Engine
 from lit_loss.window.evaluation import EvaluationReader
 from lit_loss.window.fillers import FillerGuard
@@ -18,7 +19,8 @@ from lit_loss.window.loaders import set_up_data, without_fetching
 from lit_loss.window.logs import Logs
 from lit_loss.window.patches import Patches
 from lit_loss.window.precision import convert_input
-from lit_loss.window.progress import token_progress
+from lit_loss.window.progress import progress_of
+from lit_loss.window.randomness import random_state, set_random_state
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.run import Run
 from lit_loss.window.sigterm import SigtermRelay
@@ -111,7 +113,7 @@ def _setup(run: Run, original: Callable[[Any], None], trainer: Any) -> None:
     _refuse_what_cannot_be_counted(trainer, run.module)
     if run.objective is not None:
         run.objective._set_up_loss()
-        token_progress(trainer)
+        progress_of(trainer)
         if trainer.precision_plugin.convert_input(torch.zeros(1, dtype=torch.float32)).dtype.itemsize < 4:
             run.patches.wrap(trainer.precision_plugin, "convert_input", partial(convert_input, run.objective))
     original(trainer)
@@ -136,10 +138,11 @@ def _guard_logged_values(run: Run, results: Any) -> None:
 
 def _attach_to_training(run: Run, fit_loop: Any) -> None:
     trainer, patches, epoch_loop = run.trainer, run.patches, fit_loop.epoch_loop
+    bookmark = Bookmark(run)
 
     def setup_data(original: Callable[[], None]) -> None:
-        if set_up_data(run, fit_loop, original):
-            fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader)
+        if lengths := set_up_data(run, fit_loop, original):
+            fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader, lengths, bookmark)
             interval = getattr(trainer, "val_check_interval", None)  # absent when validation goes by the clock
             if isinstance(interval, float) and interval == 1.0:
                 trainer.val_check_batch = math.inf  # validate after the last batch, wherever `len()` says that is
@@ -150,13 +153,6 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
         is_reading = getattr(fit_loop._data_fetcher, "window", None) is not None
         return epoch_loop.batch_progress.is_last_batch if is_reading else original()
 
-    def save_loop(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        state = original()
-        as_consumed = getattr(fit_loop._data_fetcher, "loader_state", None)
-        if as_consumed is not None and "combined_loader" in state:  # the loaders themselves have been read ahead
-            state["combined_loader"] = as_consumed
-        return state
-
     def should_validate(original: Callable[[Any], bool], fetcher: Any) -> bool:
         if trainer._val_check_time_interval is None or run.ranks.size == 1:
             return original(fetcher)
@@ -166,16 +162,21 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
         )
 
     def validate(original: Callable[[], Any]) -> Any:
-        started_at = time.perf_counter()
+        started_at, device = time.perf_counter(), trainer.strategy.root_device
+        before = random_state(device)
         results = original()
+        set_random_state(before, device)  # or a run that resumes past this validation would get other dropout
         window = getattr(fit_loop._data_fetcher, "window", None)
         if window is not None:  # validation inside a window is not training time
             window.started_at += time.perf_counter() - started_at
         return results
 
-    updater = Updater(run)
+    updater = Updater(run, bookmark)
     patches.wrap(fit_loop, "setup_data", setup_data)
-    patches.wrap(fit_loop, "on_save_checkpoint", save_loop)
+    patches.wrap(fit_loop, "on_save_checkpoint", bookmark.save_loop)
+    patches.wrap(fit_loop, "load_state_dict", bookmark.load_loops)
+    patches.wrap(fit_loop, "on_advance_end", bookmark.leave_epoch)
+    patches.wrap(epoch_loop, "reset", bookmark.enter_epoch)
     patches.wrap(epoch_loop, "_num_ready_batches_reached", is_epoch_over)
     patches.wrap(epoch_loop, "_should_check_val_fx", should_validate)
     patches.wrap(epoch_loop.val_loop, "run", validate)

@@ -43,9 +43,10 @@ class StandInLoader:
         setattr(self.loader, name, value)
 
 
-def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> bool:
-    """Run a loop's ``setup_data`` on sharded stand-ins. Returns whether it loaded anything new."""
+def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> list[int | None]:
+    """Run a loop's ``setup_data`` on sharded stand-ins. Returns each new loader's length, on its longest rank."""
     trainer, source, indices = run.trainer, loop._data_source, itertools.count()
+    agreed: list[int | None] = []
 
     def request(original: Callable[[], Any]) -> Any:
         loaders = []
@@ -54,13 +55,19 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> bool:
 
     def shard(loader: Any, shuffle: bool, mode: Any) -> Any:
         may_inject = trainer._accelerator_connector.use_distributed_sampler
-        return shard_loader(loader, mode, run.ranks, run.patches, index=next(indices), may_inject=may_inject)
+        sharded = []
+        options = {"index": next(indices), "may_inject": may_inject}
+        run.ranks.gather(
+            "sharding", lambda: sharded.append(shard_loader(loader, mode, run.ranks, run.patches, **options))
+        )
+        return sharded[0]
 
     def stand_in(original: Callable[[Any], Any], loader: Any) -> StandInLoader:
         loader = original(loader)
         _worker_check(trainer, loader, source.name)
         lengths = run.ranks.gather(f"measuring {source.name}", lambda: sized_len(loader))
-        return StandInLoader(loader, None if None in lengths else max(length or 0 for length in lengths))
+        agreed.append(None if None in lengths else max(length or 0 for length in lengths))
+        return StandInLoader(loader, agreed[-1])
 
     with Patches() as patches:
         patches.wrap(source, "dataloader", request)
@@ -69,8 +76,9 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> bool:
         try:
             setup_data()
         finally:
-            is_new = loop._combined_loader is not None and _restore_loaders(loop._combined_loader)
-    return is_new
+            if loop._combined_loader is not None:
+                _restore_loaders(loop._combined_loader)
+    return agreed
 
 
 def without_fetching(loaders: CombinedLoader, start_loop: Callable[[], None]) -> None:
@@ -94,9 +102,6 @@ def batches_of(loaders: CombinedLoader) -> Iterator[Any]:
         yield batch
 
 
-def _restore_loaders(loaders: CombinedLoader) -> bool:
-    members = loaders.flattened
-    if not any(isinstance(member, StandInLoader) for member in members):
-        return False
-    loaders.flattened = [member.loader for member in members]
-    return True
+def _restore_loaders(loaders: CombinedLoader) -> None:
+    if any(isinstance(member, StandInLoader) for member in loaders.flattened):
+        loaders.flattened = [member.loader for member in loaders.flattened]

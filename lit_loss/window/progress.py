@@ -1,22 +1,55 @@
-"""The token counter, which lives beside ``global_step`` and is saved and restored with it."""
+"""What lit_loss adds to a checkpoint. It lives beside ``global_step``, and is saved and restored with it."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch.loops.progress import _BaseProgress
 
 FORMAT_VERSION = 1
 
 
-@dataclass
-class TokenProgress(_BaseProgress):
+@dataclass(frozen=True)
+class Position:
+    """Where the data stood after the last update. It is the same on every rank."""
+
+    epoch: int
+    batches: int  # served in this epoch on each rank, fillers included
+    updates: int  # in this epoch
+    total_batches: int
+    world_size: int
+    loader_length: int | None  # of the longest rank
+    accumulation: int
+
+
+@dataclass(frozen=True)
+class RankPosition:
+    """The part of a position that each rank has for itself."""
+
+    loader_states: list[Any]  # as of the last batch used, which may be the previous epoch's last
+    is_exhausted: bool  # whether that epoch ran out of batches, rather than into a limit
+    order_digests: list[int | None]
+    random_at_start: dict[str, Any]  # of the epoch
+    random: dict[str, Any]
+
+
+class Progress(_BaseProgress):
     """Stored at ``checkpoint["loops"]["fit_loop"]["lit_loss"]``, which stock Lightning ignores."""
 
-    tokens_seen: int = 0
-    format_version: int = FORMAT_VERSION
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.reset()
 
     def reset(self) -> None:
         self.tokens_seen = 0
+        self.current: tuple[Position, RankPosition] | None = None
+        self.loaded: dict[str, Any] | None = None  # a checkpoint's position, until training has taken it up
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self.loaded
+        if self.current is not None:
+            position = vars(self.current[0]) | {"ranks": self._of_each_rank(*self.current)}
+        return {"tokens_seen": self.tokens_seen, "position": position, "format_version": FORMAT_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["format_version"] > FORMAT_VERSION:
@@ -24,9 +57,22 @@ class TokenProgress(_BaseProgress):
                 f"The checkpoint has lit_loss format {state_dict['format_version']}, but this version reads up to "
                 f"format {FORMAT_VERSION}. Upgrade lit_loss."
             )
-        self.tokens_seen = state_dict["tokens_seen"]
+        self.tokens_seen, self.current, self.loaded = state_dict["tokens_seen"], None, state_dict.get("position")
+
+    def _of_each_rank(self, position: Position, own: RankPosition) -> list[dict[str, Any]] | None:
+        """Every rank takes part in saving a checkpoint, unless an exception has put them out of step."""
+        trainer = self._trainer
+        if position.world_size == 1:
+            return [dict(vars(own))]
+        if not dist.is_initialized() or (trainer.interrupted and not trainer.received_sigterm):
+            return None
+        ranks: list[Any] = [None] * position.world_size
+        dist.all_gather_object(ranks, vars(own))
+        return ranks
 
 
-def token_progress(trainer: Any) -> TokenProgress:
-    """The trainer's counter. It outlives a run, so that a checkpoint saved after ``fit`` has it too."""
-    return vars(trainer.fit_loop).setdefault("lit_loss", TokenProgress())
+def progress_of(trainer: Any) -> Progress:
+    """The trainer's own. It outlives a run, so that a checkpoint saved after ``fit`` has it too."""
+    if "lit_loss" not in vars(trainer.fit_loop):
+        trainer.fit_loop.lit_loss = Progress(trainer)
+    return trainer.fit_loop.lit_loss

@@ -77,6 +77,9 @@ def shard_loader(
     """
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
+    if (sampler := own_sampler(loader)) is not None:
+        _tell_ranks(sampler, ranks, patches, may_inject=may_inject)
+        return loader
     source = _sampler_of(loader)
     if isinstance(source, DistributedSampler):
         _stop_padding(source, getattr(source, "dataset", loader.dataset), patches)
@@ -95,10 +98,16 @@ def shard_loader(
     return _with_sampler(loader, sampler) if _is_plain(loader) else _update_dataloader(loader, sampler, mode=stage)
 
 
+def own_sampler(loader: Any) -> Any:
+    """The loader's batch sampler if it is one of ``lit_loss.data``'s, which shard themselves; else None."""
+    sampler = getattr(loader, "batch_sampler", None)
+    return sampler if hasattr(sampler, "_trainer_ranks") else None
+
+
 def order_digests(loaders: list[Any]) -> list[int | None]:
     """For each loader, a fingerprint of the order that was sharded, or None if we did not shard it."""
     samplers = [_sampler_of(loader) if isinstance(loader, DataLoader) else None for loader in loaders]
-    return [sampler.order_digest if isinstance(sampler, ShardSampler) else None for sampler in samplers]
+    return [getattr(sampler, "order_digest", None) for sampler in samplers]
 
 
 def check_same_order(digests_by_rank: list[list[int | None]]) -> None:
@@ -109,6 +118,16 @@ def check_same_order(digests_by_rank: list[list[int | None]]) -> None:
             "Give every rank the same dataset and sampler seed or, if each rank has its own data already, "
             "set Trainer(use_distributed_sampler=False)."
         )
+
+
+def _tell_ranks(sampler: Any, ranks: Ranks, patches: Patches, *, may_inject: bool) -> None:
+    if may_inject and (sampler.num_replicas, sampler.rank) not in ((None, None), (ranks.size, ranks.rank)):
+        raise ValueError(
+            f"The {type(sampler).__name__} has rank={sampler.rank} and num_replicas={sampler.num_replicas}, but this "
+            f"is rank {ranks.rank} of {ranks.size}, so rows would be repeated or lost. Leave both out or, if each rank "
+            "has its own data, set Trainer(use_distributed_sampler=False)."
+        )
+    patches.set(sampler, "_trainer_ranks", (ranks.rank, ranks.size))
 
 
 def _sampler_of(loader: DataLoader) -> Any:

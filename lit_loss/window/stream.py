@@ -39,6 +39,7 @@ class Stream:
     ) -> None:
         self._fetches = self._fetch(batches, limit, planned, limit_name, loader_state)
         self._ahead: deque[Any] = deque()
+        self.is_exhausted = False  # whether the loader itself has ended
 
     @property
     def has_more(self) -> bool:
@@ -62,9 +63,8 @@ class Stream:
         except Exception as error:
             self._ahead.append(error)
 
-    @staticmethod
     def _fetch(
-        batches: Iterable[Any], limit: float, planned: float, limit_name: str, loader_state: Callable[[], Any]
+        self, batches: Iterable[Any], limit: float, planned: float, limit_name: str, loader_state: Callable[[], Any]
     ) -> Iterator[Fetched]:
         if limit <= 0:
             return
@@ -75,6 +75,7 @@ class Stream:
             yield Fetched(batch, loader_state())
             if number >= limit:
                 return
+        self.is_exhausted = True
 
 
 def _report_overrun(number: int, planned: float, limit_name: str) -> None:

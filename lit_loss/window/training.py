@@ -1,6 +1,5 @@
 """The window reader: it opens a window by fetching, agreeing, preparing and counting, then serves it."""
 
-import copy
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -9,15 +8,15 @@ from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
 
+from lit_loss.window.bookmark import Bookmark
 from lit_loss.window.counts import RankCounts, announce, terms_differ, window_scales
 from lit_loss.window.fillers import make_fillers
-from lit_loss.window.loaders import batches_of
 from lit_loss.window.prepare import Window, prepare
 from lit_loss.window.reader import Reader
 from lit_loss.window.run import Run
 from lit_loss.window.samplers import check_same_order, order_digests
 from lit_loss.window.step import Planner, Scales
-from lit_loss.window.stream import Fetched, Stream, batch_limit
+from lit_loss.window.stream import Fetched, Stream
 from lit_loss.window.sums import TermSums
 
 
@@ -32,7 +31,7 @@ class OpenWindow:
     ends_epoch: bool
     waiting: deque[Any]
     announced: list[dict[str, TermSums]]  # for each real microbatch; fillers come after those
-    loader_states: list[Any]
+    loader_states: list[Any] | None  # as of its last real microbatch
     scales: Scales
     plans: Iterator[Any]  # drawn one at a time, while the device is busy with the microbatch before
     started_at: float
@@ -52,11 +51,12 @@ class OpenWindow:
 class WindowReader(Reader):
     """Holds one window's inputs, never its activations."""
 
-    def __init__(self, run: Run, loaders: CombinedLoader) -> None:
+    def __init__(self, run: Run, loaders: CombinedLoader, lengths: list[int | None], bookmark: Bookmark) -> None:
         super().__init__(run, loaders)
+        self.length = None if None in lengths else max(length or 0 for length in lengths)  # before any limit
+        self._bookmark = bookmark
         self._stream: Stream | None = None
         self.window: OpenWindow | None = None
-        self.loader_state: list[Any] | None = None  # as of the last batch served; None before the first
 
     def __next__(self) -> tuple[Any, int, int]:
         served = self._run.trainer.fit_loop.epoch_loop.batch_progress.current.ready
@@ -68,10 +68,6 @@ class WindowReader(Reader):
         window.position += 1
         window.plan = next(window.plans)
         self.done = window.ends_epoch and window.on_last
-        if self.done:
-            self.loader_state = []  # a resumed run starts the next epoch afresh
-        elif not window.on_filler:
-            self.loader_state = window.loader_states[window.position]
         self._run.fillers.start_batch(window.on_filler)
         return window.waiting.popleft(), served, 0
 
@@ -79,9 +75,6 @@ class WindowReader(Reader):
         run, ranks, trainer = self._run, self._run.ranks, self._run.trainer
         started_at = time.perf_counter()
         is_first = served == 0 or self._stream is None
-        if served == 0 or self._stream is None:
-            self._stream = self._start_epoch(served)
-        stream = self._stream
         accumulation = trainer.accumulate_grad_batches
         must_prepare = _prepares(run.module)
         fetched: list[Fetched] = []
@@ -96,10 +89,13 @@ class WindowReader(Reader):
             return RankCounts.of(announced, planner.shared)
 
         def fetch() -> tuple[int, bool, list[int | None], RankCounts]:
-            fetched.extend(self._take(stream, accumulation - served % accumulation))
+            if served == 0 or self._stream is None:
+                self._stream = self._bookmark.open_stream(served)
+            fetched.extend(self._take(self._stream, accumulation - served % accumulation))
             digests = order_digests(self._loaders.flattened) if is_first else []
             # With nothing to prepare, the counts can ride along and spare a collective.
-            return len(fetched), stream.has_more, digests, count([] if must_prepare else [f.batch for f in fetched])
+            counts = count([] if must_prepare else [f.batch for f in fetched])
+            return len(fetched), self._stream.has_more, digests, counts
 
         lengths, has_more, digests, counts = map(list, zip(*ranks.gather("opening a window", fetch), strict=True))
         check_same_order(digests)
@@ -129,27 +125,12 @@ class WindowReader(Reader):
             ends_epoch=not any(has_more),
             waiting=deque(batches),
             announced=announced,
-            loader_states=[f.loader_state for f in fetched],
+            loader_states=fetched[-1].loader_state if fetched else None,
             scales=window_scales(counts, sum(lengths), trainer.strategy.root_device),
             plans=planner.plans(
                 [c.shared for c in counts], rank=ranks.rank, index=trainer.global_step, fillers=batches[len(fetched) :]
             ),
             started_at=started_at,
-        )
-
-    def _start_epoch(self, served: int) -> Stream:
-        trainer, loaders = self._run.trainer, self._loaders
-        planned = trainer.num_training_batches
-        limit = batch_limit(trainer.limit_train_batches, planned)
-        is_stateful = any(hasattr(loader, "load_state_dict") for loader in loaders.flattened)
-        if served and not is_stateful:  # resumed inside an epoch: the loader starts over, so only its length can tell
-            limit = min(limit, planned)
-        return Stream(
-            batches_of(loaders),
-            limit=limit - served,
-            planned=planned - served,
-            limit_name="limit_train_batches",
-            loader_state=lambda: copy.deepcopy(loaders._state_dicts()) if is_stateful else [],
         )
 
 

@@ -11,8 +11,9 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lit_loss.metrics import as_float64
+from lit_loss.window.bookmark import Bookmark
 from lit_loss.window.logs import Logs
-from lit_loss.window.progress import token_progress
+from lit_loss.window.progress import progress_of
 from lit_loss.window.run import Run
 from lit_loss.window.step import Step, attached_zero
 from lit_loss.window.tally import RankSums, Tally, Totals
@@ -31,8 +32,8 @@ class _Report:
 class Updater:
     """Its public methods wrap Lightning's of the same name, and take the original first."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, bookmark: Bookmark) -> None:
+        self._run, self._bookmark = run, bookmark
         self._logs = Logs(run, "train")
         self._totals = Totals()
         self._tally = Tally()
@@ -101,6 +102,7 @@ class Updater:
             return loss
 
         original(batch_idx, last_microbatch)
+        self._bookmark.note_update(window.loader_states, ends_epoch=window.ends_epoch)
         if not self._must_skip and not self._norm_is_known:
             norm = self._run.engine.stepped_gradient_norm()
             if self._accept_gradient(window, norm):
@@ -152,7 +154,7 @@ class Updater:
         )
         self._values = {} if self._must_skip else values | _norm_to_log(norm)
         if self._totals.tokens is not None:
-            progress = token_progress(run.trainer)
+            progress = progress_of(run.trainer)
             progress.tokens_seen += self._totals.tokens
             self._values["tokens_seen"] = as_float64(progress.tokens_seen)
             if not self._must_skip:

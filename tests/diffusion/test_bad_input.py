@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from lit_loss.models import DiffusionLM
 from tests.harness.diffusion import MASK, Denoiser, Diffusion, packed, right_padded
 from tests.harness.layouts import DDP, ONE_DEVICE, ZERO_3, on
 from tests.harness.runs import assert_all_raise, evaluate, fit, loader_of, run
@@ -65,6 +66,12 @@ def test_a_batch_that_cannot_be_scored_is_refused(options, batch, text):
         Diffusion(options).module().loss_terms(batch)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.int16])
+def test_compact_ids_are_not_mistaken_for_the_mask(dtype):
+    module = DiffusionLM(width=8)  # whose mask id, 257, is 1 as a byte
+    assert module.log_likelihood(IDS.to(dtype), draws=2) == module.log_likelihood(IDS, draws=2)
+
+
 def test_a_target_beyond_the_logits_is_refused_without_a_vocab_size():
     class Narrow(Denoiser):
         def forward(self, input_ids):
@@ -95,7 +102,10 @@ def test_a_target_beyond_the_logits_is_refused_without_a_vocab_size():
         ({"schedule": lambda t: t.detach() ** 2, "estimator": "time"}, "autograd cannot follow"),
         ({"schedule": lambda t: (4 * t).floor() / 4, "estimator": "time"}, "jumps"),
         ({"biased_rate_range": (0.8, 0.3)}, "(lowest, highest)"),
-        ({"canvas_length": 8}, "go together"),
+        ({"canvas_length": 8}, "needs end_token_id"),
+        ({"end_token_id": 0}, "goes with canvas_length or block_size"),
+        ({"schedule": lambda t: (t > 0) * (0.3 + 0.7 * t), "estimator": "time"}, "jumps"),
+        ({"schedule": lambda t: 0.99 * t + 0.01 * (t > 0.5), "estimator": "time"}, "jumps"),
         ({"canvas_length": 8, "end_token_id": MASK}, "differ from mask_token_id"),
         ({"reduction": "mean"}, "token_mean"),
     ],

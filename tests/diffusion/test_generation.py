@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import lightning as L
 import pytest
 import torch
 
@@ -153,6 +154,25 @@ def test_neither_the_mask_id_nor_a_padded_column_is_ever_drawn(mask_id):
     assert drawn == [token for token in range(10) if token != mask_id]
 
 
+def test_a_model_whose_last_blocks_are_filled_writes_whole_blocks():
+    module = Diffusion({"block_size": 4, "end_token_id": 0}).module()
+    assert torch.equal(module.generate(PROMPT, max_new_tokens=2), module.generate(PROMPT, max_new_tokens=5)[:, :5])
+
+
+def test_the_network_gets_a_mask_if_it_may_want_one_and_no_positions_that_training_did_not_give():
+    class Notes(Denoiser):
+        forward = L.LightningModule.forward
+
+        def denoise(self, noised_ids, mask_rate, batch):
+            self.seen.append(sorted(batch))
+            return self.net(noised_ids, batch["attention_mask"])
+
+    module = Diffusion(module_class=Notes).module()
+    module.generate(PROMPT, max_new_tokens=1)
+    module.log_likelihood(PROMPT, draws=1)
+    assert module.seen == [["attention_mask", "input_ids"]] * 2
+
+
 def test_a_canvas_is_the_default_length():
     assert Diffusion({"canvas_length": 6, "end_token_id": 0}).module().generate(PROMPT).shape == (1, 9)
 
@@ -163,7 +183,6 @@ def test_a_canvas_is_the_default_length():
         ({}, {"max_new_tokens": None}, "nothing to generate"),
         ({}, {"max_new_tokens": -1}, "must not be negative"),
         ({}, {"input_ids": PROMPT[0]}, r"shape \[rows, length\]"),
-        ({}, {"attention_mask": torch.tensor([[1, 1, 0]])}, "on the left"),
         ({}, {"sampler": "greedy"}, "ancestral"),
         ({}, {"threshold": 0.5}, 'goes with sampler="threshold"'),
         ({}, {"sampler": "threshold", "steps": 2}, "takes none"),

@@ -11,7 +11,7 @@ from tests.harness.diffusion import Denoiser, Diffusion, Oracle, left_padded, pa
 from tests.harness.layouts import DDP, DDP_3, ENGINES, ONE_DEVICE, ZERO_3, on
 from tests.harness.reference import network_at, rows_of
 from tests.harness.runs import evaluate, fit, loader_of, run
-from tests.harness.tasks import VOCAB, each_reduction, ragged_shards, reduce_rows, row_of, weighted_row
+from tests.harness.tasks import VOCAB, each_reduction, ragged_shards, reduce_rows, row_of, shards_with, weighted_row
 
 LAYOUTS = {
     "plain": {},
@@ -143,6 +143,18 @@ def test_validation_is_the_same_at_any_batch_size_padding_and_number_of_ranks(la
     for collate in (left_padded, packed):
         for outcome in evaluate(layout, replace(task, collate=collate), shards):
             assert outcome.result == pytest.approx(whole.result, rel=1e-5)
+
+
+def test_a_canvas_adds_to_the_perplexitys_nats_but_not_to_its_tokens():
+    result = evaluate(ONE_DEVICE, Diffusion({"canvas_length": 8, "end_token_id": 0}), shards_with([2, 6]))[0].result
+    assert result["val_perplexity"] == pytest.approx(math.exp(result["val_loss"] * 16 / 8))
+
+
+@pytest.mark.parametrize(("last", "added"), [(0, 3), (1, 0)])
+def test_only_a_document_that_has_ended_gets_its_last_block_filled(last, added):
+    ids, blocks = [5, 4, 3, 2, last], {"block_size": 4}
+    found = Diffusion(blocks | {"end_token_id": 0}).module().log_likelihood(torch.tensor([ids]), draws=4)
+    assert found == Diffusion(blocks).module().log_likelihood(torch.tensor([ids + [0] * added]), draws=4)
 
 
 def test_validation_does_not_change_with_the_update_and_testing_agrees():

@@ -47,6 +47,7 @@ VARIANTS = {
     "blocks": {"block_size": 3},
     "shift": {"shift_logits": True},
     "canvas": CANVAS,
+    "whole_blocks": {"block_size": 4, "end_token_id": 3},
     "flat": {"biased_flat_weights": True},
     "all": {"block_size": 4, "shift_logits": True, "estimator": "time", "label_smoothing": 0.1, "z_loss": 0.01}
     | CANVAS,

@@ -162,9 +162,13 @@ class Diffusion(Task):
 
     def on_canvas(self, row):
         scored = [i for block in self.blocks(row) for i in block]
-        if "canvas_length" not in self.options or not scored:
+        if "end_token_id" not in self.options or not scored:
             return row
-        last, missing = scored[-1], self.options["canvas_length"] - len(scored)
+        last, missing = scored[-1], 0
+        if "canvas_length" in self.options:
+            missing = self.options["canvas_length"] - len(scored)
+        elif row["labels"][last] == self.options["end_token_id"]:
+            missing = -(last + 1) % self.options["block_size"]
 
         def extended(key, values):
             value = self.options["end_token_id"] if key in ("input_ids", "labels") else values[last]

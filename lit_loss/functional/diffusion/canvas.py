@@ -1,6 +1,7 @@
 """A fixed canvas: each answer is padded to one length with end-of-text tokens, which are scored like any other.
 
 The model then learns where an answer ends. Padding to the longest row instead would let batch mates set the count.
+For block diffusion the canvas can be a whole number of blocks, since a short last block gives the end away.
 """
 
 from collections.abc import Mapping
@@ -42,19 +43,29 @@ class Canvas:
         return {**batch, **moved}
 
 
-def plan_canvas(targets: Targets, canvas_length: int, end_token_id: int) -> Canvas:
-    """Add tokens after each document's last target until it has ``canvas_length``. One with no target gets none."""
+def plan_canvas(targets: Targets, end_token_id: int, *, canvas_length: int | None, block_size: int | None) -> Canvas:
+    """Add tokens after each document's last target until it has ``canvas_length``. One with no target gets none.
+
+    With no ``canvas_length``, a last target that is the end token is repeated to the end of its block.
+    """
     kept, scored = kept_of(targets), targets.scored
     offsets = document_offsets(kept, targets.documents)
     document_of = number_runs(torch.zeros_like(offsets) if targets.documents is None else targets.documents)
-    lengths = document_of[scored].bincount(minlength=scored.numel())[document_of]
-    if (lengths > canvas_length).any():
+    last = last_scored(offsets, document_of, scored)
+
+    def count_in_document(flags: Tensor) -> Tensor:
+        return document_of[flags].bincount(minlength=flags.numel())[document_of]
+
+    lengths = count_in_document(scored)
+    if canvas_length is None:
+        missing = (-1 - last) % (block_size or 1) * count_in_document((targets.ids == end_token_id) & (offsets == last))
+    elif (lengths > canvas_length).any():
         raise ValueError(
             f"An answer has {lengths.max()} tokens, more than canvas_length={canvas_length}. "
             "Raise canvas_length, or shorten or drop that row."
         )
-    last = last_scored(offsets, document_of, scored)
-    missing = canvas_length - lengths
+    else:
+        missing = canvas_length - lengths
     copies = kept + missing * (scored & (offsets == last))
     ends = copies.cumsum(1)
 

@@ -10,9 +10,10 @@ from torch import Tensor
 Schedule = Callable[[Tensor], Any]  # with `Tensor`, YAML would take only a function that is annotated so
 ScheduleName = Literal["linear", "cosine", "polynomial"]
 
-_CHECKED_STEPS = 1000
+_CHECKED_STEPS = 20_000
 _END_TOLERANCE = 1e-9
-_SLOPE_TOLERANCE = 0.05
+_JUMP_TOLERANCE = 1e-3
+_NEAR_THE_ENDS = (1e-300, 1 - 1e-15)
 
 
 def schedule_of(schedule: ScheduleName | Schedule, power: float) -> Schedule:
@@ -47,7 +48,7 @@ def check_schedule(schedule: Schedule, *, needs_slopes: bool) -> None:
     try:
         grid = rate_grid(schedule, _CHECKED_STEPS).reshape(_CHECKED_STEPS + 1)
         middles = (torch.arange(_CHECKED_STEPS, dtype=torch.float64, device="cpu") + 0.5) / _CHECKED_STEPS
-        slopes = rates_and_slopes(schedule, middles)[1] if needs_slopes else grid.diff() * _CHECKED_STEPS
+        slopes = rates_and_slopes(schedule, middles)[1] if needs_slopes else torch.zeros_like(middles)
     except Exception as error:
         raise ValueError(
             f"schedule must map a tensor of times to a tensor of masking rates, by torch operations: {error}"
@@ -58,9 +59,11 @@ def check_schedule(schedule: Schedule, *, needs_slopes: bool) -> None:
             f"{'' if (grid.diff() >= 0).all() else ' and falls on the way'}. "
             "It gives the masking rate, not the share that is kept. To train on a part of it, set biased_rate_range."
         )
-    # The two end steps are left out, because a slope may be infinite there.
-    if not (slopes / _CHECKED_STEPS - grid.diff())[1:-1].abs().sum() <= _SLOPE_TOLERANCE:
+    # A slope may be infinite at an end, so the two end steps are only checked for a jump.
+    lowest, highest = schedule(torch.tensor(_NEAR_THE_ENDS, dtype=torch.float64, device="cpu"))
+    unexplained = (slopes / _CHECKED_STEPS - grid.diff())[1:-1].abs().sum() + lowest + 1 - highest
+    if needs_slopes and not unexplained <= _JUMP_TOLERANCE:
         raise ValueError(
             'estimator="time" weighs a draw by the schedule\'s slope, but this one jumps, or autograd cannot follow '
-            'it. Write it with differentiable torch operations, or set estimator="discrete".'
+            'it. Write it with differentiable torch operations, or set estimator="discrete" or biased_rate_range.'
         )

@@ -54,7 +54,7 @@ def kept_of(targets: Targets) -> Tensor:
 
 def check_clean(batch: Mapping[str, Any], targets: Targets, mask_token_id: int) -> None:
     """Refuse targets that are not the row's own, unmasked tokens."""
-    inputs = batch["input_ids"]
+    inputs = batch["input_ids"].long()
     is_mask = targets.scored & ((targets.ids == mask_token_id) | (inputs == mask_token_id))
     if is_mask.any():
         row, position = is_mask.nonzero()[0].tolist()

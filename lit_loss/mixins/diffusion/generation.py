@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lit_loss.functional.cross_entropy import real_columns
@@ -27,8 +26,9 @@ def fill_masks(
     mask_id, device, is_block_causal = module.mask_token_id, module.device, module.block_size is not None
     masked = (prompts.ids == mask_id) & prompts.kept
     blocks = _blocks(prompts, masked, module.block_size, block_size)
-    prompts.check_reach(module._forward_call, inputs, is_called_by_user=module._overrides("denoise", "token_logits"))
-    if module.shift_logits and (masked & ~F.pad(prompts.kept, (1, 0))[:, :-1]).any():
+    is_called_by_user = module._overrides("denoise", "token_logits")
+    batch_of = prompts.batcher(module, inputs, is_called_by_user=is_called_by_user, sees_padding=True)
+    if module.shift_logits and masked[:, :1].any():
         raise ValueError("With shift_logits nothing predicts a row's first token. Start the prompt with a start token.")
 
     def propose(ids: Tensor, rates: Tensor, wanted: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,8 +38,8 @@ def fill_masks(
             unfinished = blocks == blocks.masked_fill(~wanted, -1).amax(1, keepdim=True)
             length = int(unfinished.any(0).nonzero().max()) + 1
             visible = block_causal_mask(blocks[:, :length].to(device), prompts.kept[:, :length].to(device))
-            for_blocks = {"attention_mask": visible, "position_ids": prompts.offsets[:, :length].to(device)}
-        batch = {**prompts.batch(ids[:, :length], module._forward_call, device), **for_blocks, **inputs}
+            for_blocks = {"attention_mask": visible, "position_ids": prompts.columns[:, :length].to(device)}
+        batch = batch_of(ids[:, :length]) | for_blocks
         logits = module.denoise(batch["input_ids"], rates[:, :length].to(module._rate_dtype()).to(device), batch)
         logits = logits[rows.to(device), columns.to(device) - int(module.shift_logits)]
         tokens, probabilities = draw(real_columns(logits, module.vocab_size, without=mask_id), uniforms)
@@ -53,7 +53,7 @@ def _blocks(prompts: Prompts, masked: Tensor, trained_size: int | None, size: in
     if trained_size is not None:
         if size not in (None, trained_size):
             raise ValueError(f"The module has block_size={trained_size}, so it cannot generate in blocks of {size}.")
-        return prompts.offsets // trained_size
+        return prompts.columns // trained_size
     if size is None:
         return torch.zeros_like(prompts.ids)
     check_whole_number("block_size", size, 1)

@@ -23,7 +23,8 @@ from lit_loss.mixins.inference import Prompts, check_inputs, evaluating
 _LONGEST_EXACT = 16
 _CHANGED_IN_TRANSFER = (
     "The batch in the step does not score the positions that its noise was drawn for. Noise is drawn before "
-    "Lightning's transfer hooks, so change rows in the collator, in `token_batch` or in `prepare_window`."
+    "Lightning's transfer hooks, so change rows in the collator, in `token_batch` or in `prepare_window`. "
+    "A step can score only its own microbatch: put a second view into it as further rows."
 )
 
 
@@ -68,6 +69,8 @@ class MaskedDiffusionMixin(DiffusionOptions):
             planned = plan.scored.to(targets.ids.device, non_blocking=True)
             step.alarms.append(((planned != targets.scored).any(), _CHANGED_IN_TRANSFER))
 
+        self._refuse_leaks(batch, targets, has_blocks=self.block_size is not None)
+
         losses, nats = [], []
         for noise in plan.noises:
             noise = noise.to(targets.ids.device, self._rate_dtype())
@@ -77,9 +80,13 @@ class MaskedDiffusionMixin(DiffusionOptions):
         if step is None:
             check_label_range(0, int(label_range(targets)[1]), vocab_size)
         by_draw = torch.stack(nats)
-        return self._token_term(
-            torch.stack(losses).mean(0), by_draw.mean(0).sum(), targets, vocab_size, by_draw if len(nats) > 1 else None
-        )
+        # Perplexity is per token of the text. The canvas adds to its nats, but easy padding must not dilute them.
+        is_training = step is not None and step.scales is not None
+        extras = {
+            "tokens": None if is_training else plan.targets_in_text,
+            "by_draw": by_draw if len(nats) > 1 else None,
+        }
+        return self._token_term(torch.stack(losses).mean(0), by_draw.mean(0).sum(), targets, vocab_size, **extras)
 
     def log_likelihood(
         self,
@@ -110,12 +117,15 @@ class MaskedDiffusionMixin(DiffusionOptions):
         self._check_options()
         if not self._overrides("denoise", "token_logits"):
             check_inputs(self._forward_call, inputs.keys() - TOKEN_KEYS)
+        if attention_mask is None and (self._forward_call.names("attention_mask") or self._overrides("denoise")):
+            attention_mask = torch.ones_like(input_ids, dtype=torch.long)
         given = {"input_ids": input_ids, "labels": labels, "attention_mask": attention_mask} | inputs
         given = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in given.items() if v is not None}
         host = HostBatch(given, self).checked()
         draws = _enumerating_draws(host) if draws == "exact" else draws
         check_whole_number("draws", draws, 1)
         batch, targets = self._on_canvas(given, host.plan([]))
+        self._refuse_leaks(batch, targets, has_blocks=self.block_size is not None)
         nats = []
         with evaluating(self):
             for noise in host.source.for_evaluation(self.seed if seed is None else seed, draws):
@@ -146,7 +156,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
         """Fill in each mask id and ``max_new_tokens`` further positions, and return the whole rows.
 
         Args:
-            input_ids: ``[rows, length]`` prompts, padded on the left. Mask ids in them are filled in.
+            input_ids: ``[rows, length]`` prompts. Mask ids in them are filled in.
             max_new_tokens: How many positions to add. By default ``canvas_length``, or none.
             attention_mask: 0 at padding.
             sampler: ``"ancestral"`` samples the model's own distribution. ``"confidence"`` reveals the likeliest draws
@@ -162,20 +172,21 @@ class MaskedDiffusionMixin(DiffusionOptions):
             **inputs: Further keys of the batch.
         """
         self._check_options()
-        if max_new_tokens is None and self.canvas_length is None and not (input_ids == self.mask_token_id).any():
+        if max_new_tokens is None and self.canvas_length is None and not (input_ids.long() == self.mask_token_id).any():
             raise ValueError("There is nothing to generate. Set max_new_tokens, or put the mask id in input_ids.")
         new_tokens = (self.canvas_length or 0) if max_new_tokens is None else max_new_tokens
         seed = self.seed if seed is None else seed
-        prompts = Prompts(
-            input_ids, attention_mask, new_tokens, fill=self.mask_token_id, seed=seed, sample_id=sample_id
-        )
+        # Such a model has never seen a short block, so it writes whole ones.
+        is_whole = self.end_token_id is not None and self.canvas_length is None and new_tokens > 0
+        multiple = (self.block_size or 1) if is_whole else 1
+        prompts = Prompts(input_ids, attention_mask, new_tokens, self.mask_token_id, seed, sample_id, multiple)
         unmasker = Unmasker(sampler, self._training_estimator().schedule, steps, threshold)
         ids = prompts.ids
         with evaluating(self):
             for ids in fill_masks(self, prompts, inputs, unmasker, TokenSampler(temperature, top_p), block_size):
                 if on_step is not None:
-                    on_step(ids)
-        return ids.to(input_ids.device)
+                    on_step(prompts.as_given(ids))
+        return prompts.as_given(ids)
 
     def _score(self, batch: Mapping[str, Any], targets: Targets, noise: Noise) -> tuple[Tensor, Tensor, int]:
         """The masked tokens' weighted losses and nats, and the size of the vocabulary."""
@@ -203,6 +214,11 @@ class MaskedDiffusionMixin(DiffusionOptions):
             )
         return logits
 
+    def _clean_logits(self, batch: Mapping[str, Any]) -> Tensor:
+        targets = diffusion_targets(batch, shift_logits=False)
+        nothing = torch.zeros_like(targets.scored)
+        return self._logits(batch, targets, nothing, torch.ones_like(nothing, dtype=self._rate_dtype()))
+
     def _on_canvas(self, batch: Mapping[str, Any], plan: Plan) -> tuple[Mapping[str, Any], Targets]:
         if getattr(batch.get("input_ids"), "shape", None) != plan.shape:
             raise ValueError(_CHANGED_IN_TRANSFER)
@@ -223,10 +239,8 @@ class MaskedDiffusionMixin(DiffusionOptions):
 
     def _keep_in_step(self, batch: Mapping[str, Any], *, is_training: bool) -> Tensor:
         """Make the forward passes that the other ranks make, since sharded weights are gathered in each."""
-        targets = diffusion_targets(batch, shift_logits=False)
-        nothing = torch.zeros_like(targets.scored)
         for _ in range(1 if is_training else self.eval_draws):
-            logits = self._logits(batch, targets, nothing, torch.ones_like(nothing, dtype=self._rate_dtype()))
+            logits = self._clean_logits(batch)
         return logits
 
     def _checked_targets(self, batch: Any) -> Targets:

@@ -24,7 +24,7 @@ class DiffusionOptions(TokenBatchMixin):
         eval_draws: The forward passes for each batch in validation and testing. A standard error needs 2.
         shift_logits: The network predicts each token one position earlier, as an autoregressive model does.
         canvas_length: Pad each answer to this many scored tokens with ``end_token_id``.
-        end_token_id: The end-of-text id for the canvas.
+        end_token_id: The end-of-text id for the canvas. With ``block_size`` alone, it fills a document's last block.
         biased_rate_range: Train on the masking rates between these two only, which is no longer the bound.
         biased_flat_weights: Train with weight 1 on each masked token, which is no longer the bound.
     """
@@ -102,11 +102,11 @@ class DiffusionOptions(TokenBatchMixin):
             raise ValueError(f"biased_rate_range must be (lowest, highest) between 0 and 1, but is {rates}.")
 
     def _check_canvas(self) -> None:
-        if (self.canvas_length is None) != (self.end_token_id is None):
-            raise ValueError(
-                f"canvas_length and end_token_id go together, but are {self.canvas_length} and {self.end_token_id}."
-            )
         end = self.end_token_id
+        if self.canvas_length is not None and end is None:
+            raise ValueError("canvas_length needs end_token_id, the token that answers are padded with.")
+        if end is not None and self.canvas_length is None and self.block_size is None:
+            raise ValueError("end_token_id pads answers, so it goes with canvas_length or block_size.")
         if end is not None and (end == self.mask_token_id or end >= (self.vocab_size or end + 1)):
             raise ValueError(f"end_token_id is {end}, but must be below vocab_size and differ from mask_token_id.")
 

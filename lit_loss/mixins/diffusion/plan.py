@@ -24,6 +24,7 @@ class Plan:
     """What a step needs besides its batch. Its loss is the mean over ``noises``."""
 
     shape: tuple[int, ...]  # before the canvas
+    targets_in_text: Tensor  # likewise, and a tensor so that `torch.compile` does not specialize on it
     canvas: Canvas | None
     scored: Tensor
     noises: tuple[Noise, ...]
@@ -38,8 +39,9 @@ class HostBatch:
         self.targets = diffusion_targets(self.batch, shift_logits=options.shift_logits)
         self._given, self._given_targets = self.batch, self.targets
         self.canvas = None
-        if options.canvas_length is not None and options.end_token_id is not None:
-            self.canvas = plan_canvas(self.targets, options.canvas_length, options.end_token_id)
+        if options.end_token_id is not None:
+            sizes = {"canvas_length": options.canvas_length, "block_size": options.block_size}
+            self.canvas = plan_canvas(self.targets, options.end_token_id, **sizes)
             self.batch = self.canvas.apply(self.batch)
             self.targets = diffusion_targets(self.batch, shift_logits=options.shift_logits)
 
@@ -48,7 +50,8 @@ class HostBatch:
         return NoiseSource(self.batch, self.targets, self._options.block_size, self._options.shift_logits)
 
     def plan(self, noises: Iterable[Noise]) -> Plan:
-        return Plan(tuple(self._given_targets.ids.shape), self.canvas, self.targets.scored, tuple(noises))
+        given = self._given_targets
+        return Plan(tuple(given.ids.shape), given.scored.sum(), self.canvas, self.targets.scored, tuple(noises))
 
     def checked(self) -> "HostBatch":
         """Refuse what cannot be scored, and warn of what would let the layout reach the network."""
@@ -65,7 +68,10 @@ class HostBatch:
             self._warn_of_visible_layout(batch)
         if options._steps_see_host_batch and not options._overrides("denoise", "token_logits"):
             added = ["mask_rate"] + ["attention_mask", "position_ids"] * (options.block_size is not None)
-            options._forward_call.arguments(dict.fromkeys(added) | self.batch)
+            try:
+                options._forward_call.arguments(dict.fromkeys(added) | self.batch)
+            except ValueError as error:
+                raise ValueError(f"{error} A time input must be named `mask_rate`, or passed in `denoise`.") from None
         return self
 
     def _warn_of_visible_layout(self, batch: Mapping[str, Any]) -> None:
