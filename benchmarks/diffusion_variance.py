@@ -9,13 +9,14 @@ import argparse
 import logging
 import random
 import warnings
+from pathlib import Path
 
 import lightning as L
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
-from lit_loss.data.documents import read_documents
+from lit_loss.data.files import read_records
 from lit_loss.data.tokenizer import HuggingFaceTokenizer
 from lit_loss.models import PretrainedDiffusionLM
 
@@ -55,7 +56,7 @@ class Frozen(PretrainedDiffusionLM):
 
 def read_rows(path, model_name, length):
     """The first tokens of randomly chosen lines, between the two special tokens, which are not scored."""
-    tokenizer, lines = HuggingFaceTokenizer(model_name), read_documents(path)
+    tokenizer, lines = HuggingFaceTokenizer(model_name), [line for _, line in read_records(Path(path))]
     random.Random(0).shuffle(lines)
     long_enough = (ids for ids in map(tokenizer.encode, lines) if len(ids) >= length)
     return torch.tensor([[tokenizer.start_id, *next(long_enough)[:length], tokenizer.end_id] for _ in range(WINDOW)])

@@ -1,9 +1,7 @@
 # Block diffusion on Python's language reference: 4 bytes at a time, given the clean text before them.
-# An update sees 32 rows, so the overlays for DDP and ZeRO fit this run too.
 seed_everything: 0
 trainer:
   devices: 1
-  accumulate_grad_batches: 2
   max_epochs: 4
 model:
   class_path: lit_loss.models.DiffusionLM
@@ -19,5 +17,6 @@ data:
   class_path: lit_loss.data.TextDataModule
   init_args:
     # path: my.txt  # a text file with one document per line
+    global_batch_size: 32
     batch_size: 16
     max_length: 64

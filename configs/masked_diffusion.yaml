@@ -1,9 +1,7 @@
 # A small transformer learns to fill in masked bytes of Python's language reference.
-# An update sees 32 rows, so the overlays for DDP and ZeRO fit this run too.
 seed_everything: 0
 trainer:
   devices: 1
-  accumulate_grad_batches: 2
   max_epochs: 8
 model:
   class_path: lit_loss.models.DiffusionLM
@@ -18,5 +16,6 @@ data:
   class_path: lit_loss.data.TextDataModule
   init_args:
     # path: my.txt  # a text file with one document per line
+    global_batch_size: 32
     batch_size: 16
     max_length: 64

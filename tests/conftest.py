@@ -9,8 +9,9 @@ from tests.harness.pool import close_pools  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _ranks():
+def _ranks(tmp_path_factory):
     torch.set_num_threads(1)
+    os.environ["LIT_LOSS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     yield
     close_pools()
 

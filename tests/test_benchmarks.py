@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import diffusion_variance, step_time
-from lit_loss.data.documents import python_manual
+from lit_loss.data.files import python_manual
 from tests.harness.encoders import save_encoder
 from tests.harness.launch import launch
 

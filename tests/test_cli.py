@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from lit_loss.cli.trainer_commands import TrainerCLI
-from lit_loss.data.documents import python_manual
+from lit_loss.data.files import python_manual
 from lit_loss.models import CausalLM
 from tests.harness.command import CONFIGS, ON_CPU, in_table, lit_loss, printed
 from tests.harness.launch import launch

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lit_loss.data import TextDataModule
-from lit_loss.data.documents import read_documents
+from lit_loss.data.files import read_documents
 from lit_loss.models import CausalLM
 
 LINES = ["First line.", "Zweite Zeile: äöü", "第三行\u2028still the third", "x"]

@@ -5,21 +5,22 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from lit_loss.cli import generate
+from lit_loss.cli import export, generate
 from lit_loss.cli.trainer_commands import TrainerCLI
 
 _NOT_THE_USERS_DOING = (".*`tensorboardX` has been removed", r".*`isinstance\(treespec, LeafSpec\)` is deprecated")
-_ABOUT = "Trains and evaluates a model. To sample text from a checkpoint, see `lit-loss generate --help`."
+_ABOUT = "Trains and evaluates a model. For a checkpoint there are also `lit-loss generate` and `lit-loss export`."
+_CHECKPOINT_COMMANDS = {"generate": generate.main, "export": export.main}
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Run ``fit``, ``validate``, ``test`` or ``generate`` with the command line's arguments, or with ``args``."""
+    """Run a subcommand with the command line's arguments, or with ``args``."""
     if os.getcwd() not in sys.path:  # so that `class_path` finds the user's own files, as under `python -m`
         sys.path.append(os.getcwd())
     for message in _NOT_THE_USERS_DOING:
         warnings.filterwarnings("ignore", message)
     args = list(sys.argv[1:] if args is None else args)
-    if args[:1] == ["generate"]:
-        generate.main(args[1:])
+    if args and args[0] in _CHECKPOINT_COMMANDS:
+        _CHECKPOINT_COMMANDS[args[0]](args[1:])
     else:
         TrainerCLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss", "description": _ABOUT})

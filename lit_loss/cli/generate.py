@@ -1,16 +1,13 @@
 """``lit-loss generate``."""
 
 import argparse
-import contextlib
 import re
-import sys
-from pathlib import Path
 from typing import Any, get_args
 
 import torch
 
-from lit_loss.cli.saved_run import SavedRun
-from lit_loss.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
+from lit_loss.data.tokenizer import HuggingFaceTokenizer, Tokenizer, tokenizer_of
 from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
 
@@ -21,21 +18,14 @@ _MOST_NEW_TOKENS = 256
 
 def main(args: list[str]) -> None:
     """Print the samples, with a blank line between them."""
-    parser = _parser()
-    options = parser.parse_args(args)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # so that the output is the text alone
-            texts = _generate(options)
-    except (ValueError, OSError, argparse.ArgumentError) as error:
-        parser.exit(2, f"error: {error}\n")
-    print("\n\n".join(texts))
+    print("\n\n".join(run_command(_parser(), args, _generate)))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lit-loss generate", description="Prints text from a causal or diffusion model.")
     add = parser.add_argument
-    add("--ckpt_path", type=Path, required=True, help="a checkpoint file, or a DeepSpeed checkpoint's folder")
     add("--prompt", default="", help="the text to continue; a diffusion model also fills in [MASK] and [MASK*5]")
+    add("--chat", action="store_true", help="take the prompt as a user's message, and print the assistant's answer")
     add("--samples", type=int, default=1, help="how many texts to print")
     add("--max_new_tokens", type=int, help="default: up to the length of a training row, or none after a [MASK]")
     add("--temperature", type=float, default=1.0, help="0 takes the likeliest token")
@@ -47,9 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=int, help="the most forward passes for a block; default: one a token")
     add("--threshold", type=float, help="the probability at which the threshold sampler reveals a token; default: 0.9")
     add("--block_size", type=int, help="finish this many tokens before the next")
-    add = parser.add_argument_group("where the checkpoint does not say").add_argument
-    add("--config", type=Path, help="the config.yaml that the run saved")
-    add("--model", help="the module's class, such as lit_loss.models.DiffusionLM")
+    add = add_checkpoint_arguments(parser).add_argument
     add("--tokenizer_name", help='a Hugging Face tokenizer, or "bytes"')
     return parser
 
@@ -73,13 +61,14 @@ def _generate(options: argparse.Namespace) -> list[str]:
         raise ValueError(f"The model has {module.vocab_size} token ids, but the tokenizer {tokenizer.vocab_size}.")
 
     arguments: dict[str, Any] = {k: v for k in _DIFFUSION_OPTIONS if (v := getattr(options, k)) is not None}
-    has_blanks = _BLANK.search(options.prompt) is not None
+    has_blanks = not options.chat and _BLANK.search(options.prompt) is not None
     if isinstance(module, TokenLossMixin):
         if arguments or has_blanks:
             given = f"--{next(iter(arguments))}" if arguments else "[MASK]"
             raise ValueError(f"{given} is for diffusion models, but {type(module).__name__} is causal.")
         arguments["end_token_id"] = tokenizer.end_id
-    prompt = _encode(options.prompt, tokenizer, getattr(module, "mask_token_id", -1))
+    mask_id = getattr(module, "mask_token_id", -1)
+    prompt = tokenizer.encode_question(options.prompt) if options.chat else _encode(options.prompt, tokenizer, mask_id)
     new_tokens = options.max_new_tokens
     if new_tokens is None:
         room = getattr(data, "max_length", len(prompt) + _MOST_NEW_TOKENS) - len(prompt)
@@ -97,12 +86,14 @@ def _generate(options: argparse.Namespace) -> list[str]:
         **arguments,
     )
     ended = [[*row, tokenizer.end_id] for row in rows.tolist()]
-    return [tokenizer.decode(row[: row.index(tokenizer.end_id, len(prompt))]) for row in ended]
+    return [
+        tokenizer.decode(row[len(prompt) * options.chat : row.index(tokenizer.end_id, len(prompt))]) for row in ended
+    ]
 
 
 def _tokenizer(name: str | None, data: Any) -> Tokenizer:
     if name is not None:
-        return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)
+        return tokenizer_of(name)
     if not isinstance(getattr(data, "tokenizer", None), Tokenizer):
         raise ValueError(
             "The checkpoint does not say how its text was tokenized. "
@@ -113,9 +104,9 @@ def _tokenizer(name: str | None, data: Any) -> Tokenizer:
 
 def _encode(prompt: str, tokenizer: Tokenizer, mask_token_id: int) -> list[int]:
     """The start of a document, with mask ids for the prompt's blanks."""
-    parts, ids = _BLANK.split(prompt), [tokenizer.start_id]
+    parts, ids = _BLANK.split(prompt), list(tokenizer.first_ids)
     for text, count in zip(parts[:-1:2], parts[1::2], strict=True):
         # In a vocabulary of words, the space before a word belongs to its token.
-        ids += tokenizer.encode(text if isinstance(tokenizer, ByteTokenizer) else text.removesuffix(" "))
+        ids += tokenizer.encode(text.removesuffix(" ") if isinstance(tokenizer, HuggingFaceTokenizer) else text)
         ids += [mask_token_id] * int(count or 1)
-    return ids + tokenizer.encode(parts[-1])
+    return ids + tokenizer.encode(parts[-1]) or [tokenizer.start_id]

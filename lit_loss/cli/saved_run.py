@@ -1,5 +1,9 @@
 """A trained module and its data, rebuilt from a checkpoint without a Trainer."""
 
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,27 @@ from lightning.pytorch.utilities.deepspeed import ds_checkpoint_dir
 from lit_loss.data import TextDataModule
 
 _CLASS = "_class_path"
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> Any:
+    """Add what :class:`SavedRun` needs, and return the group of the arguments that fill a checkpoint's gaps."""
+    parser.add_argument(
+        "--ckpt_path", type=Path, required=True, help="a checkpoint file, or a DeepSpeed checkpoint's folder"
+    )
+    group = parser.add_argument_group("where the checkpoint does not say")
+    group.add_argument("--config", type=Path, help="the config.yaml that the run saved")
+    group.add_argument("--model", help="the module's class, such as lit_loss.models.DiffusionLM")
+    return group
+
+
+def run_command(parser: argparse.ArgumentParser, args: list[str], command: Callable[[argparse.Namespace], Any]) -> Any:
+    """Bad input ends in one line, and what libraries print stays out of the command's output."""
+    options = parser.parse_args(args)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return command(options)
+    except (ValueError, OSError, argparse.ArgumentError) as error:
+        parser.exit(2, f"error: {error}\n")
 
 
 class SavedRun:

@@ -83,7 +83,8 @@ class TrainerCLI(LightningCLI):
         trainer = config.trainer
         is_default_model = config.model.class_path == _DEFAULT_MODEL
         if trainer.accumulate_grad_batches is None:
-            trainer.accumulate_grad_batches = _DEFAULT_ACCUMULATION if is_default_model else 1
+            is_derived = any(config.get(f"data.init_args.global_batch_{unit}") for unit in ("size", "tokens"))
+            trainer.accumulate_grad_batches = _DEFAULT_ACCUMULATION if is_default_model and not is_derived else 1
         if is_default_model and trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
             trainer.max_epochs = _DEFAULT_EPOCHS
         if trainer.strategy == "auto" and (str(trainer.devices) != "1" or trainer.num_nodes > 1):
@@ -102,7 +103,7 @@ class TrainerCLI(LightningCLI):
                 "Add --config with the config.yaml that its run saved, or name the data with --data."
             )
         if isinstance(self.datamodule, TextDataModule):
-            warnings.filterwarnings("ignore", ".*does not have many workers")  # the rows are in memory
+            warnings.filterwarnings("ignore", ".*does not have many workers")  # the rows are tokenized already
 
     def fit(self, **kwargs: Any) -> None:
         last_validation = _LastValidation()

@@ -1,95 +1,112 @@
-"""The DataModule for plain text."""
+"""The DataModule for text, prompts with completions, and chats."""
 
-import random
+import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-import torch
+import numpy as np
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch.utils.data import DataLoader
 
-from lit_loss.data.documents import python_manual, read_documents
-from lit_loss.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
-from lit_loss.functional.cross_entropy import IGNORE_INDEX
+from lit_loss.data.cache import TokenCache, default_cache_dir, tokenized
+from lit_loss.data.collate import collate_packed, collate_padded
+from lit_loss.data.files import python_manual
+from lit_loss.data.rows import Overlong, Rows
+from lit_loss.data.samplers import PackedWindowSampler, WindowSampler
+from lit_loss.data.sources import Files, Records
+from lit_loss.data.summary import summary
+from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
+
+Paths = str | Path | list[str] | None
+
+_HELD_OUT = ("val", "test")
 
 
 class TextDataModule(LightningDataModule):
-    """Ragged rows of tokens, from a text file with one document per line.
+    """Rows of tokens from text files, JSON Lines files or datasets, padded or packed.
 
-    A document longer than ``max_length`` is split into several rows, and each of its tokens is scored once.
+    A record is a text, a ``prompt`` with a ``completion``, chat ``messages``, or ``input_ids``. Each source is
+    tokenized once, into a cache that the ranks share.
 
     Args:
-        path: The training text. By default, the language reference that ships with Python.
-        val_path: The validation text. By default, a share of the training documents is held out.
-        test_path: The test text. By default, another share is held out.
+        path: The training file, or several. By default, the language reference that ships with Python.
+        val_path: The validation files. By default, a share of the training documents is held out.
+        test_path: The test files. By default, another share is held out.
+        dataset: In place of ``path``: a Hugging Face dataset, a torch dataset or a list.
+        val_dataset: In place of ``val_path``.
+        test_dataset: In place of ``test_path``.
         tokenizer_name: A Hugging Face tokenizer's name or folder. By default a token is a byte.
-        val_fraction: The share held out for validation, where there is no ``val_path``.
-        test_fraction: The share held out for testing, where there is no ``test_path``.
-        batch_size: The rows in one microbatch on one rank.
-        max_length: The most tokens in a row.
+        add_end_token: Whether a text or completion is followed by the tokenizer's end token.
+        val_fraction: The share held out for validation, where no validation data is given.
+        test_fraction: The share held out for testing, where no test data is given.
+        max_length: The most tokens of one document in a row.
+        overlong: Whether a longer document is split into several rows, or truncated.
+        batch_size: The most rows in one microbatch on one rank. With ``packing``, only for ``global_batch_size``.
+        packing: Join a microbatch's rows into one, with no padding.
+        max_tokens: With ``packing``, the most tokens in one microbatch on one rank. By default ``max_length``.
+        global_batch_size: The rows in one update, over all ranks. The Trainer's accumulation is derived from it.
+        global_batch_tokens: Or, with ``packing``, the most tokens in one update: a multiple of ``max_tokens``.
+        seed: Decides the order. By default, that of ``seed_everything``, or 0.
+        cache_dir: Where tokens are kept. By default ``$LIT_LOSS_CACHE``, or ``~/.cache/lit_loss``.
         num_workers: The worker processes of each loader.
     """
 
     def __init__(
         self,
-        path: str | Path | None = None,
+        path: Paths = None,
         *,
-        val_path: str | Path | None = None,
-        test_path: str | Path | None = None,
+        val_path: Paths = None,
+        test_path: Paths = None,
+        dataset: Any = None,
+        val_dataset: Any = None,
+        test_dataset: Any = None,
         tokenizer_name: str | None = None,
+        add_end_token: bool = True,
         val_fraction: float = 0.05,
         test_fraction: float = 0.05,
-        batch_size: int = 16,
         max_length: int = 128,
+        overlong: Overlong = "split",
+        batch_size: int = 16,
+        packing: bool = False,
+        max_tokens: int | None = None,
+        global_batch_size: int | None = None,
+        global_batch_tokens: int | None = None,
+        seed: int | None = None,
+        cache_dir: str | Path | None = None,
         num_workers: int = 0,
     ) -> None:
         super().__init__()
-        if batch_size < 1 or max_length < 2:
-            raise ValueError(
-                f"batch_size must be at least 1 and max_length at least 2, not {batch_size} and {max_length}."
-            )
-        if min(val_fraction, test_fraction) < 0 or val_fraction + test_fraction >= 1:
-            raise ValueError(
-                f"val_fraction={val_fraction} and test_fraction={test_fraction} must not be negative, "
-                "and must leave something to train on."
-            )
         # As strings, since a checkpoint that holds a Path cannot be loaded with `weights_only`.
-        path, val_path, test_path = (None if given is None else str(given) for given in (path, val_path, test_path))
-        self.save_hyperparameters(logger=False)
+        path, val_path, test_path = (_as_strings(given) for given in (path, val_path, test_path))
+        tokenizer_name, cache_dir = (None if given is None else str(given) for given in (tokenizer_name, cache_dir))
+        self._datasets = {"train": dataset, "val": val_dataset, "test": test_dataset}
+        if all(given is None for given in self._datasets.values()):  # or a checkpoint would claim the default text
+            self.save_hyperparameters(ignore=["dataset", "val_dataset", "test_dataset"], logger=False)
         self.path, self.val_path, self.test_path = path, val_path, test_path
+        self.tokenizer_name, self.add_end_token = tokenizer_name, add_end_token
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
-        self.batch_size, self.max_length, self.num_workers = batch_size, max_length, num_workers
-        self.tokenizer_name = tokenizer_name
-        self._rows: dict[str, Any] = {}
+        self.max_length, self.overlong = max_length, overlong
+        self.batch_size, self.packing, self.max_tokens = batch_size, packing, max_tokens
+        self.global_batch_size, self.global_batch_tokens = global_batch_size, global_batch_tokens
+        self.seed, self.cache_dir, self.num_workers = seed, cache_dir, num_workers
+        self._rows: dict[str, Rows] = {}
+        self._empty_records = 0
+        self._derived_accumulation = 1
+        self._check_options()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """Has ``encode(text)``, ``decode(ids)``, and the ``start_id`` and ``end_id`` that surround a document."""
-        return ByteTokenizer() if self.tokenizer_name is None else HuggingFaceTokenizer(self.tokenizer_name)
+        """Has ``encode(text)``, ``decode(ids)``, ``start_id`` and ``end_id``."""
+        return tokenizer_of(self.tokenizer_name)
 
     def setup(self, stage: str) -> None:
-        if self._rows:
-            return
-        documents = python_manual() if self.path is None else read_documents(self.path)
-        available = len(documents)
-        random.Random(0).shuffle(documents)  # a fixed seed: the held-out text must not change between runs
-        splits = {}
-        for split, path, share in (
-            ("val", self.val_path, self.val_fraction),
-            ("test", self.test_path, self.test_fraction),
-        ):
-            held_out = 0 if path is not None or share == 0 else max(round(share * available), 1)
-            splits[split] = documents[:held_out] if path is None else read_documents(path)
-            del documents[:held_out]
-        if not documents:
-            raise ValueError(
-                f"{self.path} has {available} non-blank lines, too few to hold some out. "
-                "Give val_path and test_path, or set val_fraction and test_fraction to 0."
-            )
-        self._rows = {split: self._to_rows(texts) for split, texts in (splits | {"train": documents}).items()}
+        # Not in `prepare_data`: here every rank meets a broken record itself, and none waits in a collective.
+        self._check_options()
+        self._rows = self._read_splits()
+        if stage == "fit" and self.trainer is not None:
+            self._plan_training(self.trainer)
 
     def train_dataloader(self) -> DataLoader:
         return self._loader("train")
@@ -100,24 +117,118 @@ class TextDataModule(LightningDataModule):
     def test_dataloader(self) -> DataLoader:
         return self._loader("test")
 
-    def _to_rows(self, documents: list[str]) -> list[Tensor]:
-        # Rows overlap by one token, because a row's first token is not scored.
-        stride = self.max_length - 1
-        tokenizer = self.tokenizer
-        encoded = (
-            torch.tensor([tokenizer.start_id, *tokenizer.encode(text), tokenizer.end_id], dtype=torch.int32)
-            for text in documents
-        )
-        return [ids[start : start + self.max_length] for ids in encoded for start in range(0, len(ids) - 1, stride)]
+    def _read_splits(self) -> dict[str, Rows]:
+        training = self._source("train") or Records(python_manual(), "Python's language reference")
+        cache = self._tokenized(training)
+        self._empty_records, documents = cache.info["empty_records"], cache.info["documents"]
+        remaining = np.random.RandomState(0).permutation(documents)  # the held-out text never changes between runs
+        splits = {}
+        for split in _HELD_OUT:
+            if (source := self._source(split)) is not None:
+                splits[split] = Rows(self._tokenized(source), slice(None), self.max_length, self.overlong)
+                continue
+            share = getattr(self, f"{split}_fraction")
+            held_out, remaining = np.split(remaining, [max(round(share * documents), 1) if share else 0])
+            splits[split] = Rows(cache, np.sort(held_out), self.max_length, self.overlong)
+        if not len(remaining):
+            raise ValueError(
+                f"{training.name} has {documents} documents, too few to hold some out. "
+                "Give val_path and test_path, or set val_fraction and test_fraction to 0."
+            )
+        splits["train"] = Rows(cache, np.sort(remaining), self.max_length, self.overlong)
+        for split, rows in splits.items():
+            _warn_of_losses(split, rows, self.max_length)
+        return splits
+
+    def _source(self, split: str) -> Files | Records | None:
+        prefix = "" if split == "train" else f"{split}_"
+        paths, dataset = getattr(self, f"{prefix}path"), self._datasets[split]
+        if paths is not None and dataset is not None:
+            raise ValueError(f"Give {prefix}path or {prefix}dataset, not both.")
+        if paths is not None:
+            return Files(_as_strings(paths))
+        return None if dataset is None else Records(dataset, f"{prefix}dataset")
+
+    def _tokenized(self, source: Files | Records) -> TokenCache:
+        cache_dir = default_cache_dir() if self.cache_dir is None else Path(self.cache_dir).expanduser().absolute()
+        return tokenized(source, self.tokenizer, cache_dir, add_end=self.add_end_token)
+
+    def _plan_training(self, trainer: Any) -> None:
+        sampler = self._sampler("train", rank=trainer.global_rank, num_replicas=trainer.world_size)
+        if self.global_batch_size or self.global_batch_tokens:
+            accumulation = sampler.accumulation(trainer.world_size)
+            is_scheduled = any(hasattr(callback, "get_accumulate_grad_batches") for callback in trainer.callbacks)
+            if is_scheduled or trainer.accumulate_grad_batches not in (1, accumulation, self._derived_accumulation):
+                raise ValueError(
+                    f"The data's global batch gives an accumulation of {accumulation} on {trainer.world_size} ranks, "
+                    f"but the Trainer has {'a schedule for it' if is_scheduled else trainer.accumulate_grad_batches}. "
+                    "Set it in one place only."
+                )
+            trainer.accumulate_grad_batches = self._derived_accumulation = accumulation
+        if not len(self._rows["train"]):
+            raise ValueError(f"No training document has a token to score within max_length={self.max_length}.")
+        rank_zero_info(summary(self._rows["train"], sampler, trainer, self._empty_records))
+
+    def _sampler(self, split: str, **ranks: int) -> WindowSampler:
+        rows, is_training = self._rows[split], split == "train"
+        seed = int(os.getenv("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+        options: dict[str, Any] = {"seed": seed, "shuffle": is_training, **ranks}
+        if not self.packing or self.global_batch_size:
+            per_update = self.global_batch_size if is_training else None
+            return WindowSampler(len(rows), per_microbatch=self.batch_size, per_update=per_update, **options)
+        room = self.max_tokens or self.max_length
+        per_update = self.global_batch_tokens // room if self.global_batch_tokens and is_training else None
+        return PackedWindowSampler(rows.lengths, room, per_update=per_update, **options)
 
     def _loader(self, split: str) -> DataLoader:
+        collate = collate_packed if self.packing else collate_padded
         return DataLoader(
-            self._rows[split], self.batch_size, shuffle=split == "train", collate_fn=_pad, num_workers=self.num_workers
+            self._rows[split], batch_sampler=self._sampler(split), collate_fn=collate, num_workers=self.num_workers
         )
 
+    def _check_options(self) -> None:
+        sizes = ("batch_size", "max_length", "max_tokens", "global_batch_size", "global_batch_tokens")
+        for name in sizes:
+            value, lowest = getattr(self, name), 2 if name == "max_length" else 1
+            if not (value is None and name in sizes[2:]) and not (isinstance(value, int) and value >= lowest):
+                raise ValueError(f"{name} must be an integer of at least {lowest}, but is {value!r}.")
+        if min(self.val_fraction, self.test_fraction) < 0 or self.val_fraction + self.test_fraction >= 1:
+            raise ValueError(
+                f"val_fraction={self.val_fraction} and test_fraction={self.test_fraction} must not be negative, "
+                "and must leave something to train on."
+            )
+        if self.overlong not in get_args(Overlong):
+            raise ValueError(f"overlong must be one of {get_args(Overlong)}, but is {self.overlong!r}.")
+        if (self.max_tokens or self.global_batch_tokens) and (self.global_batch_size or not self.packing):
+            raise ValueError(
+                "max_tokens and global_batch_tokens need packing=True, and don't go with global_batch_size, "
+                "which counts rows."
+            )
+        room = self.max_tokens or self.max_length
+        if room < self.max_length:
+            raise ValueError(f"A row of max_length={self.max_length} does not fit into max_tokens={room}.")
+        if self.global_batch_tokens and self.global_batch_tokens % room:
+            lower = max(self.global_batch_tokens // room, 1) * room
+            raise ValueError(
+                f"global_batch_tokens={self.global_batch_tokens} must be a multiple of a microbatch's {room} tokens, "
+                f"such as {lower} or {lower + room}."
+            )
 
-def _pad(rows: list[Tensor]) -> dict[str, Tensor]:
-    labels = pad_sequence(rows, batch_first=True, padding_value=IGNORE_INDEX).long()
-    batch = {"input_ids": labels.clamp(min=0), "attention_mask": (labels != IGNORE_INDEX).long(), "labels": labels}
-    labels[:, 0] = IGNORE_INDEX  # so that diffusion scores the tokens that a causal model does
-    return batch
+
+def _as_strings(paths: Any) -> Any:
+    if paths is None:
+        return None
+    return [str(path) for path in paths] if isinstance(paths, list | tuple) else str(paths)
+
+
+def _warn_of_losses(split: str, rows: Rows, max_length: int) -> None:
+    if rows.truncated_tokens:
+        rank_zero_warn(
+            f"{rows.overlong_documents:,} of the {rows.documents:,} {split} documents are truncated to "
+            f"max_length={max_length}, which loses {rows.truncated_tokens:,} tokens."
+        )
+    if rows.unscored_documents:
+        rank_zero_warn(
+            f"{rows.unscored_documents:,} of the {rows.documents:,} {split} documents have nothing to score, and are "
+            f"left out.{' Raise max_length if their answers were cut off.' if rows.truncated_tokens else ''}"
+        )

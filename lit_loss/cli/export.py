@@ -1,0 +1,25 @@
+"""``lit-loss export``."""
+
+import argparse
+from pathlib import Path
+
+from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
+
+
+def main(args: list[str]) -> None:
+    """Write a checkpoint of a pretrained module as a folder that ``from_pretrained`` loads."""
+    parser = argparse.ArgumentParser("lit-loss export", description=main.__doc__)
+    add_checkpoint_arguments(parser)
+    parser.add_argument("--output", type=Path, required=True, help="a folder that is new or empty")
+    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapters alone, instead of merging them")
+    print(f"Exported: {run_command(parser, args, _export)}")
+
+
+def _export(options: argparse.Namespace) -> Path:
+    if options.output.is_dir() and any(options.output.iterdir()):
+        raise ValueError(f"{options.output} is not empty. Name a new folder.")
+    module = SavedRun(options.ckpt_path, options.config).module(options.model)
+    if not callable(save := getattr(module, "save_pretrained", None)):
+        raise ValueError(f"{type(module).__name__} is no Hugging Face model: it has no `save_pretrained`.")
+    save(options.output, **({"merge_lora": False} if options.adapter else {}))
+    return options.output

@@ -1,0 +1,93 @@
+"""Where records come from, and a fingerprint that changes when they do."""
+
+import hashlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from tqdm.auto import tqdm
+
+from lit_loss.data.files import is_json_lines, read_records
+
+_SETTLED_SECONDS = 2  # a file's times are coarse, so they say nothing about one that has only just changed
+_QUIET_SECONDS = 1  # short work shows no progress bar
+
+
+class Files:
+    """Text or JSON Lines files, one after another."""
+
+    def __init__(self, paths: str | Sequence[str]) -> None:
+        self._paths = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str) else paths)]
+        self.name = ", ".join(map(str, self._paths))
+        self.has_json = any(map(is_json_lines, self._paths))
+        for path in self._paths:
+            if not path.is_file():
+                cause = "is not a regular file. Name each file" if path.exists() else "does not exist"
+                raise FileNotFoundError(f"{path} {cause}.")
+
+    def fingerprint(self, cache_dir: Path) -> str:
+        return repr([(_digest(path, cache_dir), is_json_lines(path)) for path in self._paths])
+
+    def records(self) -> Iterator[tuple[str, Any]]:
+        for path in self._paths:
+            size, label = path.stat().st_size, f"Tokenizing {path.name}"
+            with tqdm(desc=label, total=size, unit="B", unit_scale=True, delay=_QUIET_SECONDS) as bar:
+                yield from read_records(path, bar.update)
+
+
+class Records:
+    """A Hugging Face dataset, a torch dataset or a list."""
+
+    def __init__(self, dataset: Any, name: str) -> None:
+        if isinstance(dataset, str | Path | Mapping | Iterator):
+            raise TypeError(
+                f"{name} is a {type(dataset).__name__}, but must be a dataset or a list that can be read twice. "
+                "Give a file as a path, and one split of a DatasetDict."
+            )
+        self._dataset, self.name = dataset, name
+
+    def fingerprint(self, cache_dir: Path) -> str:
+        if isinstance(known := getattr(self._dataset, "_fingerprint", None), str):  # Hugging Face keeps it up to date
+            return known
+        digest = hashlib.sha256()
+        for record in self._progress("Reading"):
+            digest.update(f"{_as_plain(record)!a}\n".encode())
+        return digest.hexdigest()
+
+    def records(self) -> Iterator[tuple[str, Any]]:
+        for index, record in enumerate(self._progress("Tokenizing")):
+            yield f"{self.name}, record {index}", record
+
+    def _progress(self, doing: str) -> Iterator[Any]:
+        dataset = self._dataset
+        total = None if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") else len(dataset)
+        records = (
+            iter(dataset) if total is None or hasattr(dataset, "__iter__") else map(dataset.__getitem__, range(total))
+        )
+        return iter(tqdm(records, f"{doing} {self.name}", total, delay=_QUIET_SECONDS))
+
+
+def _as_plain(value: Any) -> Any:
+    """Without tensors and arrays, whose ``repr`` leaves values out."""
+    if isinstance(value, Mapping):
+        return {key: _as_plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
+        return [_as_plain(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _digest(path: Path, cache_dir: Path) -> str:
+    """The hash of a file's content. It is remembered for as long as the file system shows no change."""
+    stat = path.stat()
+    identity = str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    note = cache_dir / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.sha256"
+    if note.is_file() and len(known := note.read_text("ascii", "replace")) == 64:
+        return known
+    is_settled = time.time() - max(stat.st_ctime, stat.st_mtime) > _SETTLED_SECONDS
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if is_settled:
+        note.write_text(digest, "ascii")
+    return digest

@@ -1,0 +1,113 @@
+"""A pretrained Hugging Face causal model, with its routers' balance if it is a mixture of experts."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+
+from lit_loss.functional.documents import document_offsets
+from lit_loss.functional.routing import balance_total, expert_loads
+from lit_loss.functional.terms import Count, LossTerm
+from lit_loss.mixins import TokenLossMixin
+from lit_loss.models.pretrained import PretrainedModule
+from lit_loss.window.prepare import Window
+
+_ROUTER_TERM = "router"
+_ROUTER_SETTINGS = ("output_router_logits", "num_experts_per_tok")
+
+
+class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
+    """Fine-tunes any model that ``AutoModelForCausalLM`` loads, on padded or packed rows.
+
+    Args:
+        model_name: The model's name or folder, which must also hold its tokenizer.
+        router_loss_weight: For a mixture of experts, the weight of the load-balancing loss. By default, the model's.
+    """
+
+    _auto_class = "AutoModelForCausalLM"
+
+    def __init__(self, model_name: str, *, router_loss_weight: float | None = None, **kwargs: Any) -> None:
+        model_name = str(model_name)
+        super().__init__(model_name=model_name, shift=True, **kwargs)
+        self.save_hyperparameters()
+        base = self.net.get_base_model() if hasattr(self.net, "get_base_model") else self.net
+        self._takes_positions = "position_ids" in inspect.signature(base.forward).parameters
+        config = self.net.config
+        own_weight = getattr(config, "router_aux_loss_coef", 0.0)
+        self.router_loss_weight = own_weight if router_loss_weight is None else router_loss_weight
+        if self.router_loss_weight and not all(hasattr(config, name) for name in _ROUTER_SETTINGS):
+            raise ValueError(f"{model_name} has no routers of the usual kind. Set router_loss_weight to 0.")
+        self._router_logits: list[Tensor] | None = None  # while they are being collected
+        self._expert_loads: Tensor | None = None
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        inputs, order = {"input_ids": input_ids, "attention_mask": attention_mask}, None
+        if attention_mask is not None and attention_mask.ndim == 2 and position_ids is None:
+            position_ids = document_offsets(attention_mask != 0, None)  # so that padding on the left moves nothing
+        elif attention_mask is not None and attention_mask.ndim == 2 and position_ids is not None:
+            # A mask would stop transformers from keeping documents apart. Padding at the end needs none.
+            order = (attention_mask == 0).int().argsort(dim=1, stable=True)
+            inputs = {"input_ids": input_ids.gather(1, order)}
+            position_ids = (position_ids * (attention_mask != 0)).gather(1, order)
+        if position_ids is not None and self._takes_positions:
+            inputs["position_ids"] = position_ids.expand_as(input_ids)
+        is_collecting = self._router_logits is not None
+        routers = {"output_router_logits": is_collecting} if hasattr(self.net.config, "output_router_logits") else {}
+        output = self.net(**inputs, **routers, use_cache=False)  # a cache would stop it too
+
+        def as_given(values: Tensor) -> Tensor:
+            return values if order is None else values.take_along_dim(order.argsort(dim=1)[..., None], dim=1)
+
+        if self._router_logits is not None:
+            layers = [as_given(layer.view(*input_ids.shape, -1)) for layer in output.router_logits]
+            self._router_logits.append(torch.stack(layers))
+        return as_given(output.logits)
+
+    def prepare_window(self, microbatches: list[Any], window: Window) -> list[Any]:
+        """For the router's loss, find each expert's load over the whole window. That takes a forward pass more."""
+        if not self.router_loss_weight:
+            return microbatches
+        loads = []
+        for microbatch, is_filler in zip(microbatches, window.is_filler, strict=True):
+            batch = move_data_to_device(self._as_mapping(microbatch), self.device)
+            _, routers = self._with_routers(partial(self.token_logits, batch))
+            loads.append(expert_loads(routers, _routed(batch), self.net.config.num_experts_per_tok) * (not is_filler))
+        self._expert_loads = window.sum(torch.stack(loads).sum(0))
+        return microbatches
+
+    def loss_counts(self, batch: Any) -> dict[str, Count]:
+        counts = super().loss_counts(batch)
+        if self.router_loss_weight and self._expert_loads is None:
+            raise RuntimeError(
+                "The router's loss needs `super().prepare_window(...)`. Call it, or set its weight to 0."
+            )
+        return counts | {_ROUTER_TERM: _routed(self._as_mapping(batch)).sum()} if self.router_loss_weight else counts
+
+    def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
+        is_in_window = self._loss_step is not None and self._loss_step.scales is not None
+        if not (self.router_loss_weight and is_in_window) or self._expert_loads is None:
+            return super().loss_terms(batch)
+        terms, routers = self._with_routers(partial(super().loss_terms, batch))
+        routed = _routed(self._as_mapping(batch))
+        total = balance_total(routers, routed, self._expert_loads, self.net.config.num_experts_per_tok)
+        return terms | {_ROUTER_TERM: LossTerm(total, routed.sum(), self.router_loss_weight)}
+
+    def _with_routers(self, call: Callable[[], Any]) -> tuple[Any, Tensor]:
+        """What ``call`` returns, and the routers' logits of its first forward pass."""
+        self._router_logits = []
+        try:
+            return call(), self._router_logits[0]
+        finally:
+            self._router_logits = None
+
+
+def _routed(batch: Mapping[str, Any]) -> Tensor:
+    """The tokens that count, prompts included. A lone one only stands in for a rank's missing documents."""
+    ids, mask = batch["input_ids"], batch.get("attention_mask")
+    return (torch.ones_like(ids) if mask is None or mask.ndim > 2 else mask).bool() & (ids.shape[1] > 1)

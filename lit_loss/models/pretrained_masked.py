@@ -1,0 +1,90 @@
+"""Pretrained Hugging Face encoders, as masked language models and as masked diffusion models."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_loss.data import TextDataModule
+from lit_loss.data.tokenizer import import_extra
+from lit_loss.functional.documents import document_offsets
+from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
+from lit_loss.models.pretrained import PretrainedModule
+from lit_loss.models.transformer import attention_mask_of
+
+# Each numbers its positions and narrows its attention in its own way, which `forward` must know.
+_ARCHITECTURES = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
+
+
+class _Encoder(PretrainedModule):
+    _auto_class = "AutoModelForMaskedLM"
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+    ) -> Tensor:
+        config = self.net.config
+        visible: Any = attention_mask
+        if position_ids is None:
+            kept = torch.ones_like(input_ids) if attention_mask is None or attention_mask.ndim > 2 else attention_mask
+            position_ids = document_offsets(kept != 0, None)  # so that padding on the left moves nothing
+        else:
+            visible = attention_mask_of(input_ids, attention_mask, position_ids, is_causal=False)
+            position_ids = position_ids.expand_as(input_ids)
+        if config.model_type == "modernbert" and visible is not None and visible.ndim == 4:
+            # Given one whole mask, its local layers would look everywhere.
+            is_near = (position_ids[:, None, :, None] - position_ids[:, None, None, :]).abs() <= config.sliding_window
+            visible = {"full_attention": visible, "sliding_attention": visible & is_near}
+        inputs = {"position_ids": position_ids + (config.pad_token_id + 1 if "roberta" in config.model_type else 0)}
+        if hasattr(config, "type_vocab_size"):
+            inputs["token_type_ids"] = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
+        return self.net(input_ids=input_ids, attention_mask=visible, **inputs).logits
+
+
+class PretrainedDiffusionLM(MaskedDiffusionMixin, _Encoder):
+    """Fine-tunes a BERT, DistilBERT, ModernBERT, RoBERTa or XLM-RoBERTa model as a denoiser, with its own mask token.
+
+    Args:
+        model_name: The model's name or folder, which must also hold its tokenizer.
+    """
+
+    def __init__(self, model_name: str, **kwargs: Any) -> None:
+        model_name = _checked(model_name)
+        tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(model_name)
+        super().__init__(
+            model_name=model_name, mask_token_id=tokenizer.mask_token_id, vocab_size=len(tokenizer), **kwargs
+        )
+        self.save_hyperparameters()
+
+
+class PretrainedMaskedLM(TokenLossMixin, _Encoder):
+    """Trains one of the same encoders on batches that a collator has masked, with the clean tokens as ``labels``.
+
+    Args:
+        model_name: The model's name or folder, which must also hold its tokenizer.
+    """
+
+    def __init__(self, model_name: str, **kwargs: Any) -> None:
+        model_name = _checked(model_name)
+        super().__init__(model_name=model_name, shift=False, **kwargs)
+        self.save_hyperparameters()
+
+    def setup(self, stage: str) -> None:
+        if isinstance(getattr(self.trainer, "datamodule", None), TextDataModule):
+            raise ValueError(
+                "TextDataModule masks nothing, so PretrainedMaskedLM would see its answers. Use PretrainedDiffusionLM, "
+                "which masks rows itself: biased_rate_range=(0.15, 0.15) keeps to BERT's rate."
+            )
+
+
+def _checked(model_name: str) -> str:
+    architecture = import_extra("transformers").AutoConfig.from_pretrained(model_name).model_type
+    if architecture not in _ARCHITECTURES:
+        raise ValueError(
+            f"{model_name} has type {architecture}, and only {', '.join(_ARCHITECTURES)} are known to obey masks and "
+            "positions. Give it a LightningModule of your own, with one of the mixins."
+        )
+    return str(model_name)
