@@ -8,8 +8,8 @@ import torch
 
 from benchmarks import diffusion_variance, step_time
 from lit_loss.data.files import python_manual
-from tests.harness.encoders import save_encoder
 from tests.harness.launch import launch
+from tests.harness.pretrained import save_encoder
 
 
 def test_the_interval_is_the_sign_tests():

@@ -10,8 +10,8 @@ import torch
 from lit_loss.data import TextDataModule
 from lit_loss.models import DiffusionLM
 from tests.harness.command import CONFIGS, ON_CPU, in_table, lit_loss, printed
-from tests.harness.encoders import save_encoder
 from tests.harness.pool import on_ranks
+from tests.harness.pretrained import save_encoder
 from tests.harness.runs import QUIET
 
 SENTENCE = "the cat sat"

@@ -9,7 +9,7 @@ import torch
 from lit_loss.data import TextDataModule
 from lit_loss.models import CausalLM, DiffusionLM, PretrainedDiffusionLM
 from tests.harness.diffusion import left_padded, packed, right_padded
-from tests.harness.encoders import WORDS, save_encoder
+from tests.harness.pretrained import WORDS, save_encoder
 from tests.harness.runs import QUIET
 from tests.harness.tasks import row_of
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_loss import TokenLossMixin
+from lit_loss.models.transformer import Transformer
 
 VOCAB = 11
 REDUCTIONS = [
@@ -129,6 +130,22 @@ class Tokens(Task):
         if not self.shift:
             return logits, batch
         return logits[:, :-1], {key: values[:, 1:] for key, values in batch.items() if values.ndim == 2}
+
+
+class AttendingLM(LM):
+    def forward(self, input_ids, attention_mask=None, position_ids=None):
+        return self.net(input_ids, attention_mask, position_ids)
+
+
+@dataclass
+class Attending(Tokens):
+    """The shipped transformer, which keeps packed documents apart."""
+
+    module_class: type = AttendingLM
+    learning_rate: float = 1.0
+
+    def build(self):
+        return Transformer(vocab_size=VOCAB, width=8, layers=1, heads=2)
 
 
 def reduce_rows(totals, counts, groups, options):
