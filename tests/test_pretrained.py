@@ -199,6 +199,7 @@ def test_the_sft_config_learns_an_answer_and_its_checkpoint_chats_and_exports(ov
         f"--trainer.default_root_dir={tmp_path}",
         "--trainer.check_val_every_n_epoch=25",
     ]
+    arguments += ["--model.lora={r: 8, target_modules: [v_proj, lm_head]}"]  # its head is too poor to stay frozen
     if overlay is None:
         output = lit_loss("fit", *arguments)
     else:

@@ -67,12 +67,13 @@ def text(**options):
     return TextDataModule(dataset=ROWS, val_dataset=ROWS[:2], test_fraction=0, max_length=16, **options)
 
 
+WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 SOURCES = {
     "text": lambda _: text(batch_size=2),
     "stateful": lambda _: StatefulDataLoader(ROWS, 2, shuffle=True, collate_fn=pad),
     "stream": lambda rank: StatefulDataLoader(Stream(rank), 2, collate_fn=pad),
     "packed_text": lambda _: text(packing=True),
-    "stateful_workers": lambda _: StatefulDataLoader(ROWS, 2, shuffle=True, collate_fn=pad, num_workers=1),
+    "stateful_workers": lambda _: StatefulDataLoader(ROWS, 2, True, collate_fn=pad, **WORKERS),
     "stateful_packed": lambda _: packed_loader(StatefulDataLoader),
     "packed": lambda _: packed_loader(DataLoader),
     "shuffled": lambda _: DataLoader(ROWS, 2, shuffle=True, collate_fn=pad),

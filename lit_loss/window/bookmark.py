@@ -83,11 +83,11 @@ class Bookmark:
             self._progress.loaded is None or (own is not None and bool(own.loader_states))
         )
         if own is not None:
+            set_random_state(own.random_at_start, device, loaders.flattened)
+            if has_state:
+                loaders._load_state_dicts(own.loader_states)
             if has_state and not served:
                 self._finish_previous_epoch(own)
-            set_random_state(own.random_at_start, device, loaders.flattened)
-            if has_state and served:
-                loaders._load_state_dicts(own.loader_states)
         at_start = random_state(device, loaders.flattened)
         self._stream = self._stream_after(served, is_there_already=has_state)
         digests = order_digests(loaders.flattened)
@@ -166,11 +166,11 @@ class Bookmark:
 
     def _finish_previous_epoch(self, own: RankPosition) -> None:
         """A loader's state may outlast an epoch, so let it end that epoch as it did the first time."""
-        self._loaders._load_state_dicts(own.loader_states)
         for loader in self._loaders.flattened:
             batches = iter(loader)
             if own.is_exhausted:
                 next(batches, None)
+        set_random_state(own.random_at_start, self._trainer.strategy.root_device, self._loaders.flattened)
 
     def _stream_after(self, served: int, *, is_there_already: bool) -> Stream:
         trainer, loaders, is_stateful = self._trainer, self._loaders, self._is_stateful

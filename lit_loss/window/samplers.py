@@ -47,9 +47,10 @@ class ShardSampler(Sampler[Any]):
         self.rank, self.size, self.seed = rank, size, seed
         self.epoch = 0
         self.order_digest: int | None = None
+        self._generator_state: torch.Tensor | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self.epoch, self._generator_state = epoch, None
         if hasattr(self.source, "set_epoch"):
             self.source.set_epoch(epoch)
 
@@ -58,6 +59,10 @@ class ShardSampler(Sampler[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         seed = zlib.crc32(f"{self.seed} {self.epoch}".encode())
+        if isinstance(generator := getattr(self.source, "generator", None), torch.Generator):
+            # An epoch has one order, however often it is asked for. torchdata asks again when it loads a state.
+            self._generator_state = generator.get_state() if self._generator_state is None else self._generator_state
+            generator.set_state(self._generator_state)
         with isolate_rng(include_cuda=False):
             torch.default_generator.manual_seed(seed)
             np.random.seed(seed)
