@@ -28,38 +28,46 @@ FORMAT_VERSION = 1
 
 _CHARACTERS_AT_ONCE = 200_000
 _TOKENS_AT_ONCE = 1 << 20
+_DOCUMENTS_AT_ONCE = 1 << 15
 
 
 class TokenCache:
     """A finished cache. A copy that is sent to a loader's worker maps the file again."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self.info = json.loads((folder / "info.json").read_text("utf-8"))
 
     def __reduce__(self) -> Any:
-        return TokenCache, (self._folder,)
+        return TokenCache, (self.folder,)
 
     @cached_property
     def tokens(self) -> np.ndarray:
-        return np.memmap(self._folder / "tokens.bin", self.info["dtype"], "r")
+        return np.memmap(self.folder / "tokens.bin", self.info["dtype"], "r")
 
-    def ends(self) -> np.ndarray:
-        return np.fromfile(self._folder / "ends.bin", "<i8")
+    def spans(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Some documents at a time: which they are, and where each starts and ends."""
+        end = 0
+        for first in range(0, self.info["documents"], _DOCUMENTS_AT_ONCE):
+            ends = np.fromfile(self.folder / "ends.bin", "<i8", _DOCUMENTS_AT_ONCE, offset=8 * first)
+            yield slice(first, first + len(ends)), np.concatenate([[end], ends[:-1]]), ends
+            end = ends[-1]
 
-    def unscored_before(self, places: np.ndarray) -> np.ndarray:
-        """For places in rising order, how many tokens before each are not scored."""
-        counts, so_far = np.zeros(len(places), np.int64), 0
-        with (self._folder / "tokens.bin").open("rb") as file:  # not the map, whose pages would stay resident
-            for start in range(0, self.info["tokens"] * self.info["has_unscored"], _TOKENS_AT_ONCE):
-                running = so_far + np.cumsum(np.fromfile(file, self.info["dtype"], _TOKENS_AT_ONCE) < 0)
-                inside = slice(*np.searchsorted(places, [start, start + len(running)], side="right"))
-                counts[inside], so_far = running[places[inside] - start - 1], running[-1]
-        return counts
+    def unscored(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """How many tokens are not scored in each of these spans, which come in order and don't overlap."""
+        places = np.stack([starts, ends], axis=1).flatten()
+        before, so_far, dtype = np.zeros_like(places), 0, np.dtype(self.info["dtype"])
+        for start in range(places[0], places[-1], _TOKENS_AT_ONCE) if self.info["has_unscored"] and len(places) else ():
+            # Not through the map, whose pages would stay resident.
+            ids = np.fromfile(self.folder / "tokens.bin", dtype, _TOKENS_AT_ONCE, offset=dtype.itemsize * start)
+            running = so_far + np.cumsum(ids < 0)
+            inside = slice(*np.searchsorted(places, [start, start + len(ids)], side="right"))
+            before[inside], so_far = running[places[inside] - start - 1], running[-1]
+        return before[1::2] - before[::2]
 
     @property
     def is_whole(self) -> bool:
-        sizes = [(self._folder / name).stat().st_size for name in ("tokens.bin", "ends.bin")]
+        sizes = [(self.folder / name).stat().st_size for name in ("tokens.bin", "ends.bin")]
         return sizes == [self.info["tokens"] * np.dtype(self.info["dtype"]).itemsize, self.info["documents"] * 8]
 
 

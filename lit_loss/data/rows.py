@@ -1,5 +1,6 @@
 """Rows: a cache's documents, split or truncated to the length that a model takes."""
 
+import tempfile
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,8 @@ from lit_loss.functional.cross_entropy import IGNORE_INDEX
 
 Overlong = Literal["split", "truncate"]
 
+_ROW = np.dtype([("start", "<i8"), ("length", "<i4")])
+
 
 class Rows(Dataset[dict[str, Tensor]]):
     """The rows of the chosen documents that have something to score, and counts of what became of the rest.
@@ -19,25 +22,34 @@ class Rows(Dataset[dict[str, Tensor]]):
     A row's first token is only context, so the rows of a split document overlap by one, and each token is scored once.
     """
 
-    def __init__(self, cache: TokenCache, chosen: np.ndarray | slice, max_length: int, overlong: Overlong) -> None:
-        self._cache = cache
-        ends = cache.ends()
-        sizes = np.diff(ends, prepend=0)[chosen]
-        ends = ends[chosen]
-        self.documents, self.overlong_documents = len(sizes), int((sizes > max_length).sum())
-        self.truncated_tokens = int((sizes - max_length).clip(0).sum()) if overlong == "truncate" else 0
+    def __init__(self, cache: TokenCache, is_chosen: np.ndarray | None, max_length: int, overlong: Overlong) -> None:
+        self._cache, self._max_length, self._truncates = cache, max_length, overlong == "truncate"
+        self.documents = self.overlong_documents = self.unscored_documents = 0
+        self.tokens = self.scored_tokens = self.truncated_tokens = 0
+        with tempfile.TemporaryFile(dir=cache.folder.parent) as file:  # so that the index takes no memory either
+            for documents, starts, ends in cache.spans():
+                chosen = slice(None) if is_chosen is None else is_chosen[documents]
+                file.write(self._cut(starts[chosen], ends[chosen]).tobytes())
+            file.flush()
+            index = np.memmap(file, _ROW, "r") if self.tokens else np.zeros(0, _ROW)
+        self._starts, self.lengths = index["start"], index["length"]
 
-        stride = max_length - 1
-        pieces = ((sizes - 2) // stride + 1).clip(1, 1 if overlong == "truncate" else None)
+    def _cut(self, document_starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """The rows of these documents, which are also counted."""
+        sizes, stride = ends - document_starts, self._max_length - 1
+        pieces = ((sizes - 2) // stride + 1).clip(1, 1 if self._truncates else None)
         firsts = pieces.cumsum() - pieces
-        starts = np.repeat(ends - sizes - firsts * stride, pieces) + np.arange(pieces.sum()) * stride
-        lengths = np.minimum(np.repeat(ends, pieces) - starts, max_length).astype(np.int32)
-        scored = lengths - 1
-        if cache.info["has_unscored"]:
-            scored = scored - (cache.unscored_before(starts + lengths) - cache.unscored_before(starts + 1))
-        self.unscored_documents = int((np.add.reduceat(scored, firsts) == 0).sum()) if len(firsts) else 0
-        self._starts, self.lengths = starts[scored > 0], lengths[scored > 0]
-        self.tokens, self.scored_tokens = int(self.lengths.sum()), int(scored.sum())
+        starts = np.repeat(document_starts - firsts * stride, pieces) + np.arange(pieces.sum()) * stride
+        lengths = np.minimum(np.repeat(ends, pieces) - starts, self._max_length)
+        scored = lengths - 1 - self._cache.unscored(starts + 1, starts + lengths)
+
+        self.documents += len(sizes)
+        self.overlong_documents += int((sizes > self._max_length).sum())
+        self.unscored_documents += int((np.add.reduceat(scored, firsts) == 0).sum())
+        self.truncated_tokens += int((sizes - lengths).sum()) if self._truncates else 0
+        self.tokens += int(lengths[scored > 0].sum())
+        self.scored_tokens += int(scored.sum())
+        return np.rec.fromarrays([starts[scored > 0], lengths[scored > 0]], dtype=_ROW)
 
     def __len__(self) -> int:
         return len(self.lengths)

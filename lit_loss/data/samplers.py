@@ -78,7 +78,7 @@ class WindowSampler(Sampler[list[int]]):
             yield from np.array_split(rows, ranks * self._rounds(len(rows), ranks))
 
     def _order(self, random: np.random.RandomState) -> np.ndarray:
-        order = random.permutation(self._items) if self.shuffle else np.arange(self._items)
+        order = shuffled_range(self._items, random if self.shuffle else None)
         if self.num_replicas is None:  # otherwise each rank may have data of its own
             self.order_digest = zlib.crc32(order.data)
         return order
@@ -139,9 +139,10 @@ class PackedBatchSampler(WindowSampler):
 
     def _microbatches(self, random: np.random.RandomState, ranks: int) -> Iterator[np.ndarray]:
         order = self._order(random)
-        documents = random.permutation(len(self._lengths)) if self.shuffle else np.arange(len(self._lengths))
+        documents = shuffled_range(len(self._lengths), random if self.shuffle else None)
+        documents = documents[self._lengths[documents].argsort(kind="stable")]
         in_slots = np.empty_like(documents)
-        in_slots[self._slots.argsort(kind="stable")] = documents[self._lengths[documents].argsort(kind="stable")]
+        in_slots[self._slots.argsort(kind="stable")] = documents
         if self._items:  # the fullest pack goes last, where it may have to be shared among the ranks
             order = order[np.argsort(order == np.diff(self._starts).argmax(), kind="stable")]
         for window in self._windows(order, ranks):
@@ -164,6 +165,14 @@ class PackedWindowSampler(PackedBatchSampler):
     def __init__(self, *args: Any, per_update: int | None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._per_update = per_update
+
+
+def shuffled_range(size: int, random: np.random.RandomState | None) -> np.ndarray:
+    """In 4 bytes a number where that is enough, since this is what a large set holds in memory."""
+    numbers = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
+    if random is not None:
+        random.shuffle(numbers)
+    return numbers
 
 
 def _checked_lengths(given: Any, max_tokens: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from lit_loss.data.cache import TokenCache, default_cache_dir, tokenized
 from lit_loss.data.collate import collate_packed, collate_padded
 from lit_loss.data.files import python_manual
 from lit_loss.data.rows import Overlong, Rows
-from lit_loss.data.samplers import PackedWindowSampler, WindowSampler
+from lit_loss.data.samplers import PackedWindowSampler, WindowSampler, shuffled_range
 from lit_loss.data.sources import Files, Records
 from lit_loss.data.summary import summary
 from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
@@ -121,21 +121,21 @@ class TextDataModule(LightningDataModule):
         training = self._source("train") or Records(python_manual(), "Python's language reference")
         cache = self._tokenized(training)
         self._empty_records, documents = cache.info["empty_records"], cache.info["documents"]
-        remaining = np.random.RandomState(0).permutation(documents)  # the held-out text never changes between runs
+        remaining = shuffled_range(documents, np.random.RandomState(0))  # the held-out text is the same in every run
         splits = {}
         for split in _HELD_OUT:
             if (source := self._source(split)) is not None:
-                splits[split] = Rows(self._tokenized(source), slice(None), self.max_length, self.overlong)
+                splits[split] = Rows(self._tokenized(source), None, self.max_length, self.overlong)
                 continue
             share = getattr(self, f"{split}_fraction")
             held_out, remaining = np.split(remaining, [max(round(share * documents), 1) if share else 0])
-            splits[split] = Rows(cache, np.sort(held_out), self.max_length, self.overlong)
+            splits[split] = Rows(cache, _flags(held_out, documents), self.max_length, self.overlong)
         if not len(remaining):
             raise ValueError(
                 f"{training.name} has {documents} documents, too few to hold some out. "
                 "Give val_path and test_path, or set val_fraction and test_fraction to 0."
             )
-        splits["train"] = Rows(cache, np.sort(remaining), self.max_length, self.overlong)
+        splits["train"] = Rows(cache, _flags(remaining, documents), self.max_length, self.overlong)
         for split, rows in splits.items():
             _warn_of_losses(split, rows, self.max_length)
         return splits
@@ -213,6 +213,12 @@ class TextDataModule(LightningDataModule):
                 f"global_batch_tokens={self.global_batch_tokens} must be a multiple of a microbatch's {room} tokens, "
                 f"such as {lower} or {lower + room}."
             )
+
+
+def _flags(chosen: np.ndarray, size: int) -> np.ndarray:
+    flags = np.zeros(size, bool)
+    flags[chosen] = True
+    return flags
 
 
 def _as_strings(paths: Any) -> Any:

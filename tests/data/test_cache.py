@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from lit_loss.data import TextDataModule, cache, sources
+from lit_loss.data import packing as packing_module
 from lit_loss.data.tokenizer import Tokenizer
 from tests.harness.data import documents_of
 from tests.harness.pool import on_ranks
@@ -114,6 +115,25 @@ def test_neither_memory_nor_what_a_worker_is_sent_grows_with_the_text():
         return peak, len(pickle.dumps(data.train_dataloader().dataset))
 
     assert cost(20_000) == pytest.approx(cost(5_000), rel=0.1)
+
+
+@pytest.mark.parametrize(("packing", "most_bytes"), [(False, 6), (True, 32)])
+def test_a_row_takes_a_few_bytes_of_memory(packing, most_bytes, monkeypatch):
+    monkeypatch.setattr(cache, "_DOCUMENTS_AT_ONCE", 100)
+    monkeypatch.setattr(packing_module, "_CHUNK", 100)
+
+    def peak(rows):
+        Path("text.txt").write_text("a\n" * rows)
+        TextDataModule("text.txt").setup("fit")
+        data = TextDataModule("text.txt", packing=packing)
+        tracemalloc.start()
+        data.setup("fit")
+        next(iter(data.train_dataloader()))
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used
+
+    assert (peak(200_000) - peak(100_000)) / 100_000 < most_bytes
 
 
 def test_the_stored_format():

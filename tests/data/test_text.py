@@ -78,6 +78,7 @@ def test_a_truncated_answer_counts_what_is_left_and_is_warned_of(max_length, cou
 @pytest.mark.parametrize("max_length", [2, 3, 5, 8])
 def test_splitting_scores_each_answer_token_once(max_length, monkeypatch):
     monkeypatch.setattr(cache, "_TOKENS_AT_ONCE", 7)
+    monkeypatch.setattr(cache, "_DOCUMENTS_AT_ONCE", 5)
     records = [{"prompt": "p" * n, "completion": "abcdef"[: n % 7]} for n in range(12)]
     rows = documents_of(dataset=records, max_length=max_length)
     assert all(scored for _, scored in rows)
