@@ -42,7 +42,8 @@ def main():
         accelerator="cpu", strategy="exact_ddp" if options.ranks > 1 else "auto", devices=options.ranks, **quiet
     )
     module, found = PretrainedCausalLM(options.model), {}
-    text = {"tokenizer_name": options.model, "add_end_token": False, "max_length": 1024, "val_fraction": 0}
+    ends = AutoTokenizer.from_pretrained(options.model).num_special_tokens_to_add() > 1  # GPT-2's adds none
+    text = {"tokenizer_name": options.model, "add_end_token": ends, "max_length": 1024, "val_fraction": 0}
     for name, layout in LAYOUTS.items():
         data = TextDataModule(dataset=paragraphs, test_dataset=paragraphs, **text, **layout)
         found[name] = trainer.test(module, data, verbose=False)[0]["test_perplexity"]

@@ -1,15 +1,16 @@
 """The benchmarks run, and their statistics are right. No time is asserted."""
 
+import logging
 import random
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import diffusion_variance, step_time
+from benchmarks import diffusion_variance, packing, perplexity, step_time, throughput
 from lit_loss.data.files import python_manual
 from tests.harness.launch import launch
-from tests.harness.pretrained import save_encoder
+from tests.harness.pretrained import save_decoder, save_encoder
 
 
 def test_the_interval_is_the_sign_tests():
@@ -31,8 +32,33 @@ def test_the_gradient_variance_is_summed_over_the_parameters():
     assert draws.gradient_variance == pytest.approx(gradients.var(0).sum().item())
 
 
-def test_the_variance_benchmark_compares_three_estimates_of_one_bound(tmp_path):
-    Path("text.txt").write_text("\n".join(python_manual()), encoding="utf-8")
-    (output,) = launch([diffusion_variance.__file__, "text.txt", "--draws=20", f"--model={save_encoder(tmp_path)}"])
-    ours, *others = (float(line.split("|")[2]) for line in output.splitlines()[-3:])
+@pytest.fixture
+def lines_of(monkeypatch, capsys):
+    """What a benchmark prints, run in this process on a small text."""
+
+    def run(benchmark, *arguments):
+        Path("text.txt").write_text("\n".join(text[:200] for text in python_manual()[:200]), encoding="utf-8")
+        monkeypatch.setattr("sys.argv", ["benchmark", *arguments])
+        try:
+            benchmark.main()
+        finally:
+            logging.disable(logging.NOTSET)
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_the_variance_benchmark_compares_three_estimates_of_one_bound(lines_of):
+    lines = lines_of(diffusion_variance, "text.txt", "--draws=20", f"--model={save_encoder('model')}")
+    ours, *others = (float(line.split("|")[2]) for line in lines[-3:])
     assert others == pytest.approx([ours] * 2, rel=0.1)
+
+
+def test_the_perplexity_benchmark_agrees_with_its_reference(lines_of):
+    lines = lines_of(perplexity, "text.txt", "--paragraphs=9", f"--model={save_decoder('model')}")
+    assert [float(line.split()[-1]) < 1e-5 for line in lines[-3:]] == [True] * 3
+
+
+def test_the_packing_benchmarks_report(lines_of):
+    assert len(lines_of(packing, "--documents=1000")) == 6
+    assert lines_of(throughput, "text.txt", "--pairs=1", f"--model={save_decoder('model')}")[-1].startswith("Ratio: ")

@@ -8,7 +8,12 @@ from contextlib import suppress
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    LambdaCallback,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -177,6 +182,22 @@ def test_a_run_that_is_stopped_after_every_update_ends_the_same(layout, source, 
             saved,
         )
     assert_same_end(resumed, unbroken)
+
+
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 2}], ids=["at_epoch_ends", "every_2_updates"])
+def test_a_killed_run_restarts_from_its_last_checkpoint(saving):
+    def kill(trainer, *_):
+        if trainer.global_step == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    callbacks = [ModelCheckpoint(".", save_last=True, **saving), LambdaCallback(on_after_backward=kill)]
+    if not (child := os.fork()):
+        try:
+            train(ONE_DEVICE, SOURCES["text"], callbacks=callbacks, enable_checkpointing=True)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert_same_end(train(ONE_DEVICE, SOURCES["text"], load="last.ckpt"), train(ONE_DEVICE, SOURCES["text"]))
 
 
 @on(ONE_DEVICE, DDP)

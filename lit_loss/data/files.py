@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ def is_json_lines(path: Path) -> bool:
 def read_records(path: Path, on_bytes: Callable[[int], Any] = lambda _: None) -> Iterator[tuple[str, Any]]:
     """Each line that is not blank, as its place and its text or JSON object. ``on_bytes`` hears of the progress."""
     is_json = is_json_lines(path)
-    for place, line in _lines(path, on_bytes):
+    for index, (place, line) in enumerate(_lines(path, on_bytes)):
+        if index == 0 and not is_json and line.startswith('{"') and line.endswith("}"):
+            warnings.warn(f"{path} is read as plain text. If it is JSON Lines, end its name in .jsonl.", stacklevel=1)
         yield place, _parse(place, line) if is_json else line
 
 

@@ -90,6 +90,12 @@ def test_a_broken_record_is_an_error_with_file_line_and_cause(line, cause):
         documents_of("data.jsonl")
 
 
+def test_json_lines_under_another_name_are_warned_of():
+    Path("data.txt").write_text('{"text": "a"}')
+    with pytest.warns(UserWarning, match="read as plain text"):
+        documents_of("data.txt")
+
+
 def test_an_endless_line_is_refused_after_reading_no_more_than_the_limit(monkeypatch):
     monkeypatch.setattr(files, "MAX_RECORD_CHARACTERS", 1000)
     Path("text.txt").write_bytes(b"a" * 1000 + b"\n" + b"b" * 1001 + b"\xff")  # the bad byte is never reached
