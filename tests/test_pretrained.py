@@ -8,17 +8,17 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, BertTokenizer
 
 from lit_loss import MaskedDiffusionMixin, TokenLossMixin
 from lit_loss.data import TextDataModule, collate_packed, collate_padded
-from lit_loss.models import PretrainedCausalLM, PretrainedMaskedLM
+from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM, PretrainedMaskedLM
 from tests.harness.command import CONFIGS, ON_CPU, lit_loss, printed
 from tests.harness.diffusion import left_padded, packed, right_padded
 from tests.harness.exactness import assert_exact, relative_error
 from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, ZERO_2, ZERO_3, on
 from tests.harness.pool import on_ranks
-from tests.harness.pretrained import save_decoder, save_encoder
+from tests.harness.pretrained import WORDS, save_decoder, save_encoder
 from tests.harness.runs import assert_all_raise, evaluate, fit, loader_of, run
 from tests.harness.tasks import Task, ragged_row, ragged_shards
 
@@ -174,7 +174,11 @@ def test_blocks_refuse_an_attention_that_misreads_their_mask(attention, tmp_path
             module.log_likelihood(ids, draws=2)
 
 
-@pytest.mark.parametrize("lora", [None, LORA], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    "lora",
+    [None, LORA, *(LORA | {"target_modules": [name]} for name in ("lm_head", "wte"))],
+    ids=["whole", "lora", "tied_head", "tied_embedding"],
+)
 def test_an_export_loads_in_transformers_with_its_own_dropout_and_leaves_the_module_alone(lora, tmp_path):
     module, ids = PretrainedCausalLM(save_decoder(tmp_path / "base", "gpt2"), lora=lora), torch.tensor([[5, 6, 7]])
     expected = module(ids)
@@ -216,6 +220,31 @@ def test_the_sft_config_learns_an_answer_and_its_checkpoint_chats_and_exports(ov
     assert torch.equal(logits[0, -5:-2].argmax(-1), ids[0, -4:-1])
     with pytest.raises(SystemExit):
         lit_loss("export", *checkpoint, "--output=merged")
+
+
+def test_turning_noise_off_leaves_phi_moes_routing_alone(tmp_path):
+    folder, ids = save_decoder(tmp_path, "phimoe"), torch.arange(5, 40)[None]
+    torch.testing.assert_close(
+        PretrainedCausalLM(folder).eval()(ids), AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+    )
+
+
+def test_rotary_positions_that_follow_the_longest_row_are_warned_of(tmp_path, recwarn):
+    module = PretrainedCausalLM(save_decoder(tmp_path))
+    module.net.config.rope_parameters |= {"rope_type": "longrope", "original_max_position_embeddings": 4}
+    module.loss_counts(collate_packed([[5] * 4] * 2))
+    assert not any("batch mates" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="batch mates"):
+        module.loss_counts(collate_padded([[5] * 5]))
+
+
+@pytest.mark.parametrize(("max_length", "text"), [(511, "takes 510 positions"), (8, "other tokens")])
+def test_data_that_does_not_fit_the_model_is_refused(max_length, text, tmp_path):
+    folder, other = save_encoder(tmp_path / "model", "roberta"), tmp_path / "other"
+    BertTokenizer(vocab={word: i for i, word in enumerate(WORDS[:5] + WORDS[:4:-1])}).save_pretrained(other)
+    data = TextDataModule(dataset=["a"] * 3, max_length=max_length, tokenizer_name=other if max_length == 8 else folder)
+    outcomes = run(ONE_DEVICE, lambda trainer, _: trainer.fit(PretrainedDiffusionLM(folder), data), may_fail=True)
+    assert_all_raise(outcomes, ValueError, text)
 
 
 def test_the_example_chats_are_whole():

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 from contextlib import suppress
 
 import lightning as L
@@ -68,8 +69,12 @@ def packed_loader(kind):
     return kind(ROWS, batch_sampler=sampler, collate_fn=collate_packed)
 
 
-def text(**options):
-    return TextDataModule(dataset=ROWS, val_dataset=ROWS[:2], test_fraction=0, max_length=16, **options)
+def with_random_scales(rows):
+    return pad(rows) | {"token_scales": torch.rand(len(rows))}
+
+
+def text(rows=ROWS, **options):
+    return TextDataModule(dataset=rows, val_dataset=ROWS[:2], test_fraction=0, max_length=16, **options)
 
 
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -82,14 +87,17 @@ SOURCES = {
     "stateful_packed": lambda _: packed_loader(StatefulDataLoader),
     "packed": lambda _: packed_loader(DataLoader),
     "shuffled": lambda _: DataLoader(ROWS, 2, shuffle=True, collate_fn=pad),
+    "persistent": lambda _: DataLoader(ROWS, 2, shuffle=True, collate_fn=pad, persistent_workers=True, **WORKERS),
+    "random_collator": lambda _: DataLoader(ROWS, 2, collate_fn=with_random_scales),
+    "stateful_random_collator": lambda _: StatefulDataLoader(ROWS, 2, collate_fn=with_random_scales),
     "own_generator": lambda _: DataLoader(ROWS, 2, True, collate_fn=pad, generator=torch.Generator().manual_seed(1)),
 }
 
 
-def train(layout, source, *, load=None, save=None, dropout=0.2, seed=None, **arguments):
+def train(layout, source, *, load=None, save=None, dropout=0.2, seed=None, module_class=Scheduled, **arguments):
     def script(trainer, rank):
         torch.manual_seed(0) if seed is None else L.seed_everything(seed, verbose=False)
-        module, data = Attending(Scheduled).module(), source(rank)
+        module, data = Attending(module_class).module(), source(rank)
         module.dropout = dropout
         if load is not None:
             torch.rand(rank + 1)  # a restarted program has not drawn what the first had
@@ -235,12 +243,44 @@ def test_with_a_global_batch_a_run_resumes_on_other_devices(before, after, optio
 
 @pytest.mark.parametrize(
     ("source", "seed", "warning"),
-    [(lambda _: text(batch_size=3), 0, "starts over"), (SOURCES["text"], 1, "same seed")],
-    ids=["batch", "seed"],
+    [
+        (lambda _: text(batch_size=3), 0, "starts over"),
+        (SOURCES["text"], 1, "same seed"),
+        (lambda _: text(ROWS[::-1], batch_size=2), 0, "not what the checkpoint"),
+    ],
+    ids=["batch", "seed", "data"],
 )
 def test_a_run_that_cannot_carry_on_exactly_says_so(source, seed, warning):
     train(ONE_DEVICE, SOURCES["text"], seed=0, save="saved.ckpt", callbacks=[stops_at(2)])
     assert train(ONE_DEVICE, source, seed=seed, load="saved.ckpt")[0].warned(warning)
+
+
+@pytest.mark.parametrize("at_epoch_end", [True, False], ids=["epoch_end", "validation_end"])
+def test_a_plateau_scheduler_takes_the_step_that_came_after_the_checkpoint(at_epoch_end):
+    class Plateau(Scheduled):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+
+    saves = ModelCheckpoint(".", "{epoch}", save_top_k=-1, save_on_train_epoch_end=at_epoch_end)
+    arguments = {"layout": ONE_DEVICE, "source": SOURCES["text"], "module_class": Plateau}
+    unbroken = train(**arguments, callbacks=[saves], enable_checkpointing=True)
+    train(**arguments, max_epochs=2, save="after_fit.ckpt")
+    for checkpoint in ("epoch=0.ckpt", "epoch=1.ckpt", "after_fit.ckpt"):
+        assert_same_end(train(**arguments, load=checkpoint), unbroken)
+
+
+def test_a_deepspeed_checkpoint_survives_a_save_that_breaks_off(tmp_path):
+    def break_off(trainer, module):
+        trainer.strategy.model._save_zero_checkpoint = lambda *args, **kwargs: sys.exit()  # the weights are written
+
+    last = tmp_path / "last.ckpt"
+    for step in (1, 2):
+        train(ZERO_2, SOURCES["text"], save=last, callbacks=[stops_at(step)])
+    saves = LambdaCallback(on_train_start=break_off, on_train_epoch_end=lambda t, _: t.save_checkpoint(last))
+    train(ZERO_2, SOURCES["text"], callbacks=[saves])
+    assert_same_end(train(ZERO_2, SOURCES["text"], load=last), train(ZERO_2, SOURCES["text"]))
 
 
 def test_an_epoch_that_a_hook_ended_is_not_taken_up_again():

@@ -22,14 +22,15 @@ class Rows(Dataset[dict[str, Tensor]]):
     A row's first token is only context, so the rows of a split document overlap by one, and each token is scored once.
     """
 
-    def __init__(self, cache: TokenCache, is_chosen: np.ndarray | None, max_length: int, overlong: Overlong) -> None:
-        self._cache, self._max_length, self._truncates = cache, max_length, overlong == "truncate"
+    def __init__(self, cache: TokenCache, chosen: np.ndarray | None, max_length: int, overlong: Overlong) -> None:
+        self.cache, self._max_length, self._truncates = cache, max_length, overlong == "truncate"
         self.documents = self.overlong_documents = self.unscored_documents = 0
         self.tokens = self.scored_tokens = self.truncated_tokens = 0
+        is_chosen = np.zeros(cache.info["documents"], bool)
+        is_chosen[slice(None) if chosen is None else chosen] = True
         with tempfile.TemporaryFile(dir=cache.folder.parent) as file:  # so that the index takes no memory either
             for documents, starts, ends in cache.spans():
-                chosen = slice(None) if is_chosen is None else is_chosen[documents]
-                file.write(self._cut(starts[chosen], ends[chosen]).tobytes())
+                file.write(self._cut(starts[is_chosen[documents]], ends[is_chosen[documents]]).tobytes())
             file.flush()
             index = np.memmap(file, _ROW, "r") if self.tokens else np.zeros(0, _ROW)
         self._starts, self.lengths = index["start"], index["length"]
@@ -41,7 +42,7 @@ class Rows(Dataset[dict[str, Tensor]]):
         firsts = pieces.cumsum() - pieces
         starts = np.repeat(document_starts - firsts * stride, pieces) + np.arange(pieces.sum()) * stride
         lengths = np.minimum(np.repeat(ends, pieces) - starts, self._max_length)
-        scored = lengths - 1 - self._cache.unscored(starts + 1, starts + lengths)
+        scored = lengths - 1 - self.cache.unscored(starts + 1, starts + lengths)
 
         self.documents += len(sizes)
         self.overlong_documents += int((sizes > self._max_length).sum())
@@ -56,7 +57,7 @@ class Rows(Dataset[dict[str, Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         start = self._starts[index]
-        stored = torch.from_numpy(np.array(self._cache.tokens[start : start + self.lengths[index]], np.int64))
+        stored = torch.from_numpy(np.array(self.cache.tokens[start : start + self.lengths[index]], np.int64))
         labels = stored.masked_fill(stored < 0, IGNORE_INDEX)
         labels[0] = IGNORE_INDEX
         return {"input_ids": torch.where(stored < 0, ~stored, stored), "labels": labels}

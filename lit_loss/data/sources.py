@@ -22,6 +22,8 @@ class Files:
         self._paths = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str) else paths)]
         self.name = ", ".join(map(str, self._paths))
         self.has_json = any(map(is_json_lines, self._paths))
+        if not self._paths:
+            raise ValueError("The list of files is empty.")
         for path in self._paths:
             if not path.is_file():
                 cause = "is not a regular file. Name each file" if path.exists() else "does not exist"
@@ -49,8 +51,8 @@ class Records:
         self._dataset, self.name = dataset, name
 
     def fingerprint(self, cache_dir: Path) -> str:
-        if isinstance(known := getattr(self._dataset, "_fingerprint", None), str):  # Hugging Face keeps it up to date
-            return known
+        if type(self._dataset).__module__ == "datasets.arrow_dataset":  # a wrapper's or subclass's would be stale
+            return self._dataset._fingerprint
         digest = hashlib.sha256()
         for record in self._progress("Reading"):
             digest.update(f"{_as_plain(record)!a}\n".encode())

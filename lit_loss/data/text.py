@@ -4,6 +4,7 @@ import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
@@ -16,12 +17,15 @@ from lit_loss.data.files import python_manual
 from lit_loss.data.rows import Overlong, Rows
 from lit_loss.data.samplers import PackedWindowSampler, WindowSampler, shuffled_range
 from lit_loss.data.sources import Files, Records
-from lit_loss.data.summary import summary
+from lit_loss.data.summary import summary, warn_of_losses
 from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
 
 Paths = str | Path | list[str] | None
 
 _HELD_OUT = ("val", "test")
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
+_STATE_VERSION = 1
+_DERIVED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # each Trainer's accumulation, where it is not the user's
 
 
 class TextDataModule(LightningDataModule):
@@ -92,8 +96,7 @@ class TextDataModule(LightningDataModule):
         self.global_batch_size, self.global_batch_tokens = global_batch_size, global_batch_tokens
         self.seed, self.cache_dir, self.num_workers = seed, cache_dir, num_workers
         self._rows: dict[str, Rows] = {}
-        self._empty_records = 0
-        self._derived_accumulation = 1
+        self._training_data: str | None = None
         self._check_options()
 
     @cached_property
@@ -104,9 +107,12 @@ class TextDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         # Not in `prepare_data`: here every rank meets a broken record itself, and none waits in a collective.
         self._check_options()
-        self._rows = self._read_splits()
+        self._rows |= self._read_splits(_SPLITS_OF_STAGE.get(stage, ()))
         if stage == "fit" and self.trainer is not None:
             self._plan_training(self.trainer)
+        for split in _SPLITS_OF_STAGE.get(stage, ()) if stage != "fit" else ():
+            if self._source(split) is None and not getattr(self, f"{split}_fraction"):
+                raise ValueError(f"There is no {split} data, since {split}_fraction is 0. Give {split}_path.")
 
     def train_dataloader(self) -> DataLoader:
         return self._loader("train")
@@ -117,28 +123,43 @@ class TextDataModule(LightningDataModule):
     def test_dataloader(self) -> DataLoader:
         return self._loader("test")
 
-    def _read_splits(self) -> dict[str, Rows]:
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": _STATE_VERSION, "training_data": self._training_data}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        is_resuming = self.trainer is not None and self.trainer.state.fn == "fit"
+        if is_resuming and state_dict.get("training_data") not in (None, self._training_data):
+            rank_zero_warn(
+                "The training data is not what the checkpoint was trained on. The rest of the epoch may repeat or miss "
+                "rows, and documents that are held out now may have been trained on."
+            )
+
+    def _read_splits(self, wanted: tuple[str, ...]) -> dict[str, Rows]:
+        sources = {split: self._source(split) for split in _HELD_OUT}
+        parts: dict[str, tuple[TokenCache, np.ndarray | None]] = {}
+        if "train" in wanted or any(sources[split] is None for split in wanted):
+            parts = self._split_training_data([split for split in _HELD_OUT if sources[split] is None])
+        parts |= {s: (self._tokenized(source), None) for s in _HELD_OUT if s in wanted and (source := sources[s])}
+        splits = {split: Rows(*parts[split], self.max_length, self.overlong) for split in wanted}
+        for split, rows in splits.items():
+            warn_of_losses(split, rows, self.max_length)
+        return splits
+
+    def _split_training_data(self, held_out: list[str]) -> dict[str, tuple[TokenCache, np.ndarray | None]]:
         training = self._source("train") or Records(python_manual(), "Python's language reference")
         cache = self._tokenized(training)
-        self._empty_records, documents = cache.info["empty_records"], cache.info["documents"]
+        documents, parts = cache.info["documents"], {}
         remaining = shuffled_range(documents, np.random.RandomState(0))  # the held-out text is the same in every run
-        splits = {}
-        for split in _HELD_OUT:
-            if (source := self._source(split)) is not None:
-                splits[split] = Rows(self._tokenized(source), None, self.max_length, self.overlong)
-                continue
+        for split in held_out:
             share = getattr(self, f"{split}_fraction")
-            held_out, remaining = np.split(remaining, [max(round(share * documents), 1) if share else 0])
-            splits[split] = Rows(cache, _flags(held_out, documents), self.max_length, self.overlong)
+            parts[split], remaining = np.split(remaining, [max(round(share * documents), 1) if share else 0])
         if not len(remaining):
             raise ValueError(
                 f"{training.name} has {documents} documents, too few to hold some out. "
                 "Give val_path and test_path, or set val_fraction and test_fraction to 0."
             )
-        splits["train"] = Rows(cache, _flags(remaining, documents), self.max_length, self.overlong)
-        for split, rows in splits.items():
-            _warn_of_losses(split, rows, self.max_length)
-        return splits
+        self._training_data = f"{cache.folder.name} {len(remaining)} {self.max_length} {self.overlong}"
+        return {split: (cache, chosen) for split, chosen in (parts | {"train": remaining}).items()}
 
     def _source(self, split: str) -> Files | Records | None:
         prefix = "" if split == "train" else f"{split}_"
@@ -158,16 +179,16 @@ class TextDataModule(LightningDataModule):
         if self.global_batch_size or self.global_batch_tokens:
             accumulation = sampler.accumulation(trainer.world_size)
             is_scheduled = any(hasattr(callback, "get_accumulate_grad_batches") for callback in trainer.callbacks)
-            if is_scheduled or trainer.accumulate_grad_batches not in (1, accumulation, self._derived_accumulation):
+            if is_scheduled or trainer.accumulate_grad_batches not in (1, accumulation, _DERIVED.get(trainer)):
                 raise ValueError(
                     f"The data's global batch gives an accumulation of {accumulation} on {trainer.world_size} ranks, "
                     f"but the Trainer has {'a schedule for it' if is_scheduled else trainer.accumulate_grad_batches}. "
                     "Set it in one place only."
                 )
-            trainer.accumulate_grad_batches = self._derived_accumulation = accumulation
+            trainer.accumulate_grad_batches = _DERIVED[trainer] = accumulation
         if not len(self._rows["train"]):
             raise ValueError(f"No training document has a token to score within max_length={self.max_length}.")
-        rank_zero_info(summary(self._rows["train"], sampler, trainer, self._empty_records))
+        rank_zero_info(summary(self._rows["train"], sampler, trainer))
 
     def _sampler(self, split: str, **ranks: int) -> WindowSampler:
         rows, is_training = self._rows[split], split == "train"
@@ -181,6 +202,8 @@ class TextDataModule(LightningDataModule):
         return PackedWindowSampler(rows.lengths, room, per_update=per_update, **options)
 
     def _loader(self, split: str) -> DataLoader:
+        if split not in self._rows:
+            self._rows |= self._read_splits((split,))
         collate = collate_packed if self.packing else collate_padded
         return DataLoader(
             self._rows[split], batch_sampler=self._sampler(split), collate_fn=collate, num_workers=self.num_workers
@@ -215,26 +238,7 @@ class TextDataModule(LightningDataModule):
             )
 
 
-def _flags(chosen: np.ndarray, size: int) -> np.ndarray:
-    flags = np.zeros(size, bool)
-    flags[chosen] = True
-    return flags
-
-
 def _as_strings(paths: Any) -> Any:
     if paths is None:
         return None
     return [str(path) for path in paths] if isinstance(paths, list | tuple) else str(paths)
-
-
-def _warn_of_losses(split: str, rows: Rows, max_length: int) -> None:
-    if rows.truncated_tokens:
-        rank_zero_warn(
-            f"{rows.overlong_documents:,} of the {rows.documents:,} {split} documents are truncated to "
-            f"max_length={max_length}, which loses {rows.truncated_tokens:,} tokens."
-        )
-    if rows.unscored_documents:
-        rank_zero_warn(
-            f"{rows.unscored_documents:,} of the {rows.documents:,} {split} documents have nothing to score, and are "
-            f"left out.{' Raise max_length if their answers were cut off.' if rows.truncated_tokens else ''}"
-        )

@@ -1,9 +1,11 @@
 """Tokenizers: bytes, which need no download, or one of Hugging Face's."""
 
 import hashlib
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from operator import itemgetter
 from typing import Any
 
 DOCUMENT_BOUNDARY = 256
@@ -19,6 +21,9 @@ class Tokenizer:
     start_id = end_id = DOCUMENT_BOUNDARY
     first_ids: Sequence[int] = (DOCUMENT_BOUNDARY,)  # what a document starts with
     fingerprint = "bytes"
+
+    def vocabulary(self) -> dict[str, int]:
+        return {chr(byte): byte for byte in range(DOCUMENT_BOUNDARY)}
 
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]
@@ -61,6 +66,9 @@ class HuggingFaceTokenizer(Tokenizer):
         self.first_ids = with_special[: with_special.index(self.encode("a")[0])]
         self._special_ids = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return self._tokenizer(texts, return_attention_mask=False, **options)["input_ids"] if texts else []
@@ -73,6 +81,8 @@ class HuggingFaceTokenizer(Tokenizer):
         if self._tokenizer.chat_template is None:
             return super().encode_chat(messages, tools)
         text = self._render(messages, tools)
+        if any(m.get("tool_calls") for m in messages) and "tool_calls" not in str(self._tokenizer.chat_template):
+            raise ValueError("the chat template leaves `tool_calls` out. Write them into `content`")
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, scored = encoded["input_ids"], [False] * len(encoded["input_ids"])
         for turn in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
@@ -84,8 +94,10 @@ class HuggingFaceTokenizer(Tokenizer):
                     f"the chat template writes message {turn + 1} otherwise than the model would have, so its tokens "
                     "cannot be told. Give each of the assistant's turns a record of its own"
                 )
-            spans = enumerate(encoded["offset_mapping"])
-            places = [place for place, (start, end) in spans if end > len(before) and start < len(after)]
+            spans = encoded["offset_mapping"]
+            places = range(
+                bisect(spans, len(before), key=itemgetter(1)), bisect(spans, len(after) - 1, key=itemgetter(0))
+            )
             stop = max((place for place in places if ids[place] in self._special_ids), default=len(ids))
             for place in places:
                 scored[place] = place <= stop

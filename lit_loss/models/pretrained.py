@@ -1,6 +1,7 @@
 """What the modules around Hugging Face models share: loading, LoRA, the optimizer and export."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from lit_loss.data import TextDataModule
 from lit_loss.data.tokenizer import import_extra
 from lit_loss.models.optimizer import adamw_with_cosine
 
-_NOISE_SETTINGS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
+_NOISE = re.compile("dropout|pdrop$|layerdrop$|jitter_noise$")
 
 
 class PretrainedModule(LightningModule):
@@ -46,10 +47,7 @@ class PretrainedModule(LightningModule):
         self.learning_rate, self.weight_decay, self.warmup_steps = learning_rate, weight_decay, warmup_steps
         transformers = import_extra("transformers")
         config = transformers.AutoConfig.from_pretrained(model_name)
-        noise = {
-            name: value for name, value in vars(config).items() if name.endswith(_NOISE_SETTINGS) or "dropout" in name
-        }
-        self._silenced = {name: value for name, value in noise.items() if isinstance(value, float) and not dropout}
+        self._silenced = {} if dropout else _noise_settings(config)
         config.update(dict.fromkeys(self._silenced, 0.0))
         auto_class = getattr(transformers, self._auto_class)
         self.net: Any = auto_class.from_pretrained(model_name, config=config, dtype=torch.get_default_dtype())
@@ -64,12 +62,12 @@ class PretrainedModule(LightningModule):
         data = getattr(self.trainer, "datamodule", None)
         if not isinstance(data, TextDataModule):
             return
-        if data.tokenizer_name != self.model_name and data.tokenizer.vocab_size != len(self._tokenizer()):
+        if data.tokenizer_name != self.model_name and data.tokenizer.vocabulary() != self._tokenizer().get_vocab():
             raise ValueError(
-                f"{self.model_name} has {len(self._tokenizer())} token ids, but the data's tokenizer has "
-                f"{data.tokenizer.vocab_size}. Set the data's tokenizer_name to {self.model_name}."
+                f"The data's tokenizer has other tokens than {self.model_name}. Set the data's tokenizer_name to that."
             )
         longest = getattr(self.net.config, "max_position_embeddings", None)
+        longest = None if longest is None else longest - self._first_position
         if longest is not None and data.max_length > longest:
             raise ValueError(
                 f"{self.model_name} takes {longest} positions, but the data has max_length={data.max_length}."
@@ -87,11 +85,10 @@ class PretrainedModule(LightningModule):
             raise RuntimeError("Under ZeRO-3 no rank has the weights. Save a checkpoint, and run `lit-loss export`.")
         if Path(folder).is_file():
             raise FileExistsError(f"{folder} is a file. Name a folder.")
-        net = (
-            copy.deepcopy(self.net).merge_and_unload()
-            if merge_lora and hasattr(self.net, "merge_and_unload")
-            else self.net
-        )
+        has_lora = hasattr(self.net, "merge_and_unload")
+        if not (merge_lora or has_lora):
+            raise ValueError("The module has no LoRA adapters to write alone.")
+        net = _merged(self.net) if merge_lora and has_lora else self.net
         net.config.update(self._silenced)
         try:
             net.save_pretrained(folder)
@@ -99,5 +96,27 @@ class PretrainedModule(LightningModule):
             net.config.update(dict.fromkeys(self._silenced, 0.0))
         self._tokenizer().save_pretrained(folder)
 
+    @property
+    def _first_position(self) -> int:
+        return self.net.config.pad_token_id + 1 if "roberta" in self.net.config.model_type else 0
+
     def _tokenizer(self) -> Any:
         return import_extra("transformers").AutoTokenizer.from_pretrained(self.model_name)
+
+
+def _noise_settings(config: Any) -> dict[str, float]:
+    settings = {name: value for name, value in vars(config).items() if _NOISE.search(name) and isinstance(value, float)}
+    if config.model_type == "phimoe":  # whose router also takes this as a threshold, in evaluation too
+        settings.pop("router_jitter_noise", None)
+    return settings
+
+
+def _merged(adapted: Any) -> Any:
+    """A copy with the adapters in its weights. Where one sits on a tied matrix, the other end must not get it too."""
+    adapted = copy.deepcopy(adapted)
+    layers = adapted.get_input_embeddings(), adapted.get_output_embeddings()
+    embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
+    if (embedding, head) != layers and head.weight is embedding.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        adapted.config.tie_word_embeddings = False
+    return adapted.merge_and_unload()

@@ -1,6 +1,7 @@
 """A pretrained Hugging Face causal model, with its routers' balance if it is a mixture of experts."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from lit_loss.functional.documents import document_offsets
 from lit_loss.functional.routing import balance_total, expert_loads
+from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins import TokenLossMixin
 from lit_loss.models.pretrained import PretrainedModule
@@ -56,7 +58,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             inputs = {"input_ids": input_ids.gather(1, order)}
             position_ids = (position_ids * (attention_mask != 0)).gather(1, order)
         if position_ids is not None and self._takes_positions:
-            inputs["position_ids"] = position_ids.expand_as(input_ids)
+            inputs["position_ids"] = position_ids.expand_as(input_ids) + self._first_position
         is_collecting = self._router_logits is not None
         routers = {"output_router_logits": is_collecting} if hasattr(self.net.config, "output_router_logits") else {}
         output = self.net(**inputs, **routers, use_cache=False)  # a cache would stop it too
@@ -97,6 +99,19 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         routed = _routed(self._as_mapping(batch))
         total = balance_total(routers, routed, self._expert_loads, self.net.config.num_experts_per_tok)
         return terms | {_ROUTER_TERM: LossTerm(total, routed.sum(), self.router_loss_weight)}
+
+    def _checked_targets(self, batch: Any) -> Targets:
+        targets, rope = super()._checked_targets(batch), getattr(self.net.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("longrope", "dynamic"):
+            limit = rope.get("original_max_position_embeddings") or self.net.config.max_position_embeddings
+            positions = self._as_mapping(batch).get("position_ids")
+            if (targets.ids.shape[1] if positions is None else positions.max() + 1) > limit:
+                warnings.warn(
+                    f"Beyond {limit} tokens {self.model_name} changes its rotary positions for the whole microbatch, "
+                    "so a row's loss depends on its batch mates. Shorten the rows, or take one at a time.",
+                    stacklevel=1,
+                )
+        return targets
 
     def _with_routers(self, call: Callable[[], Any]) -> tuple[Any, Tensor]:
         """What ``call`` returns, and the routers' logits of its first forward pass."""

@@ -38,7 +38,7 @@ class _Encoder(PretrainedModule):
             # Given one whole mask, its local layers would look everywhere.
             is_near = (position_ids[:, None, :, None] - position_ids[:, None, None, :]).abs() <= config.sliding_window
             visible = {"full_attention": visible, "sliding_attention": visible & is_near}
-        inputs = {"position_ids": position_ids + (config.pad_token_id + 1 if "roberta" in config.model_type else 0)}
+        inputs = {"position_ids": position_ids + self._first_position}
         if hasattr(config, "type_vocab_size"):
             inputs["token_type_ids"] = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
         return self.net(input_ids=input_ids, attention_mask=visible, **inputs).logits

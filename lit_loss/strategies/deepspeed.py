@@ -18,7 +18,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_loss.strategies.base import ExactStrategy
-from lit_loss.strategies.deepspeed_checkpoint import load_without_optimizer
+from lit_loss.strategies.deepspeed_checkpoint import load_without_optimizer, save_whole
 from lit_loss.strategies.deepspeed_config import read_config, settle_config
 from lit_loss.strategies.deepspeed_engine import DeepSpeedEngine
 from lit_loss.window.attach import current_run
@@ -81,6 +81,13 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
         with self._numbered_devices():
             super().init_deepspeed()
         self._wrapped_trainable = self._trainable()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
+        if (self.config or {}).get("checkpoint", {}).get("writer"):  # it may still be writing when the call returns
+            save(filepath)
+        else:
+            save_whole(self, filepath, save)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         assert self.lightning_module is not None

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
+from lit_loss.metrics import as_float64
 from lit_loss.window.loaders import batches_of
 from lit_loss.window.progress import Position, RankPosition, progress_of
 from lit_loss.window.randomness import random_state, set_random_state
@@ -63,9 +65,13 @@ class Bookmark:
     def enter_epoch(self, original: Callable[[], None]) -> None:
         """Move on to the position's batch. By now the epoch's hooks have set the accumulation."""
         original()
-        if self._progress.loaded is not None:
-            batches = self._batches_to_pass(self._progress.loaded)
-            self._trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(batches)
+        saved, epoch_loop = self._progress.loaded, self._trainer.fit_loop.epoch_loop
+        if saved is None:
+            return
+        if metrics := saved.pop("plateau_metrics", None):
+            self._trainer._logger_connector._callback_metrics.update({k: as_float64(v) for k, v in metrics.items()})
+            epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        epoch_loop.batch_progress.current.increment_by(self._batches_to_pass(saved))
 
     def leave_epoch(self, original: Callable[[], None]) -> None:
         """An epoch can also end without an update: when it is empty, or when a hook returns -1."""
@@ -83,6 +89,8 @@ class Bookmark:
             self._progress.loaded is None or (own is not None and bool(own.loader_states))
         )
         if own is not None:
+            if not has_state:
+                self._start_persistent_workers()
             set_random_state(own.random_at_start, device, loaders.flattened)
             if has_state:
                 loaders._load_state_dicts(own.loader_states)
@@ -90,14 +98,17 @@ class Bookmark:
                 self._finish_previous_epoch(own)
         at_start = random_state(device, loaders.flattened)
         self._stream = self._stream_after(served, is_there_already=has_state)
-        digests = order_digests(loaders.flattened)
+        if own is not None and served:
+            torch.set_rng_state(own.random_before_ahead.cpu())
+        self._stream.read_ahead()
         if own is not None and served:
             set_random_state(own.random, device)
+        digests = order_digests(loaders.flattened)
         if served and self._progress.loaded is not None:
             self._warn_of_another_order(digests)
 
         before = own if self._progress.current is None else self._progress.current[1]
-        own = RankPosition([], False, digests, at_start, random_state(device))
+        own = RankPosition([], False, digests, at_start, random_state(device), self._stream.random_before_ahead)
         if before is not None:
             own = replace(own, loader_states=before.loader_states, is_exhausted=before.is_exhausted)
         self._progress.current, self._progress.loaded = (self._position(served), own), None
@@ -106,10 +117,12 @@ class Bookmark:
     def note_update(self, loader_states: list[Any] | None, *, ends_epoch: bool) -> None:
         """``loader_states`` are as of this rank's last batch in the window; None if it had none."""
         assert self._progress.current is not None
+        assert self._stream is not None
         old, own = self._progress.current
         served = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         position = replace(self._position(served), updates=old.updates + 1)
-        own = replace(own, random=random_state(self._trainer.strategy.root_device))
+        random = random_state(self._trainer.strategy.root_device)
+        own = replace(own, random=random, random_before_ahead=self._stream.random_before_ahead)
         self._progress.current = position, own if loader_states is None else replace(own, loader_states=loader_states)
         if ends_epoch:
             self._note_end_of_epoch(*self._progress.current)
@@ -164,6 +177,13 @@ class Bookmark:
         )
         return 0
 
+    def _start_persistent_workers(self) -> None:
+        """Starting them draws a seed, which an unbroken run drew in its first epoch only."""
+        if self._trainer.current_epoch and not self._trainer.reload_dataloaders_every_n_epochs:
+            for loader in self._loaders.flattened:
+                if getattr(loader, "persistent_workers", False):
+                    iter(loader)
+
     def _finish_previous_epoch(self, own: RankPosition) -> None:
         """A loader's state may outlast an epoch, so let it end that epoch as it did the first time."""
         for loader in self._loaders.flattened:
@@ -187,9 +207,7 @@ class Bookmark:
             limit_name="limit_train_batches",
             loader_state=lambda: copy.deepcopy(loaders._state_dicts()) if is_stateful else [],
         )
-        for _ in range(served - passed):
-            stream.take(1)
-        stream.take(0)  # starts the loader, which draws its seeds
+        stream.drop(served - passed)
         return stream
 
     def _warn_of_another_order(self, digests: list[int | None]) -> None:

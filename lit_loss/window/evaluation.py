@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.window.fillers import make_fillers
@@ -46,7 +47,7 @@ class EvaluationReader(Reader):
         members = self._loaders.flattened
         if self._loaders._mode != "sequential":
             planned = (min if self._loaders._mode == "min_size" else max)(self._planned)
-            yield from self._read(batches_of(self._loaders), members, planned, index=0, of=1)
+            yield from self._read(_started_late(self._loaders), members, planned, index=0, of=1)
             return
         for index, (loader, planned) in enumerate(zip(members, self._planned, strict=True)):
             yield from self._read(loader, [loader], planned, index=index, of=len(members))
@@ -94,3 +95,8 @@ class EvaluationReader(Reader):
             for batch in own:
                 self._run.objective._check_evaluation_batch(batch, self._step_name)
         return sums, len(own), stream.has_more, order_digests(members)
+
+
+def _started_late(loaders: CombinedLoader) -> Iterator[Any]:
+    """At the first fetch, where an error reaches the other ranks."""
+    yield from batches_of(loaders)

@@ -67,7 +67,7 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> list[int
         _worker_check(trainer, loader, source.name)
         lengths = run.ranks.gather(f"measuring {source.name}", lambda: sized_len(loader))
         agreed.append(None if None in lengths else max(length or 0 for length in lengths))
-        return StandInLoader(loader, agreed[-1])
+        return type(type(loader).__name__, (StandInLoader,), {})(loader, agreed[-1])  # Lightning's warnings name it
 
     with Patches() as patches:
         patches.wrap(source, "dataloader", request)
@@ -91,15 +91,14 @@ def without_fetching(loaders: CombinedLoader, start_loop: Callable[[], None]) ->
 
 
 def batches_of(loaders: CombinedLoader) -> Iterator[Any]:
-    """The batches of loaders that are read side by side."""
+    """The batches of loaders that are read side by side. The loaders start at once."""
     is_empty = {sized_len(loader) == 0 for loader in loaders.flattened}
     if loaders._mode == "max_size_cycle" and len(is_empty) > 1:
         raise ValueError(
             "One of the combined loaders has no batch on this rank, so it cannot be cycled and the others' rows would "
             'be lost. Give it at least one row per rank, or use CombinedLoader(mode="max_size").'
         )
-    for batch, _, _ in loaders:
-        yield batch
+    return (batch for batch, _, _ in loaders)
 
 
 def _restore_loaders(loaders: CombinedLoader) -> None:

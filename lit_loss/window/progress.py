@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch.loops.progress import _BaseProgress
+from torch import Tensor
 
 FORMAT_VERSION = 1
 
@@ -31,6 +32,7 @@ class RankPosition:
     order_digests: list[int | None]
     random_at_start: dict[str, Any]  # of the epoch
     random: dict[str, Any]
+    random_before_ahead: Tensor  # what a collator drew from for the next batch, which was read before the update
 
 
 class Progress(_BaseProgress):
@@ -49,6 +51,7 @@ class Progress(_BaseProgress):
         position = self.loaded
         if self.current is not None:
             position = vars(self.current[0]) | {"ranks": self._of_each_rank(*self.current)}
+            position["plateau_metrics"] = self._plateau_metrics(self.current[0])
         return {"tokens_seen": self.tokens_seen, "position": position, "format_version": FORMAT_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -58,6 +61,14 @@ class Progress(_BaseProgress):
                 f"format {FORMAT_VERSION}. Upgrade lit_loss."
             )
         self.tokens_seen, self.current, self.loaded = state_dict["tokens_seen"], None, state_dict.get("position")
+
+    def _plateau_metrics(self, position: Position) -> dict[str, float]:
+        """Lightning saves an epoch's checkpoint before ReduceLROnPlateau has stepped on these."""
+        trainer, epochs = self._trainer, self._trainer.fit_loop.epoch_progress.current
+        if epochs.completed >= position.epoch or not (trainer.validating or epochs.processed == position.epoch):
+            return {}
+        names = [c.monitor for c in trainer.lr_scheduler_configs if c.reduce_on_plateau and c.interval == "epoch"]
+        return {name: float(trainer.callback_metrics[name]) for name in names if name in trainer.callback_metrics}
 
     def _of_each_rank(self, position: Position, own: RankPosition) -> list[dict[str, Any]] | None:
         """Every rank takes part in saving a checkpoint, unless an exception has put them out of step."""

@@ -4,8 +4,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 _END = object()
@@ -39,6 +41,7 @@ class Stream:
     ) -> None:
         self._fetches = self._fetch(batches, limit, planned, limit_name, loader_state)
         self._ahead: deque[Any] = deque()
+        self.random_before_ahead = torch.get_rng_state()  # what the first batch that is ahead drew from
         self.is_exhausted = False  # whether the loader itself has ended
 
     @property
@@ -56,8 +59,14 @@ class Stream:
             taken.append(self._ahead.popleft())
         return taken
 
+    def drop(self, count: int) -> None:
+        """Read past the first batches, and no further."""
+        deque(islice(self._fetches, count), maxlen=0)
+
     def read_ahead(self) -> None:
         """Fetch one more batch for a later :meth:`take`."""
+        if not self._ahead:
+            self.random_before_ahead = torch.get_rng_state()
         try:
             self._ahead.append(next(self._fetches, _END))
         except Exception as error:

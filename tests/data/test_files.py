@@ -134,6 +134,12 @@ def test_only_the_assistants_turns_and_their_stop_tokens_are_scored(tmp_path):
     assert (" ".join(WORDS[i] for i in ids), " ".join(WORDS[i] for i in scored)) == (turns, "y z [SEP] the [SEP]")
 
 
+def test_tool_calls_that_a_template_would_drop_are_refused(tmp_path):
+    path = write({"messages": [*CHAT[:2], {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}]})
+    with pytest.raises(ValueError, match="leaves `tool_calls` out"):
+        documents_of(path, tokenizer_name=save_decoder(tmp_path / "model"))
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [("{{ messages[-1].content }}", "writes message 3 otherwise"), ("{{ raise_exception('no system') }}", "no system")],

@@ -80,7 +80,8 @@ def test_splitting_scores_each_answer_token_once(max_length, monkeypatch):
     monkeypatch.setattr(cache, "_TOKENS_AT_ONCE", 7)
     monkeypatch.setattr(cache, "_DOCUMENTS_AT_ONCE", 5)
     records = [{"prompt": "p" * n, "completion": "abcdef"[: n % 7]} for n in range(12)]
-    rows = documents_of(dataset=records, max_length=max_length)
+    with pytest.warns(UserWarning, match="does not see its prompt"):
+        rows = documents_of(dataset=records, max_length=max_length)
     assert all(scored for _, scored in rows)
     assert [i for _, scored in rows for i in scored] == [i for r in records for i in (*r["completion"].encode(), 256)]
 
@@ -105,11 +106,33 @@ def test_any_dataset_gives_the_rows_of_a_file():
     for dataset in (LINES, Indexed(), Streamed(), table, table.to_iterable_dataset()):
         assert documents_of(dataset=dataset) == documents_of("text.txt")
     assert documents_of(dataset=table.select([3])) == documents_of("text.txt")[3:]
+    wrapped = type("Shouts", (list,), {"_fingerprint": table._fingerprint})([line.upper() for line in LINES])
+    assert documents_of(dataset=wrapped) == documents_of(dataset=list(wrapped))
     with pytest.raises(TypeError, match="one split"):
         documents_of(dataset=datasets.DatasetDict(train=table))
     with pytest.raises(ValueError, match="val_dataset, record 1: `text` must be a string"):
         documents_of(dataset=[{"text": "a"}, {"text": 2}])
     assert not TextDataModule(dataset=table).hparams
+
+
+def test_evaluation_reads_only_its_own_data_and_says_when_there_is_none():
+    data = TextDataModule("absent.txt", test_dataset=LINES, val_fraction=0)
+    data.setup("test")
+    assert len(data.test_dataloader().dataset) == 4
+    with pytest.raises(ValueError, match="no val data"):
+        TextDataModule(val_fraction=0).setup("validate")
+
+
+def test_one_trainer_takes_one_global_batch_after_another_and_needs_no_validation():
+    def script(trainer, _):
+        for rows in (8, 12):
+            data = TextDataModule(dataset=DOCUMENTS, global_batch_size=rows, batch_size=4, val_fraction=0)
+            trainer.fit(Attending().module(), data)
+        return trainer.accumulate_grad_batches
+
+    (outcome,) = run(ONE_DEVICE, script)
+    assert outcome.result == 3
+    assert not outcome.warned("StandIn")
 
 
 def test_workers_read_the_same_rows():
@@ -199,7 +222,7 @@ def test_the_summary_says_what_is_trained_on_and_for_how_many_steps(caplog):
     assert outcome.global_step == 6
     (message,) = {message for message in caplog.messages if message.startswith("Training data")}
     assert message.splitlines()[1:] == [
-        "  Documents        8, of which 1 have nothing to score",
+        "  Documents        7 (besides 1 empty)",
         "  Overlong         1 truncated, losing 16 tokens",
         "  Tokens           64 in 7 rows, 60.9% scored",
         "  Fill             100.0%",

@@ -18,6 +18,7 @@ _OPTIONS = {
     "modernbert": {"local_attention": 4},
     "mistral": {"num_key_value_heads": 1, "sliding_window": 3},
     "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "phimoe": _EXPERTS | {"num_local_experts": 4, "router_jitter_noise": 0.5},
     "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8},
 }
 
