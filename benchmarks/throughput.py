@@ -1,7 +1,7 @@
 """Real tokens per second on ragged paragraphs: lit_loss with packing, over stock Lightning with padded batches.
 
-Each pair of fits trains one pretrained model on one random sample of paragraphs, with the same paragraphs in each
-update, in alternating order. Both use AdamW and no dropout. The result is the median of the pairs' ratios.
+Each pair of fits makes one update of one pretrained model, on one random sample of paragraphs, in alternating
+order. Both use AdamW and no dropout. The result is the median of the pairs' ratios.
 """
 
 import argparse
@@ -47,7 +47,7 @@ class Clock(L.Callback):
         self.seconds = time.perf_counter() - self.started
 
 
-def seconds_to_fit(module, data, accumulation=1):
+def seconds_to_fit(module, data, accumulation):
     clock = Clock()
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     options = {"devices": 1, "max_epochs": 1, "limit_val_batches": 0, "accumulate_grad_batches": accumulation}
@@ -59,25 +59,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", help="a text file with one paragraph a line, such as WikiText-2's validation split")
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--pairs", type=int, default=6)
+    parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--global-batch", type=int, default=32, help="paragraphs in an update, and in a fit")
     parser.add_argument("--padded-batch", type=int, default=16, help="paragraphs in one of stock's microbatches")
-    parser.add_argument("--packed-batch", type=int, default=8, help="paragraphs in one of ours")
+    parser.add_argument("--max-tokens", type=int, default=512, help="tokens in one of ours")
     options = parser.parse_args()
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     ours, lines = Ours(options.model), [line for _, line in read_records(Path(options.path))]
     stock, ratios, tokens, totals = Stock(ours.net), [], 0, {"stock": 0.0, "ours": 0.0}
     for pair in range(-1, options.pairs):  # the first warms up
-        sizes = {"batch_size": options.packed_batch, "global_batch_size": options.global_batch, "max_length": 1024}
         sample = random.Random(pair).sample(lines, options.global_batch if pair >= 0 else 2)
-        data = TextDataModule(
-            dataset=sample, tokenizer_name=options.model, val_fraction=0, test_fraction=0, packing=True, **sizes
-        )
+        text = {"dataset": sample, "tokenizer_name": options.model, "val_fraction": 0, "test_fraction": 0}
+        data = TextDataModule(**text, packing=True, max_length=options.max_tokens)
         data.setup("fit")
         rows = data.train_dataloader().dataset
         padded = DataLoader(rows, options.padded_batch, collate_fn=collate_padded)
-        fits = {"stock": (stock, padded, len(padded)), "ours": (ours, data)}
+        fits = {"stock": (stock, padded, len(padded)), "ours": (ours, data, len(data.train_dataloader()))}
         seconds = {name: seconds_to_fit(*fits[name]) for name in sorted(fits, reverse=pair % 2 == 0)}
         if pair >= 0:
             ratios.append(seconds["stock"] / seconds["ours"])

@@ -91,6 +91,9 @@ SOURCES = {
     "random_collator": lambda _: DataLoader(ROWS, 2, collate_fn=with_random_scales),
     "stateful_random_collator": lambda _: StatefulDataLoader(ROWS, 2, collate_fn=with_random_scales),
     "own_generator": lambda _: DataLoader(ROWS, 2, True, collate_fn=pad, generator=torch.Generator().manual_seed(1)),
+    "own_generator_and_persistent": lambda _: DataLoader(
+        ROWS, 2, True, collate_fn=pad, generator=torch.Generator().manual_seed(1), persistent_workers=True, **WORKERS
+    ),
 }
 
 

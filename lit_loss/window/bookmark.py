@@ -85,17 +85,17 @@ class Bookmark:
         """This rank's batches of the epoch, after the first ``served``."""
         loaders, device = self._loaders, self._trainer.strategy.root_device
         own = self._own_loaded_position()
-        has_state = self._is_stateful and (
-            self._progress.loaded is None or (own is not None and bool(own.loader_states))
-        )
+        is_loaded = self._progress.loaded is None or (own is not None and bool(own.loader_states))
+        has_state = self._is_stateful and is_loaded
         if own is not None:
+            set_random_state(own.random_at_start, device, loaders.flattened)
             if not has_state:
                 self._start_persistent_workers()
-            set_random_state(own.random_at_start, device, loaders.flattened)
-            if has_state:
+            else:
                 loaders._load_state_dicts(own.loader_states)
-            if has_state and not served:
-                self._finish_previous_epoch(own)
+                if not served:
+                    self._finish_previous_epoch(own)
+            set_random_state(own.random_at_start, device, loaders.flattened)  # again, since those two draw
         at_start = random_state(device, loaders.flattened)
         self._stream = self._stream_after(served, is_there_already=has_state)
         if own is not None and served:
@@ -129,9 +129,8 @@ class Bookmark:
 
     def _note_end_of_epoch(self, position: Position, own: RankPosition) -> None:
         at_start = random_state(self._trainer.strategy.root_device, self._loaders.flattened)
-        own = replace(
-            own, is_exhausted=self._stream is not None and self._stream.is_exhausted, random_at_start=at_start
-        )
+        is_exhausted = self._stream is not None and self._stream.is_exhausted
+        own = replace(own, is_exhausted=is_exhausted, random_at_start=at_start)
         self._progress.current = replace(position, epoch=position.epoch + 1, batches=0, updates=0), own
 
     @property
@@ -190,7 +189,6 @@ class Bookmark:
             batches = iter(loader)
             if own.is_exhausted:
                 next(batches, None)
-        set_random_state(own.random_at_start, self._trainer.strategy.root_device, self._loaders.flattened)
 
     def _stream_after(self, served: int, *, is_there_already: bool) -> Stream:
         trainer, loaders, is_stateful = self._trainer, self._loaders, self._is_stateful
