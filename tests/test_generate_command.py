@@ -1,7 +1,9 @@
 """The diffusion configs, and ``lit-loss generate``."""
 
+import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -34,7 +36,9 @@ def trained(tmp_path_factory):
     checkpoints = {}
     for config in ("causal_lm", "masked_diffusion", "block_diffusion", "distilbert_diffusion"):
         options = options_for(config, tmp_path_factory.mktemp(config))
-        output = lit_loss("fit", *options, "--trainer.max_epochs=50", "--trainer.check_val_every_n_epoch=50")
+        options += ["--trainer.max_steps=-1", "--trainer.max_epochs=50", "--trainer.check_val_every_n_epoch=50"]
+        with patch.dict(os.environ):  # or its seed would reach every later test
+            output = lit_loss("fit", *options)
         checkpoints[config] = printed(output, "Checkpoint")
     return checkpoints
 

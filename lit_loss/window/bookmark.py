@@ -19,7 +19,7 @@ from lit_loss.window.loaders import batches_of
 from lit_loss.window.progress import Position, RankPosition, progress_of
 from lit_loss.window.randomness import random_state, set_random_state
 from lit_loss.window.run import Run
-from lit_loss.window.samplers import order_digests, own_sampler
+from lit_loss.window.samplers import forget_orders, order_digests, own_sampler
 from lit_loss.window.stream import Stream, batch_limit
 
 
@@ -88,14 +88,14 @@ class Bookmark:
         is_loaded = self._progress.loaded is None or (own is not None and bool(own.loader_states))
         has_state = self._is_stateful and is_loaded
         if own is not None:
-            set_random_state(own.random_at_start, device, loaders.flattened)
             if not has_state:
                 self._start_persistent_workers()
             else:
                 loaders._load_state_dicts(own.loader_states)
                 if not served:
                     self._finish_previous_epoch(own)
-            set_random_state(own.random_at_start, device, loaders.flattened)  # again, since those two draw
+            set_random_state(own.random_at_start, device, loaders.flattened)
+            forget_orders(loaders.flattened)
         at_start = random_state(device, loaders.flattened)
         self._stream = self._stream_after(served, is_there_already=has_state)
         if own is not None and served:

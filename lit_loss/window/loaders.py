@@ -28,6 +28,9 @@ class StandInLoader:
         stateful = {name: getattr(loader, name) for name in ("state_dict", "load_state_dict") if hasattr(loader, name)}
         vars(self).update(stateful, loader=loader, length=length)
 
+    def __reduce__(self) -> Any:
+        return StandInLoader, (self.loader, self.length)
+
     def __len__(self) -> int:
         if self.length is None:
             raise TypeError("The loader has no length on at least one rank.")

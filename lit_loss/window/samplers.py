@@ -115,6 +115,13 @@ def order_digests(loaders: list[Any]) -> list[int | None]:
     return [getattr(sampler, "order_digest", None) for sampler in samplers]
 
 
+def forget_orders(loaders: list[Any]) -> None:
+    """Make the samplers that we injected draw this epoch's order anew, from their generators as they are now."""
+    for sampler in (_sampler_of(loader) for loader in loaders if isinstance(loader, DataLoader)):
+        if isinstance(sampler, ShardSampler):
+            sampler.set_epoch(sampler.epoch)
+
+
 def check_same_order(digests_by_rank: list[list[int | None]]) -> None:
     """Shards of different orders would repeat some rows and lose others."""
     if any(len(set(digests) - {None}) > 1 for digests in zip(*digests_by_rank, strict=False)):

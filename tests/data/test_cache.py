@@ -133,7 +133,7 @@ def test_a_row_takes_a_few_bytes_of_memory(packing, most_bytes, monkeypatch):
         tracemalloc.stop()
         return used
 
-    assert (peak(200_000) - peak(100_000)) / 100_000 < most_bytes
+    assert (peak(60_000) - peak(30_000)) / 30_000 < most_bytes
 
 
 def test_the_stored_format():
