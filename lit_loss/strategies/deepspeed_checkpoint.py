@@ -14,9 +14,7 @@ from lit_loss.window.patches import Patches
 def save_whole(strategy: Any, path: Any, save: Callable[[Path], None]) -> None:
     """DeepSpeed overwrites a folder file by file, so a kill would leave weights and optimizer of different updates."""
     final = Path(strategy.broadcast(str(path)))
-    partial, claimed, old = (
-        final.with_name(f"{final.name}.{end}") for end in ("partial", f"{strategy.node_rank}", "old")
-    )
+    partial, claimed, old = (Path(f"{final}.{end}") for end in ("partial", f"partial{strategy.node_rank}", "replaced"))
     if strategy.local_rank == 0:
         shutil.rmtree(partial, ignore_errors=True)
     strategy.barrier()

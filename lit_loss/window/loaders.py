@@ -28,7 +28,7 @@ class StandInLoader:
         stateful = {name: getattr(loader, name) for name in ("state_dict", "load_state_dict") if hasattr(loader, name)}
         vars(self).update(stateful, loader=loader, length=length)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Any:  # as this class, since a subclass that bears the loader's name cannot be pickled
         return StandInLoader, (self.loader, self.length)
 
     def __len__(self) -> int:
