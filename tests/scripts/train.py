@@ -26,6 +26,5 @@ if __name__ == "__main__":
                 **QUIET,
             )
             trainer.fit(Tokens().module(), loader(), loader())
-            print(
-                strategy, clip, *(trainer.callback_metrics[name].item() for name in ("train_tokens_seen", "val_loss"))
-            )
+            seen, val_loss = (trainer.callback_metrics[name].item() for name in ("train_tokens_seen", "val_loss"))
+            sys.stdout.write(f"{strategy} {clip} {seen} {val_loss}\n")  # in one piece, since the ranks share the output
