@@ -27,6 +27,16 @@ def document_offsets(kept: Tensor, documents: Tensor | None) -> Tensor:
     return (so_far - 1).clamp(min=0)
 
 
+def padding_last(attention_mask: Tensor) -> Tensor:
+    """``[rows, length]``: each row's columns, with the kept ones first and in their order."""
+    return (attention_mask == 0).int().argsort(dim=1, stable=True)
+
+
+def moved_back(values: Tensor, order: Tensor) -> Tensor:
+    """``[rows, length, width]`` values of tokens that were taken in this order, in the columns that they came from."""
+    return values.take_along_dim(order.argsort(dim=1)[..., None], dim=1)
+
+
 def visible_tokens(kept: Tensor, documents: Tensor | None, allowed: Tensor | None = None) -> Tensor:
     """``[rows, 1, length, length]``: True where a query may attend to a key, which is a kept token of its document.
 

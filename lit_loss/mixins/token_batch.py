@@ -124,10 +124,14 @@ class TokenBatchMixin(NormalizedLossMixin):
             return
         if self._leaks is None:
             self._leaks = leaks_between_documents(self, batch, self._clean_logits)
-        if not self._leaks or not (has_blocks or targets.documents is not None):
+        if not self._leaks:
             return
-        is_harmful = torch.tensor(True) if has_blocks or targets.documents is None else targets.documents.any()
-        advice = BLOCK_ADVICE if has_blocks else PACKING_ADVICE
+        if has_blocks:
+            is_harmful, advice = torch.tensor(True), BLOCK_ADVICE
+        elif targets.documents is not None:
+            is_harmful, advice = targets.documents.any(), PACKING_ADVICE
+        else:
+            return
         if self._loss_step is not None:
             self._loss_step.alarms.append((is_harmful, advice))
         elif is_harmful:

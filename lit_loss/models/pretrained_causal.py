@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from lit_loss.functional.documents import document_offsets
+from lit_loss.functional.documents import document_offsets, moved_back, padding_last
 from lit_loss.functional.routing import balance_total, expert_loads
 from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import Count, LossTerm
@@ -54,7 +54,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             position_ids = document_offsets(attention_mask != 0, None)  # so that padding on the left moves nothing
         elif attention_mask is not None and attention_mask.ndim == 2 and position_ids is not None:
             # A mask would stop transformers from keeping documents apart. Padding at the end needs none.
-            order = (attention_mask == 0).int().argsort(dim=1, stable=True)
+            order = padding_last(attention_mask)
             inputs = {"input_ids": input_ids.gather(1, order)}
             position_ids = (position_ids * (attention_mask != 0)).gather(1, order)
         if position_ids is not None and self._takes_positions:
@@ -64,7 +64,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         output = self.net(**inputs, **routers, use_cache=False)  # a cache would stop it too
 
         def as_given(values: Tensor) -> Tensor:
-            return values if order is None else values.take_along_dim(order.argsort(dim=1)[..., None], dim=1)
+            return values if order is None else moved_back(values, order)
 
         if self._router_logits is not None:
             layers = [as_given(layer.view(*input_ids.shape, -1)) for layer in output.router_logits]
@@ -92,7 +92,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         return counts | {_ROUTER_TERM: _routed(self._as_mapping(batch)).sum()} if self.router_loss_weight else counts
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
-        is_in_window = self._loss_step is not None and self._loss_step.scales is not None
+        is_in_window = self._loss_step is not None and self._loss_step.is_training
         if not (self.router_loss_weight and is_in_window) or self._expert_loads is None:
             return super().loss_terms(batch)
         terms, routers = self._with_routers(partial(super().loss_terms, batch))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_loss.functional.documents import number_documents, visible_tokens
+from lit_loss.functional.documents import moved_back, number_documents, padding_last, visible_tokens
 
 _COLUMN_MULTIPLE = 64  # matrix products are faster on such sizes; the loss leaves the extra columns out
 _ROTARY_BASE = 10_000
@@ -32,9 +32,9 @@ class Transformer(nn.Module):
         columns = torch.arange(input_ids.shape[1], device=input_ids.device)
         if self.is_causal and position_ids is None and attention_mask is not None and attention_mask.ndim == 2:
             # No token sees padding that is moved to the end, and attention without a mask has a faster kernel.
-            order = (attention_mask == 0).int().argsort(dim=1, stable=True)
+            order = padding_last(attention_mask)
             hidden = self._hidden(input_ids.gather(1, order), order, None)
-            return self.head(hidden.take_along_dim(order.argsort(dim=1)[..., None], dim=1))
+            return self.head(moved_back(hidden, order))
         visible = attention_mask_of(input_ids, attention_mask, position_ids, is_causal=self.is_causal)
         return self.head(self._hidden(input_ids, columns if position_ids is None else position_ids, visible))
 

@@ -52,24 +52,18 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> list[int
     agreed: list[int | None] = []
 
     def request(original: Callable[[], Any]) -> Any:
-        loaders = []
-        run.ranks.gather(f"calling {source.name}", lambda: loaders.append(original()))
-        return loaders[0]
+        return run.ranks.each(f"calling {source.name}", original)
 
     def shard(loader: Any, shuffle: bool, mode: Any) -> Any:
         may_inject = trainer._accelerator_connector.use_distributed_sampler
-        sharded = []
         options = {"index": next(indices), "may_inject": may_inject}
-        run.ranks.gather(
-            "sharding", lambda: sharded.append(shard_loader(loader, mode, run.ranks, run.patches, **options))
-        )
-        return sharded[0]
+        return run.ranks.each("sharding", lambda: shard_loader(loader, mode, run.ranks, run.patches, **options))
 
     def stand_in(original: Callable[[Any], Any], loader: Any) -> StandInLoader:
         loader = original(loader)
         _worker_check(trainer, loader, source.name)
         lengths = run.ranks.gather(f"measuring {source.name}", lambda: sized_len(loader))
-        agreed.append(None if None in lengths else max(length or 0 for length in lengths))
+        agreed.append(longest(lengths))
         return type(type(loader).__name__, (StandInLoader,), {})(loader, agreed[-1])  # Lightning's warnings name it
 
     with Patches() as patches:
@@ -82,6 +76,11 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> list[int
             if loop._combined_loader is not None:
                 _restore_loaders(loop._combined_loader)
     return agreed
+
+
+def longest(lengths: list[int | None]) -> int | None:
+    """None if any length is unknown."""
+    return None if None in lengths else max(length or 0 for length in lengths)
 
 
 def without_fetching(loaders: CombinedLoader, start_loop: Callable[[], None]) -> None:

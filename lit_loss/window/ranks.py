@@ -64,6 +64,12 @@ class Ranks:
             raise shared_error
         return list(values)
 
+    def each(self, purpose: str, produce: Callable[[], T]) -> T:
+        """This rank's own result, which is not sent. If ``produce`` raises on any rank, this raises on all."""
+        results: list[T] = []
+        self.gather(purpose, lambda: results.append(produce()))
+        return results[0]
+
     def lend(self, batch: Any, lender: int) -> Any:
         """The lender's batch, copied to the host of every rank."""
         buffer = io.BytesIO()

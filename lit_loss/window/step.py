@@ -76,9 +76,13 @@ class Step:
     errors: list[Exception] = field(default_factory=list)  # raised later, on all ranks together
     alarms: list[tuple[Tensor, str]] = field(default_factory=list)  # likewise, if the flag on the device is True
 
+    @property
+    def is_training(self) -> bool:
+        return self.scales is not None
+
     def watch(self, loss: Tensor) -> None:
         """Notice a step that calls ``normalized_loss`` but trains on another loss. A compiled graph hides that."""
-        if self.scales is not None and loss.requires_grad and not torch.compiler.is_compiling():
+        if self.is_training and loss.requires_grad and not torch.compiler.is_compiling():
             self.is_loss_unused = True
             step = weakref.proxy(self)  # a hook that held the step would keep its graph alive in a cycle
             loss.register_hook(lambda _: setattr(step, "is_loss_unused", False))

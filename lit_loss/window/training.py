@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lit_loss.window.bookmark import Bookmark
 from lit_loss.window.counts import RankCounts, announce, terms_differ, window_scales
 from lit_loss.window.fillers import make_fillers
+from lit_loss.window.loaders import longest
 from lit_loss.window.prepare import Window, prepare
 from lit_loss.window.reader import Reader
 from lit_loss.window.run import Run
@@ -53,7 +54,7 @@ class WindowReader(Reader):
 
     def __init__(self, run: Run, loaders: CombinedLoader, lengths: list[int | None], bookmark: Bookmark) -> None:
         super().__init__(run, loaders)
-        self.length = None if None in lengths else max(length or 0 for length in lengths)  # before any limit
+        self.length = longest(lengths)  # before any limit
         self._bookmark = bookmark
         self._stream: Stream | None = None
         self.window: OpenWindow | None = None

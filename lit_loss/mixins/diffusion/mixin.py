@@ -64,7 +64,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
         except (TypeError, ValueError) as error:
             if step is None:
                 raise
-            return self._failed_term(error, self._keep_in_step(batch, is_training=step.scales is not None))
+            return self._failed_term(error, self._keep_in_step(batch, is_training=step.is_training))
         if step is not None:
             planned = plan.scored.to(targets.ids.device, non_blocking=True)
             step.alarms.append(((planned != targets.scored).any(), _CHANGED_IN_TRANSFER))
@@ -81,7 +81,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
             check_label_range(0, int(label_range(targets)[1]), vocab_size)
         by_draw = torch.stack(nats)
         # Perplexity is per token of the text. The canvas adds to its nats, but easy padding must not dilute them.
-        is_training = step is not None and step.scales is not None
+        is_training = step is not None and step.is_training
         extras = {
             "tokens": None if is_training else plan.targets_in_text,
             "by_draw": by_draw if len(nats) > 1 else None,
@@ -232,7 +232,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
             self._check_options()
         host = HostBatch(batch, self).checked()
         if self._loss_step is not None or not (self.training and torch.is_grad_enabled()):
-            return host.plan(host.source.for_evaluation(self.seed, self.eval_draws))
+            return host.evaluation_plan(self.eval_draws)
         planner = DiffusionPlanner([host], self)
         self._updates_outside_trainer += 1
         return next(planner.plans([planner.shared], rank=0, index=self._updates_outside_trainer - 1, fillers=[]))
@@ -252,8 +252,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
     def _plan_evaluation(self, batch: Any, step_name: str) -> Plan | None:
         if not self._is_token_step(step_name):
             return None
-        host = HostBatch(self._as_mapping(batch), self)
-        return host.plan(host.source.for_evaluation(self.seed, self.eval_draws))
+        return HostBatch(self._as_mapping(batch), self).evaluation_plan(self.eval_draws)
 
 
 def _add_up(values: Tensor, slots: Tensor, size: int) -> Tensor:

@@ -53,6 +53,9 @@ class HostBatch:
         given = self._given_targets
         return Plan(tuple(given.ids.shape), given.scored.sum(), self.canvas, self.targets.scored, tuple(noises))
 
+    def evaluation_plan(self, draws: int) -> Plan:
+        return self.plan(self.source.for_evaluation(self._options.seed, draws))
+
     def checked(self) -> "HostBatch":
         """Refuse what cannot be scored, and warn of what would let the layout reach the network."""
         options, batch, targets = self._options, self._given, self._given_targets
@@ -114,5 +117,4 @@ class DiffusionPlanner(Planner):
             start, end = end, end + len(host.source.units.keys)
             yield host.plan([host.source.for_training(estimator, seeds[start:end], uniforms[start:end])])
         for filler in fillers:  # they take no stratum, and any noise will do
-            host = HostBatch(options._as_mapping(filler), options)
-            yield host.plan(host.source.for_evaluation(options.seed, draws=1))
+            yield HostBatch(options._as_mapping(filler), options).evaluation_plan(draws=1)
