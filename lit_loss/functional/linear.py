@@ -1,0 +1,172 @@
+"""Cross-entropy straight from the hidden states: only scored rows go through the output layer, in chunks."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lit_loss.functional.chunks import chunked_cross_entropy
+from lit_loss.functional.cross_entropy import IGNORE_INDEX, in_real_columns
+from lit_loss.functional.softmax import Softmax
+from lit_loss.functional.targets import check_label_range
+from lit_loss.functional.terms import widen
+from lit_loss.functional.vocabulary import Shard
+
+Kernel = Callable[..., Tensor]
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    token_weights: Tensor | None = None,
+    vocab_size: int | None = None,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    shard: Shard | None = None,
+    chunk_size: int | None = None,
+    kernel: Kernel | None = None,
+) -> Tensor:
+    """Σ token_weights · loss over the targets that are not -100, in float32 or wider.
+
+    The loss is that of :func:`token_cross_entropy` on ``hidden @ weight.T + bias``. The gradients are made in the same
+    pass, which takes three matrix products where recomputing takes four. There are no second derivatives.
+
+    Args:
+        hidden: ``[..., H]``.
+        weight: ``[columns, H]``.
+        targets: ``[...]``. They are read on the host, so leave them there to spare a GPU the wait.
+        token_weights: ``[...]``, or a shape that broadcasts to it, of either sign.
+        vocab_size: Columns from this one on are padding: they get no probability or gradient.
+        bias: ``[columns]``.
+        softcap: Turns each logit x into ``softcap · tanh(x / softcap)``, as in Gemma 2.
+        shard: A ``lit_loss.VocabShard``, if ``weight`` and ``bias`` are this rank's part of the columns.
+        chunk_size: The most rows whose logits exist at once. By default 512 on a CPU and 2,048 elsewhere for 50,000
+            columns, and fewer for more.
+        kernel: ``kernel(hidden, weight, targets)`` gives the scored rows' negative log-likelihoods in our place. It
+            also gets ``bias`` and ``softcap`` by name, where there are any.
+
+    >>> hidden, weight, targets = torch.ones(3, 4), torch.zeros(16, 4), torch.tensor([3, -100, 7])
+    >>> (linear_cross_entropy(hidden, weight, targets, vocab_size=10) / 2).exp().round().item()
+    10.0
+    """
+    softmax = Softmax(vocab_size, None, softcap, label_smoothing, z_loss, shard)
+    places, rows, ids = _scored_rows(hidden, weight, bias, targets, softmax)
+    if token_weights is None:
+        weights = torch.ones_like(ids)
+    elif token_weights.ndim <= targets.ndim and all(
+        size in (1, full) for size, full in zip(token_weights.shape[::-1], targets.shape[::-1], strict=False)
+    ):
+        weights = token_weights.to(hidden.device, non_blocking=True).expand(targets.shape).flatten()[places]
+    else:
+        raise ValueError(
+            f"token_weights has shape {tuple(token_weights.shape)}, but the targets have shape {tuple(targets.shape)}."
+        )
+    return score_rows(rows, weight, bias, ids, softmax, weights=weights, chunk_size=chunk_size, kernel=kernel)[0]
+
+
+def linear_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    vocab_size: int | None = None,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    shard: Shard | None = None,
+    chunk_size: int | None = None,
+    kernel: Kernel | None = None,
+) -> Tensor:
+    """``[...]``: each target's log-probability, and 0 where it is -100. For losses that are not linear in them.
+
+    It takes the arguments of :func:`linear_cross_entropy`. The backward pass makes each chunk's logits again.
+
+    >>> linear_log_probs(torch.ones(2, 4), torch.zeros(4, 4), torch.tensor([3, -100])).exp().tolist()
+    [0.25, 1.0]
+    """
+    softmax = Softmax(vocab_size, softcap=softcap, shard=shard)
+    places, rows, ids = _scored_rows(hidden, weight, bias, targets, softmax)
+    nll, _ = score_rows(rows, weight, bias, ids, softmax, chunk_size=chunk_size, kernel=kernel)
+    return nll.new_zeros(targets.numel()).index_put((places,), -nll).view(targets.shape)
+
+
+def score_rows(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    softmax: Softmax,
+    *,
+    weights: Tensor | None = None,
+    adapters: Sequence[tuple[Tensor, Tensor]] = (),
+    chunk_size: int | None = None,
+    kernel: Kernel | None = None,
+) -> tuple[Tensor, Tensor]:
+    """What ``chunked_cross_entropy`` gives for ``[n, H]`` rows that are all scored. It reads no value on the host.
+
+    Each of ``adapters`` is a further pair of inputs and weight, whose product is added to the logits.
+    """
+    if kernel is not None:
+        check_kernel(softmax)
+    if kernel is None or not len(targets):  # not every kernel takes no rows
+        offsets = [] if bias is None else [(hidden.new_ones(len(hidden), 1), bias[:, None])]
+        products = [(hidden, weight), *offsets, *adapters]
+        return chunked_cross_entropy(products, targets, softmax, weights=weights, chunk_size=chunk_size)
+
+    for inputs, factor in adapters:
+        hidden, weight = torch.cat([hidden, inputs.to(hidden)], 1), torch.cat([weight, factor.to(weight)], 1)
+    size, gap = softmax.size(len(weight)), softmax.without
+
+    def real_rows(values: Tensor) -> Tensor:
+        values = values if size == len(values) else values[:size]
+        return values if gap is None or gap >= size else torch.cat([values[:gap], values[gap + 1 :]])
+
+    weight, options = real_rows(weight), {"bias": bias if bias is None else real_rows(bias), "softcap": softmax.softcap}
+    targets = in_real_columns(targets, len(weight), without=gap)
+    nll = kernel(hidden, weight, targets, **{name: value for name, value in options.items() if value is not None})
+    if not isinstance(nll, Tensor) or nll.shape != targets.shape:
+        got = f"shape {tuple(nll.shape)}" if isinstance(nll, Tensor) else f"a {type(nll).__name__}"
+        raise ValueError(f'The kernel must give one loss for each of {len(targets)} rows, not {got}: reduction="none".')
+    nll = widen(nll)
+    return nll if weights is None else (nll * weights.to(nll.dtype)).sum(), nll.detach()
+
+
+def check_kernel(softmax: Softmax) -> None:
+    """Refuse what cannot be made of negative log-likelihoods alone."""
+    if softmax.label_smoothing or softmax.z_loss or softmax.shard is not None:
+        raise ValueError(
+            "A kernel gives plain negative log-likelihoods over the whole vocabulary, so it does not go with "
+            "label_smoothing, z_loss or a sharded vocabulary. Leave out either."
+        )
+
+
+def _scored_rows(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The scored positions' flat indices, hidden states and targets."""
+    if weight.ndim != 2 or hidden.shape != (*targets.shape, weight.shape[1]):
+        raise ValueError(
+            f"hidden, weight and targets must have shapes [..., H], [columns, H] and [...], but have "
+            f"{tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(targets.shape)}. "
+            "Under ZeRO-3 a weight is empty outside its module's forward: define `output_head` for the mixin instead."
+        )
+    if any(hasattr(tensor, "device_mesh") for tensor in (hidden, weight, bias)):
+        raise TypeError(
+            "A DTensor holds one rank's part. Pass `weight.to_local()` with shard=lit_loss.VocabShard(...), or define "
+            "`output_head` for the mixin, which also gathers a weight that FSDP has sharded."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape [{len(weight)}], one for each column, but has {tuple(bias.shape)}.")
+    if targets.is_floating_point() or targets.dtype == torch.bool:
+        raise ValueError(f"targets must hold integer token ids, but is {targets.dtype}.")
+    ids = targets.flatten().cpu().long()
+    places = (ids != IGNORE_INDEX).nonzero()[:, 0]
+    ids = ids[places]
+    if len(ids):
+        check_label_range(int(ids.min()), int(ids.max()), softmax.size(len(weight)))
+    places, ids = (part.to(hidden.device, non_blocking=True) for part in (places, ids))
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    return places, rows if len(places) == len(rows) else rows.index_select(0, places), ids

@@ -1,0 +1,114 @@
+"""Cross-entropy that works in the logits' own memory, and leaves its gradient there."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lit_loss.functional.vocabulary import Shard, real_size
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """How logits become losses. The columns from ``vocab_size`` on, and the column ``without``, are left out.
+
+    With x the V other logits after capping, t the target, s the smoothing and z the z-loss::
+
+        loss     = lse(x) - (1 - s) · x[t] - s · mean(x) + z · lse(x)²
+        ∂loss/∂x = (1 + 2 z · lse(x)) · softmax(x) - (1 - s) · onehot(t) - s / V
+    """
+
+    vocab_size: int | None = None
+    without: int | None = None
+    softcap: float | None = None
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    shard: Shard | None = None
+
+    def __post_init__(self) -> None:
+        if self.vocab_size is not None and self.vocab_size < 1:
+            raise ValueError(f"vocab_size must be at least 1, but is {self.vocab_size}.")
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise ValueError(f"softcap must be positive and finite, or None, but is {self.softcap}.")
+        if not 0 <= self.label_smoothing <= 1:
+            raise ValueError(f"label_smoothing must lie between 0 and 1, but is {self.label_smoothing}.")
+        if not self.z_loss >= 0:
+            raise ValueError(f"z_loss must not be negative, but is {self.z_loss}.")
+
+    def size(self, width: int) -> int:
+        """The number of token ids, where this rank has ``width`` columns."""
+        return real_size(width, self.vocab_size, self.shard)
+
+    def score_(self, logits: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """``[n]`` losses and negative log-likelihoods of ``[n, width]`` logits, which are overwritten.
+
+        Given ``[n]`` weights, the logits end as the gradient of Σ weights · losses. No target makes a kernel fail, but
+        the results for one outside the vocabulary mean nothing.
+        """
+        width, smoothing, shard = logits.shape[1], self.label_smoothing, self.shard
+        size, start = self.size(width), 0 if shard is None else shard.start
+        has_gap = self.without is not None and self.without < size
+        left_out = [logits[:, max(size - start, 0) :]]
+        if self.without is not None and self.without >= start:
+            left_out.append(logits[:, self.without - start : self.without - start + 1])
+
+        def leave_out(value: float) -> None:
+            for columns in left_out:
+                columns.fill_(value)
+
+        slopes = None
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_()
+            slopes = None if weights is None else logits.square().neg_().add_(1)
+            logits.mul_(self.softcap)
+        leave_out(-math.inf)
+        highest = logits.amax(1)
+        if shard is not None:
+            shard.max_(highest)  # before subtracting it: a shard of nothing but padding has -inf
+        logits.sub_(highest[:, None])
+        columns = (targets - start).clamp(0, width - 1)
+        is_here = columns == targets - start
+        at_target = logits.gather(1, columns[:, None])[:, 0].masked_fill(~is_here, 0)
+        mean = torch.zeros_like(at_target)
+        if smoothing:
+            leave_out(0)
+            mean = logits.sum(1) / (size - has_gap)
+            leave_out(-math.inf)
+        sums = torch.stack([logits.exp_().sum(1), at_target, mean])
+        normalizer, at_target, mean = sums if shard is None else shard.sum_(sums)
+
+        log_normalizer = normalizer.log()
+        logsumexp, nll = highest + log_normalizer, log_normalizer - at_target
+        losses = (1 - smoothing) * nll + smoothing * (log_normalizer - mean) if smoothing else nll
+        losses = losses + self.z_loss * logsumexp.square() if self.z_loss else losses
+        if weights is not None:
+            logits.mul_((weights * (1 + 2 * self.z_loss * logsumexp) / normalizer)[:, None])
+            logits.scatter_add_(1, columns[:, None], ((smoothing - 1) * weights * is_here)[:, None])
+            if smoothing:
+                logits.sub_((smoothing / (size - has_gap) * weights)[:, None])
+            if slopes is not None:
+                logits.mul_(slopes)
+            leave_out(0)
+        return losses, nll
+
+    def score(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """As :meth:`score_`, on a copy, and with losses that are differentiable."""
+        return _OfLogits.apply(self, logits, targets, torch.is_grad_enabled() and logits.requires_grad)
+
+
+class _OfLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, softmax: Softmax, logits: Tensor, targets: Tensor, is_trained: bool) -> tuple[Tensor, Tensor]:
+        copy = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+        losses, nll = softmax.score_(copy, targets, copy.new_ones(len(copy)) if is_trained else None)
+        ctx.save_for_backward(copy)
+        ctx.mark_non_differentiable(nll)
+        return losses.clone(), nll
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.saved_tensors[0] * of_losses[:, None], None, None

@@ -1,0 +1,43 @@
+"""A vocabulary that is padded, and perhaps split over ranks."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Shard(Protocol):
+    """A part of the logits' ``columns``, from column ``start`` on. ``lit_loss.VocabShard`` is one."""
+
+    columns: int
+    start: int
+    width: int
+
+    def sum_(self, values: Tensor) -> Tensor:
+        """Replace the values by their sum over all parts."""
+
+    def max_(self, values: Tensor) -> Tensor:
+        """Replace the values by their maximum over all parts."""
+
+
+def padded_vocab_size(vocab_size: int, *, shards: int = 1, multiple: int = 64) -> int:
+    """The fewest columns that hold the vocabulary and give each of ``shards`` ranks a ``multiple`` of them.
+
+    Matrix products are fastest on such sizes. Give the true ``vocab_size`` to the loss, which leaves the rest out.
+
+    >>> padded_vocab_size(50257), padded_vocab_size(50257, shards=8)
+    (50304, 50688)
+    """
+    for name, value in (("vocab_size", vocab_size), ("shards", shards), ("multiple", multiple)):
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} must be an integer of at least 1, but is {value!r}.")
+    return vocab_size + -vocab_size % (shards * multiple)
+
+
+def real_size(width: int, vocab_size: int | None, shard: Shard | None = None) -> int:
+    """The number of token ids, where this rank has ``width`` columns of logits."""
+    if shard is not None and shard.width != width:
+        raise ValueError(f"This rank's part of {shard.columns} columns is {shard.width}, but it has {width}.")
+    columns = width if shard is None else shard.columns
+    if vocab_size is not None and vocab_size > columns:
+        raise ValueError(f"vocab_size is {vocab_size}, but the logits have only {columns} columns.")
+    return columns if vocab_size is None else vocab_size
