@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from lit_loss import KeyedCount, LossTerm
 from lit_loss.functional import token_cross_entropy
-from lit_loss.functional.reductions import reduction_count, reduction_total
+from lit_loss.functional.reductions import group_totals, reduction_count, reduction_factors
 from lit_loss.functional.targets import token_targets
 
 X = -100
@@ -32,7 +32,8 @@ def test_the_weight_of_a_lone_token(reduction, weight):
         "group_id": torch.tensor([0, 0, 1, 1, 2]),
     }
     targets, losses = token_targets(batch, shift=False), torch.ones(5, 10, dtype=torch.float64, requires_grad=True)
-    total = reduction_total(losses * targets.scored, targets, reduction)
+    losses = losses * reduction_factors(targets, reduction)
+    total = group_totals(losses, targets) if reduction == "group_mean" else losses.sum()
     LossTerm(total, reduction_count(targets, reduction, 16)).local_value().backward()
     assert losses.grad[0, 0].item() == pytest.approx(weight, rel=1e-12)
 

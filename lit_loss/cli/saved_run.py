@@ -14,6 +14,7 @@ from lightning.pytorch.cli import instantiate_module
 from lightning.pytorch.utilities.deepspeed import ds_checkpoint_dir
 
 from lit_loss.data import TextDataModule
+from lit_loss.strategies.sharded_checkpoint import is_sharded_folder, read_folder
 
 _CLASS = "_class_path"
 
@@ -21,7 +22,7 @@ _CLASS = "_class_path"
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> Any:
     """Add what :class:`SavedRun` needs, and return the group of the arguments that fill a checkpoint's gaps."""
     parser.add_argument(
-        "--ckpt_path", type=Path, required=True, help="a checkpoint file, or a DeepSpeed checkpoint's folder"
+        "--ckpt_path", type=Path, required=True, help="a checkpoint file, or the folder of DeepSpeed or FSDP"
     )
     group = parser.add_argument_group("where the checkpoint does not say")
     group.add_argument("--config", type=Path, help="the config.yaml that the run saved")
@@ -91,6 +92,8 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _read_checkpoint(path: Path) -> dict[str, Any]:
+    if is_sharded_folder(path):
+        return read_folder(path, None, with_optimizers=False, weights_only=True)
     if path.is_dir():
         return _read_deepspeed_folder(path)
     with path.open("rb") as file:
@@ -106,7 +109,7 @@ def _read_checkpoint(path: Path) -> dict[str, Any]:
 def _read_deepspeed_folder(path: Path) -> dict[str, Any]:
     files = sorted(Path(ds_checkpoint_dir(path)).glob("*model_states.pt")) if (path / "latest").is_file() else []
     if not files:
-        raise ValueError(f"{path} is a folder, but not a DeepSpeed checkpoint. Name a .ckpt in it.")
+        raise ValueError(f"{path} is a folder, but not a DeepSpeed or FSDP checkpoint. Name a .ckpt in it.")
     checkpoint = torch.load(files[0], map_location="cpu", weights_only=False)  # DeepSpeed pickles its own classes
     if not files[0].name.startswith("zero_pp"):
         return checkpoint | {"state_dict": checkpoint["module"]}

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.data import TextDataModule
+from lit_loss.strategies.sharded_checkpoint import META_FILE, is_sharded_folder
 
 _DEFAULT_MODEL = "lit_loss.models.CausalLM"
 _DEFAULT_DATA = "lit_loss.data.TextDataModule"
@@ -87,6 +88,8 @@ class TrainerCLI(LightningCLI):
             trainer.accumulate_grad_batches = _DEFAULT_ACCUMULATION if is_default_model and not is_derived else 1
         if is_default_model and trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
             trainer.max_epochs = _DEFAULT_EPOCHS
+        if trainer.strategy == "auto" and config.ckpt_path is not None and is_sharded_folder(config.ckpt_path):
+            trainer.strategy = "exact_fsdp"
         if trainer.strategy == "auto" and (str(trainer.devices) != "1" or trainer.num_nodes > 1):
             trainer.strategy = "exact_ddp"
         if is_default_model and self.subcommand != "fit" and config.ckpt_path is None:
@@ -126,7 +129,8 @@ def _joined_flags(arguments: list[str]) -> list[str]:
 
 
 def _saved_classes(path: Any) -> list[dict[str, Any] | None]:
-    """A checkpoint file's model and data, each as a class with its arguments, where they were saved."""
+    """A checkpoint's model and data, each as a class with its arguments, where they were saved."""
+    path = os.path.join(path, META_FILE) if path is not None and is_sharded_folder(path) else path
     if path is None or not os.path.isfile(path):
         return [None, None]
     checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

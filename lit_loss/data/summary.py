@@ -9,10 +9,10 @@ from lit_loss.data.rows import Rows
 from lit_loss.data.samplers import WindowSampler
 
 
-def summary(rows: Rows, sampler: WindowSampler, trainer: Any) -> str:
+def summary(rows: Rows, sampler: WindowSampler, trainer: Any, ranks: int) -> str:
     """It counts the steps itself, because the Trainer's estimate would build the loaders before it is time."""
     microbatches, fill = len(sampler), getattr(sampler, "fill", None)
-    ranks, accumulation = trainer.world_size, trainer.accumulate_grad_batches
+    accumulation = trainer.accumulate_grad_batches
     tokens_per_update = rows.tokens / max(math.ceil(microbatches / accumulation), 1)
     limit = trainer.limit_train_batches
     used = min(microbatches, limit) if isinstance(limit, int) else int(microbatches * limit)

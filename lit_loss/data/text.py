@@ -1,5 +1,6 @@
 """The DataModule for text, prompts with completions, and chats."""
 
+import math
 import os
 from functools import cached_property
 from pathlib import Path
@@ -19,12 +20,14 @@ from lit_loss.data.samplers import PackedWindowSampler, WindowSampler, shuffled_
 from lit_loss.data.sources import Files, Records
 from lit_loss.data.summary import summary, warn_of_losses
 from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
+from lit_loss.window.ranks import replicas_of
 
 Paths = str | Path | list[str] | None
 
 _HELD_OUT = ("val", "test")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 _STATE_VERSION = 1
+_FRACTION_TOLERANCE = 0.011  # so that 0.33 is a third
 _DERIVED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # each Trainer's accumulation, where it is not the user's
 
 
@@ -48,8 +51,9 @@ class TextDataModule(LightningDataModule):
         max_length: The most tokens of one document in a row.
         overlong: Whether a longer document is split into several rows, or truncated.
         batch_size: The most rows in one microbatch on one rank. With ``packing``, only for ``global_batch_size``.
+            Sequence-parallel ranks pool theirs, so with 2 of them 0.5 is one row over both.
         packing: Join a microbatch's rows into one, with no padding.
-        max_tokens: With ``packing``, the most tokens in one microbatch on one rank. By default ``max_length``.
+        max_tokens: With ``packing``, the most tokens in one microbatch, before any slicing. By default ``max_length``.
         global_batch_size: The rows in one update, over all ranks. The Trainer's accumulation is derived from it.
         global_batch_tokens: Or, with ``packing``, the most tokens in one update: a multiple of ``max_tokens``.
         seed: Decides the order. By default, that of ``seed_everything``, or 0.
@@ -72,7 +76,7 @@ class TextDataModule(LightningDataModule):
         test_fraction: float = 0.05,
         max_length: int = 128,
         overlong: Overlong = "split",
-        batch_size: int = 16,
+        batch_size: int | float = 16,
         packing: bool = False,
         max_tokens: int | None = None,
         global_batch_size: int | None = None,
@@ -107,6 +111,7 @@ class TextDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         # Not in `prepare_data`: here every rank meets a broken record itself, and none waits in a collective.
         self._check_options()
+        self._rows_per_microbatch()
         self._rows |= self._read_splits(_SPLITS_OF_STAGE.get(stage, ()))
         if stage == "fit" and self.trainer is not None:
             self._plan_training(self.trainer)
@@ -127,6 +132,11 @@ class TextDataModule(LightningDataModule):
         return {"format_version": _STATE_VERSION, "training_data": self._training_data}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (version := state_dict.get("format_version", _STATE_VERSION)) > _STATE_VERSION:
+            raise ValueError(
+                f"The checkpoint's data state has format {version}, but this version reads up to format "
+                f"{_STATE_VERSION}. Upgrade lit_loss."
+            )
         is_resuming = self.trainer is not None and self.trainer.state.fn == "fit"
         if is_resuming and state_dict.get("training_data") not in (None, self._training_data):
             rank_zero_warn(
@@ -175,20 +185,21 @@ class TextDataModule(LightningDataModule):
         return tokenized(source, self.tokenizer, cache_dir, add_end=self.add_end_token)
 
     def _plan_training(self, trainer: Any) -> None:
-        sampler = self._sampler("train", rank=trainer.global_rank, num_replicas=trainer.world_size)
+        ranks = trainer.world_size // replicas_of(trainer.strategy)
+        sampler = self._sampler("train", rank=0, num_replicas=ranks)  # each rank's is as long
         if self.global_batch_size or self.global_batch_tokens:
-            accumulation = sampler.accumulation(trainer.world_size)
+            accumulation = sampler.accumulation(ranks)
             is_scheduled = any(hasattr(callback, "get_accumulate_grad_batches") for callback in trainer.callbacks)
             if is_scheduled or trainer.accumulate_grad_batches not in (1, accumulation, _DERIVED.get(trainer)):
                 raise ValueError(
-                    f"The data's global batch gives an accumulation of {accumulation} on {trainer.world_size} ranks, "
+                    f"The data's global batch gives an accumulation of {accumulation} on {ranks} ranks, "
                     f"but the Trainer has {'a schedule for it' if is_scheduled else trainer.accumulate_grad_batches}. "
                     "Set it in one place only."
                 )
             trainer.accumulate_grad_batches = _DERIVED[trainer] = accumulation
         if not len(self._rows["train"]):
             raise ValueError(f"No training document has a token to score within max_length={self.max_length}.")
-        rank_zero_info(summary(self._rows["train"], sampler, trainer))
+        rank_zero_info(summary(self._rows["train"], sampler, trainer, ranks))
 
     def _sampler(self, split: str, **ranks: int) -> WindowSampler:
         rows, is_training = self._rows[split], split == "train"
@@ -196,10 +207,23 @@ class TextDataModule(LightningDataModule):
         options: dict[str, Any] = {"seed": seed, "shuffle": is_training, **ranks}
         if not self.packing or self.global_batch_size:
             per_update = self.global_batch_size if is_training else None
-            return WindowSampler(len(rows), per_microbatch=self.batch_size, per_update=per_update, **options)
+            return WindowSampler(
+                len(rows), per_microbatch=self._rows_per_microbatch(), per_update=per_update, **options
+            )
         room = self.max_tokens or self.max_length
         per_update = self.global_batch_tokens // room if self.global_batch_tokens and is_training else None
         return PackedWindowSampler(rows.lengths, room, per_update=per_update, **options)
+
+    def _rows_per_microbatch(self) -> int:
+        """Of all the ranks that share them."""
+        slices = getattr(getattr(self.trainer, "strategy", None), "sequence_parallel_size", 1)
+        if self.batch_size % 1 == 0 or abs(self.batch_size * slices - 1) <= _FRACTION_TOLERANCE:
+            return round(self.batch_size * slices)
+        valid = "1, 2, 3, ..." if slices == 1 else f"{1 / slices:.3g}, which is one row over all, or 1, 2, 3, ..."
+        raise ValueError(
+            f"batch_size={self.batch_size} does not fit sequence_parallel_size={slices}. The valid values are {valid} "
+            "A batch_size of 1/n needs ExactModelParallelStrategy(sequence_parallel_size=n)."
+        )
 
     def _loader(self, split: str) -> DataLoader:
         if split not in self._rows:
@@ -210,10 +234,15 @@ class TextDataModule(LightningDataModule):
         )
 
     def _check_options(self) -> None:
-        sizes = ("batch_size", "max_length", "max_tokens", "global_batch_size", "global_batch_tokens")
+        if not (isinstance(self.batch_size, int | float) and 0 < self.batch_size < math.inf):
+            raise ValueError(
+                "batch_size must be an integer of at least 1, or 1/n with n sequence-parallel ranks, "
+                f"but is {self.batch_size!r}."
+            )
+        sizes = ("max_length", "max_tokens", "global_batch_size", "global_batch_tokens")
         for name in sizes:
             value, lowest = getattr(self, name), 2 if name == "max_length" else 1
-            if not (value is None and name in sizes[2:]) and not (isinstance(value, int) and value >= lowest):
+            if not (value is None and name in sizes[1:]) and not (isinstance(value, int) and value >= lowest):
                 raise ValueError(f"{name} must be an integer of at least {lowest}, but is {value!r}.")
         if min(self.val_fraction, self.test_fraction) < 0 or self.val_fraction + self.test_fraction >= 1:
             raise ValueError(

@@ -43,17 +43,18 @@ def reduction_count(targets: Targets, reduction: Reduction, fixed_length: int | 
     return sequences * fixed_length
 
 
-def reduction_total(losses: Tensor, targets: Targets, reduction: Reduction) -> Tensor:
-    """The reduction's numerator, from ``[rows, length]`` losses that are 0 where nothing is scored."""
-    for factor in (targets.weights, targets.scales):
-        if factor is not None:
-            losses = losses * factor.to(losses.dtype)
-    if reduction == "group_mean":
-        return _per_group_id(losses, _group_ids(targets))
+def reduction_factors(targets: Targets, reduction: Reduction) -> Tensor:
+    """``[rows, length]``: what each token's loss is multiplied by in the numerator, and 0 where nothing is scored."""
+    factors = targets.scored if targets.weights is None else widest(targets.weights)
     if reduction == "sequence_mean":
-        weights = (targets.scored if targets.weights is None else targets.weights).to(losses.dtype)
-        losses = _per_sequence(losses, targets) * reciprocal_or_zero(_per_sequence(weights, targets))
-    return losses.sum()
+        shares = reciprocal_or_zero(widest(_per_sequence(factors, targets)))
+        factors = factors * (shares[:, None] if targets.documents is None else shares.gather(1, targets.documents))
+    return factors if targets.scales is None else factors * widest(targets.scales)
+
+
+def group_totals(losses: Tensor, targets: Targets) -> Tensor:
+    """The numerators of ``group_mean``, from ``[rows, length]`` losses times their factors. Other reductions sum."""
+    return _per_group_id(losses, _group_ids(targets))
 
 
 def _per_sequence(values: Tensor, targets: Targets) -> Tensor:

@@ -77,10 +77,11 @@ class Prompts:
         return self._given.masked_scatter(self._is_token, ids[self._is_asked_for]).to(self._device)
 
     def batcher(
-        self, module: Any, inputs: Mapping[str, Any], *, is_called_by_user: bool, sees_padding: bool
+        self, module: Any, inputs: Mapping[str, Any], *, sees_padding: bool
     ) -> Callable[[Tensor], dict[str, Any]]:
         """A function from the first columns of the ids to the batch for them. It adds only what is needed."""
         call, device = module._forward_call, module.device
+        is_called_by_user = module._user_calls_network(for_loss=False)
         needs_mask = sees_padding and not self.kept.all()
         if not is_called_by_user:
             check_inputs(call, inputs)

@@ -2,18 +2,22 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns, token_cross_entropy
+from lit_loss.functional.cross_entropy import real_columns
 from lit_loss.functional.keys import uniform
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, token_targets
 from lit_loss.functional.terms import LossTerm
 from lit_loss.mixins.inference import Prompts, evaluating
+from lit_loss.mixins.scored_places import CountPlanner, scored_places
 from lit_loss.mixins.token_batch import TokenBatchMixin
+from lit_loss.window.precision import tensors_under
+from lit_loss.window.step import Planner, Step
 
 _LOOKS_LIKE_LABELS = ("label", "label_ids", "target", "targets", "target_ids")
 
@@ -26,7 +30,7 @@ class TokenLossMixin(TokenBatchMixin):
 
     Args:
         shift: True predicts the next token. False takes the labels as aligned with the logits.
-        **kwargs: ``vocab_size``, ``reduction``, ``fixed_length``, ``label_smoothing`` and ``z_loss``.
+        **kwargs: The options of ``TokenBatchMixin`` and ``NetworkMixin``, such as ``vocab_size`` and ``reduction``.
     """
 
     def __init__(self, *args: Any, shift: bool, **kwargs: Any) -> None:
@@ -34,22 +38,19 @@ class TokenLossMixin(TokenBatchMixin):
         self.shift = shift
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
-        batch = self._as_mapping(batch)
-        logits = self.token_logits(batch)
+        given, batch = batch, self._as_mapping(batch)
+        outputs = self._outputs(batch, self.token_logits)
         try:
             targets = token_targets(batch, shift=self.shift)
             self._refuse_leaks(batch, targets)
-            vocab_size = self.vocab_size or logits.shape[-1]
-            ids = targets.ids
-            if self._loss_step is not None:
-                # A bad label would abort a CUDA kernel. It is made harmless here and reported when the window closes.
-                ids = torch.where(targets.scored, ids.clamp(0, vocab_size - 1), IGNORE_INDEX)
-            losses, nll = token_cross_entropy(
-                logits, ids, vocab_size=vocab_size, label_smoothing=self.label_smoothing, z_loss=self.z_loss
-            )
-            return self._token_term(losses, nll.sum(), targets, vocab_size)
+            outputs.check_shape(targets.ids.shape)
+            is_sparse = outputs.head is not None or outputs.part is not None
+            places, index = scored_places(targets, outputs, self._step_of(given)) if is_sparse else (None, None)
+            total, nll, vocab_size = self._total(outputs, targets, places, index)
+            nats = (nll if is_sparse else nll * targets.scored.flatten()).detach().sum()
+            return self._token_term(outputs.over_slices(total), outputs.over_slices(nats), targets, vocab_size)
         except (TypeError, ValueError) as error:
-            return self._failed_term(error, logits)
+            return self._failed_term(error, outputs.zero)
 
     def generate(
         self,
@@ -84,7 +85,7 @@ class TokenLossMixin(TokenBatchMixin):
         ids, rows, starts = prompts.ids, torch.arange(len(input_ids), device="cpu"), prompts.lengths
         if max_new_tokens and not starts.all():
             raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")
-        batch_of = prompts.batcher(self, inputs, is_called_by_user=self._overrides("token_logits"), sees_padding=False)
+        batch_of = prompts.batcher(self, inputs, sees_padding=False)
         has_ended = torch.zeros_like(rows, dtype=torch.bool)
         with evaluating(self):
             for count in range(max_new_tokens):
@@ -101,9 +102,30 @@ class TokenLossMixin(TokenBatchMixin):
         targets = token_targets(batch, shift=self.shift)
         self._warn_of_missing_labels(batch)
         self._check_values(targets)
-        if self._steps_see_host_batch and not self._overrides("token_logits"):
+        if self._steps_see_host_batch and not self._user_calls_network(for_loss=True):
             self._forward_call.arguments(batch)
         return targets
+
+    def _planner(self, batches: list[Any]) -> Planner:
+        return CountPlanner(batches, self._scored_by_column)
+
+    def _plan_evaluation(self, batch: Any, step_name: str) -> Tensor | None:
+        return self._scored_by_column(batch) if self._is_token_step(step_name) else None
+
+    def _scored_by_column(self, batch: Any) -> Tensor | None:
+        """``[length]``, on the host, where the step will need to know how many positions it scores."""
+        if self._has_transfer_hooks or not (self._can_fuse or self._shares_rows):
+            return None
+        with suppress(TypeError, ValueError):  # the step will say so, where the error reaches all ranks
+            return token_targets(self._as_mapping(batch), shift=self.shift).scored.sum(0).cpu()
+        return None
+
+    @torch.compiler.disable
+    def _step_of(self, batch: Any) -> Step | None:
+        """The current step, if this is the very batch that it was planned for."""
+        step = self._loss_step
+        is_own = step is not None and [*map(id, step.inputs)] == [*map(id, tensors_under((), batch, is_wanted=True))]
+        return step if is_own else None
 
     def _warn_of_missing_labels(self, batch: Mapping[str, Any]) -> None:
         if label_key(batch) != "input_ids":

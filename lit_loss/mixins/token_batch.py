@@ -1,6 +1,6 @@
-"""What the mixins over tokens share: the batch, the call of the model, and the options of the cross-entropy."""
+"""What the mixins over tokens share: the batch, its checks, and the reduction."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, get_args
 
@@ -8,50 +8,41 @@ import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from lit_loss.functional.reductions import Reduction, reduction_count, reduction_total
+from lit_loss.functional.reductions import Reduction, group_totals, reduction_count, reduction_factors
 from lit_loss.functional.targets import Targets, check_label_range, label_range
 from lit_loss.functional.terms import Count, LossTerm
-from lit_loss.mixins.forward_call import ForwardCall
 from lit_loss.mixins.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_face_model, leaks_between_documents
-from lit_loss.mixins.normalized import NormalizedLossMixin
+from lit_loss.mixins.network import NetworkMixin
+from lit_loss.mixins.outputs import Outputs, Scores
 from lit_loss.window.attach import trainer_of
 from lit_loss.window.precision import tensors_under
 from lit_loss.window.progress import progress_of
+from lit_loss.window.ranks import replicas_of
 from lit_loss.window.step import TOKEN_TERM, TokenSums
 
 _WEIGHT_KEYS = ("loss_weights", "token_scales")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-class TokenBatchMixin(NormalizedLossMixin):
+class TokenBatchMixin(NetworkMixin):
     """The base of the mixins whose one term, ``tokens``, is made of cross-entropies.
 
     Args:
-        vocab_size: Columns of the logits from this one on are padding, and are left out of the softmax.
         reduction: How the tokens' losses are averaged over the window.
         fixed_length: The length that ``reduction="fixed_length"`` divides by.
-        label_smoothing: The share of the target's probability that is spread over the vocabulary.
-        z_loss: The coefficient of each token's squared log-normalizer.
     """
 
     def __init__(
         self,
         *args: Any,
-        vocab_size: int | None = None,
         reduction: Reduction = "token_mean",
         fixed_length: int | None = None,
-        label_smoothing: float = 0.0,
-        z_loss: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.vocab_size = vocab_size
         self.reduction = reduction
         self.fixed_length = fixed_length
-        self.label_smoothing = label_smoothing
-        self.z_loss = z_loss
-        self._forward_call = ForwardCall(self.forward)
-        self._steps_see_host_batch = False
+        self._has_transfer_hooks = self._steps_see_host_batch = self._shares_rows = False
         self._leaks: bool | None = None
 
     def token_batch(self, batch: Any) -> Mapping[str, Any]:
@@ -60,21 +51,6 @@ class TokenBatchMixin(NormalizedLossMixin):
         It is called both on the host and in the step, so it must leave the batch as it is.
         """
         return batch
-
-    def token_logits(self, batch: Mapping[str, Any]) -> Tensor:
-        """Run the model on what :meth:`token_batch` gave, and return ``[rows, length, columns]`` logits.
-
-        By default this calls the module with every key of the batch that ``forward`` names.
-        """
-        args, kwargs = self._forward_call.arguments(batch)
-        output = self(*args, **kwargs)
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-        if not isinstance(logits, Tensor):
-            raise TypeError(
-                f"`forward` must return logits or an object with `.logits`, but gave a {type(output).__name__}. "
-                "Override `token_logits` to pick them out."
-            )
-        return logits
 
     def loss_counts(self, batch: Any) -> dict[str, Count]:
         return {TOKEN_TERM: reduction_count(self._checked_targets(batch), self.reduction, self.fixed_length)}
@@ -96,9 +72,29 @@ class TokenBatchMixin(NormalizedLossMixin):
         if targets.weights is not None and not ((targets.weights >= 0) & targets.weights.isfinite()).all():
             raise ValueError("`loss_weights` must be finite and not negative. Put signed factors in `token_scales`.")
 
+    def _total(
+        self,
+        outputs: Outputs,
+        targets: Targets,
+        places: Tensor | None,
+        index: Tensor | None,
+        weights: Tensor | float = 1,
+    ) -> Scores:
+        """The term's total over the targets at these flat ``places``, which the outputs at ``index`` predict."""
+        ids, factors = targets.ids.flatten(), reduction_factors(targets, self.reduction).flatten()
+        if places is not None:
+            ids, factors = ids[places], factors[places]
+        if self.reduction != "group_mean":
+            return outputs.score(index, ids, factors * weights)
+        scores = outputs.score(index, ids)  # each group has its own divisor, so nothing can be summed yet
+        losses = scores.losses * (factors * weights).to(scores.losses.dtype)
+        if places is not None:
+            losses = losses.new_zeros(targets.ids.numel()).index_put((places,), losses)
+        return scores._replace(losses=group_totals(losses.view_as(targets.ids), targets))
+
     def _token_term(
         self,
-        losses: Tensor,
+        total: Tensor,
         nats: Tensor,
         targets: Targets,
         vocab_size: int,
@@ -106,13 +102,15 @@ class TokenBatchMixin(NormalizedLossMixin):
         tokens: Tensor | None = None,
         by_draw: Tensor | None = None,
     ) -> dict[str, LossTerm]:
-        """The term of ``[rows, length]`` losses. Their plain ``nats`` are noted for the perplexity."""
-        count = reduction_count(targets, self.reduction, self.fixed_length)
-        term = LossTerm(reduction_total(losses, targets, self.reduction), count)
+        """The term with this total. The plain ``nats`` are noted for the perplexity."""
+        term = LossTerm(total, reduction_count(targets, self.reduction, self.fixed_length))
         if self._loss_step is not None:
             tokens = targets.scored.sum() if tokens is None else tokens
             sums = TokenSums(term, nats.detach(), tokens, label_range(targets), vocab_size, by_draw)
             self._loss_step.token_sums.append(sums)
+        elif not torch.compiler.is_compiling() and not total.is_meta:
+            lowest, highest = label_range(targets).tolist()
+            check_label_range(lowest, highest, vocab_size)
         return {TOKEN_TERM: term}
 
     def _clean_logits(self, batch: Mapping[str, Any]) -> Tensor:
@@ -137,12 +135,12 @@ class TokenBatchMixin(NormalizedLossMixin):
         elif is_harmful:
             raise ValueError(advice)
 
-    def _failed_term(self, error: Exception, logits: Tensor) -> dict[str, LossTerm]:
+    def _failed_term(self, error: Exception, zero: Callable[[], Tensor]) -> dict[str, LossTerm]:
         """The other ranks are on their way into backward. This one goes along, and all raise before the update."""
         if self._loss_step is None:
             raise error
         self._loss_step.errors.append(error)
-        return {TOKEN_TERM: LossTerm(logits.flatten()[:0].sum(), 0)}
+        return {TOKEN_TERM: LossTerm(zero(), 0)}
 
     def _as_mapping(self, batch: Any) -> Mapping[str, Any]:
         batch = self.token_batch(batch)
@@ -153,21 +151,16 @@ class TokenBatchMixin(NormalizedLossMixin):
             )
         return batch
 
-    def _overrides(self, *names: str) -> bool:
-        """Whether the user has replaced any of these methods."""
-        homes = (getattr(getattr(type(self), name), "__module__", None) for name in names)
-        return not all(str(home).startswith(f"{__package__}.") for home in homes)
-
     def _set_up_loss(self) -> None:
         super()._set_up_loss()
         self._leaks = None if has_hugging_face_model(self) else False
-        self._check_options()
-        self._forward_call = ForwardCall(self.forward)
         owners = (self, getattr(self.trainer, "datamodule", None))
-        has_transfer_hooks = any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)
-        self._steps_see_host_batch = not (has_transfer_hooks or self._overrides("loss_terms"))
+        self._has_transfer_hooks = any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)
+        self._shares_rows = replicas_of(self.trainer.strategy) > 1
+        self._steps_see_host_batch = not (self._has_transfer_hooks or self._overrides("loss_terms"))
 
     def _check_options(self) -> None:
+        super()._check_options()
         if self.reduction not in get_args(Reduction):
             raise ValueError(f"reduction must be one of {get_args(Reduction)}, but is {self.reduction!r}.")
         if (self.reduction == "fixed_length") != (self.fixed_length is not None):
@@ -175,13 +168,8 @@ class TokenBatchMixin(NormalizedLossMixin):
                 f'fixed_length goes with reduction="fixed_length", and only with that, but reduction is '
                 f"{self.reduction!r} and fixed_length is {self.fixed_length}."
             )
-        for name, value in (("vocab_size", self.vocab_size), ("fixed_length", self.fixed_length)):
-            if value is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, but is {value}.")
-        if not 0 <= self.label_smoothing <= 1:
-            raise ValueError(f"label_smoothing must lie between 0 and 1, but is {self.label_smoothing}.")
-        if not self.z_loss >= 0:
-            raise ValueError(f"z_loss must not be negative, but is {self.z_loss}.")
+        if self.fixed_length is not None and self.fixed_length < 1:
+            raise ValueError(f"fixed_length must be at least 1, but is {self.fixed_length}.")
 
     def _is_token_step(self, step_name: str) -> bool:
         """Whether this step will score the very batch that the loader gave. A step of the user's may take any."""

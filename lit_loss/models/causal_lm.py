@@ -2,17 +2,13 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor
-
 from lit_loss.data.tokenizer import BYTE_VOCAB_SIZE
 from lit_loss.mixins import TokenLossMixin
-from lit_loss.models.optimizer import adamw_with_cosine
+from lit_loss.models.small import SmallModule
 from lit_loss.models.transformer import Transformer
 
 
-class CausalLM(TokenLossMixin, LightningModule):
+class CausalLM(TokenLossMixin, SmallModule):
     """A small transformer that predicts the next token, trained by AdamW with warm-up and cosine decay.
 
     Args:
@@ -41,11 +37,3 @@ class CausalLM(TokenLossMixin, LightningModule):
         self.save_hyperparameters()
         self.learning_rate, self.weight_decay, self.warmup_steps = learning_rate, weight_decay, warmup_steps
         self.net = Transformer(vocab_size=vocab_size, width=width, layers=layers, heads=heads)
-
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
-    ) -> Tensor:
-        return self.net(input_ids, attention_mask, position_ids)
-
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        return adamw_with_cosine(self, self.learning_rate, self.weight_decay, self.warmup_steps)

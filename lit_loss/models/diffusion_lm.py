@@ -2,17 +2,13 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor
-
 from lit_loss.data.tokenizer import BYTE_VOCAB_SIZE
 from lit_loss.mixins import MaskedDiffusionMixin
-from lit_loss.models.optimizer import adamw_with_cosine
+from lit_loss.models.small import SmallModule
 from lit_loss.models.transformer import Transformer
 
 
-class DiffusionLM(MaskedDiffusionMixin, LightningModule):
+class DiffusionLM(MaskedDiffusionMixin, SmallModule):
     """A small transformer that looks both ways and fills in masks. Its mask id is ``vocab_size``.
 
     Args:
@@ -43,11 +39,3 @@ class DiffusionLM(MaskedDiffusionMixin, LightningModule):
         self.net = Transformer(
             vocab_size=vocab_size, width=width, layers=layers, heads=heads, is_causal=False, extra_ids=1
         )
-
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
-    ) -> Tensor:
-        return self.net(input_ids, attention_mask, position_ids)
-
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        return adamw_with_cosine(self, self.learning_rate, self.weight_decay, self.warmup_steps)

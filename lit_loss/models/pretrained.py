@@ -2,15 +2,18 @@
 
 import copy
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch.distributed.tensor import DTensor
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.tokenizer import import_extra
+from lit_loss.models.hugging_face_head import is_head_separable, without_head
 from lit_loss.models.optimizer import adamw_with_cosine
 
 _NOISE = re.compile("dropout|pdrop$|layerdrop$|jitter_noise$")
@@ -57,6 +60,15 @@ class PretrainedModule(LightningModule):
             peft = import_extra("peft")
             self.net = peft.get_peft_model(self.net, peft.LoraConfig(**lora))
         self.net.train()
+        self._is_head_separable = is_head_separable(self.net)
+
+    def hidden_states(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        with without_head(self.net):
+            return self.token_logits(batch)  # type: ignore[operator]
+
+    def output_head(self) -> torch.nn.Module | None:
+        """None for a model whose logits are more than this layer and a cap make of its hidden states."""
+        return self.net.get_output_embeddings() if self._is_head_separable else None
 
     def setup(self, stage: str) -> None:
         data = getattr(self.trainer, "datamodule", None)
@@ -81,8 +93,10 @@ class PretrainedModule(LightningModule):
 
         Call it on one rank. With ``merge_lora=False``, only the adapters are written, for PEFT.
         """
-        if any(hasattr(parameter, "ds_id") for parameter in self.parameters()):
-            raise RuntimeError("Under ZeRO-3 no rank has the weights. Save a checkpoint, and run `lit-loss export`.")
+        if any(hasattr(parameter, "ds_id") or isinstance(parameter, DTensor) for parameter in self.parameters()):
+            raise RuntimeError(
+                "Under ZeRO-3 or FSDP no rank has the weights. Save a checkpoint, and run `lit-loss export`."
+            )
         if Path(folder).is_file():
             raise FileExistsError(f"{folder} is a file. Name a folder.")
         has_lora = hasattr(self.net, "merge_and_unload")

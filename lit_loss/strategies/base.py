@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+)
 
 from lit_loss.window.attach import attach, current_run, is_starting, trainer_of
 from lit_loss.window.engine import Engine
@@ -78,11 +85,11 @@ def attach_for_mixin(trainer: Trainer | None, module: LightningModule) -> None:
     strategy = trainer.strategy
     is_deepspeed = isinstance(strategy, DeepSpeedStrategy)
     if trainer.world_size > 1 or is_deepspeed or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
-        advice = (
-            'strategy="exact_deepspeed_stage_2" (or another stage), or lit_loss.ExactDeepSpeedStrategy(...)'
-            if is_deepspeed
-            else 'strategy="exact_ddp" ("exact_ddp_notebook" in a notebook), or lit_loss.ExactDDPStrategy(...)'
-        )
+        advice = 'strategy="exact_ddp" ("exact_ddp_notebook" in a notebook), or lit_loss.ExactDDPStrategy(...)'
+        if is_deepspeed:
+            advice = 'strategy="exact_deepspeed_stage_2" (or another stage), or lit_loss.ExactDeepSpeedStrategy(...)'
+        elif isinstance(strategy, FSDPStrategy | ModelParallelStrategy):
+            advice = 'strategy="exact_fsdp", or lit_loss.ExactModelParallelStrategy(...)'
         raise ValueError(
             f"{type(module).__name__} normalizes its loss over all ranks, which the stock {type(strategy).__name__} "
             f"cannot do exactly. Select {advice}."

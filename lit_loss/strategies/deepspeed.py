@@ -18,9 +18,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_loss.strategies.base import ExactStrategy
-from lit_loss.strategies.deepspeed_checkpoint import load_without_optimizer, save_whole
+from lit_loss.strategies.deepspeed_checkpoint import load_without_optimizer
 from lit_loss.strategies.deepspeed_config import read_config, settle_config
 from lit_loss.strategies.deepspeed_engine import DeepSpeedEngine
+from lit_loss.strategies.folders import save_whole
 from lit_loss.window.attach import current_run
 from lit_loss.window.patches import Patches
 

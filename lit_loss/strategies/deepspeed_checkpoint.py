@@ -1,34 +1,11 @@
-"""Saving a DeepSpeed checkpoint whole or not at all, and loading one of ZeRO-3 for evaluation."""
+"""Loading a checkpoint of ZeRO-3 for evaluation."""
 
-import shutil
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lit_loss.window.patches import Patches
-
-
-def save_whole(strategy: Any, path: Any, save: Callable[[Path], None]) -> None:
-    """DeepSpeed overwrites a folder file by file, so a kill would leave weights and optimizer of different updates."""
-    final = Path(strategy.broadcast(str(path)))
-    partial, claimed, old = (Path(f"{final}.{end}") for end in ("partial", f"partial{strategy.node_rank}", "replaced"))
-    if strategy.local_rank == 0:
-        shutil.rmtree(partial, ignore_errors=True)
-    strategy.barrier()
-    save(partial)
-    strategy.barrier()
-    if strategy.local_rank == 0:
-        shutil.rmtree(claimed, ignore_errors=True)
-        with suppress(FileNotFoundError):  # where nodes share the folder, another has been first
-            partial.rename(claimed)
-            shutil.rmtree(old, ignore_errors=True)
-            if final.exists():
-                final.rename(old)
-            claimed.rename(final)
-            shutil.rmtree(old, ignore_errors=True)
 
 
 def load_without_optimizer(engine: Any, path: Any, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:

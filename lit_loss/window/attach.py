@@ -68,7 +68,7 @@ def attach(engine: Engine) -> Run:
         patches.wrap(trainer, name, _refuse_nested_run)
     patches.wrap(trainer.strategy, "setup", partial(_setup, run))
     patches.wrap(trainer._logger_connector, "on_batch_end", partial(_end_batch, run))
-    if ranks.size > 1:
+    if not ranks.is_alone:
         sigterm.install(patches)
     if trainer.state.fn == TrainerFn.FITTING:
         _hide_unused_validation_step(run)
@@ -132,7 +132,7 @@ def _hide_unused_validation_step(run: Run) -> None:
 
 
 def _guard_logged_values(run: Run, results: Any) -> None:
-    if run.ranks.size > 1:
+    if not run.ranks.is_alone:
         run.patches.wrap(results, "update_metrics", partial(run.fillers.update_logged_value, results))
 
 
@@ -154,7 +154,7 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
         return epoch_loop.batch_progress.is_last_batch if is_reading else original()
 
     def should_validate(original: Callable[[Any], bool], fetcher: Any) -> bool:
-        if trainer._val_check_time_interval is None or run.ranks.size == 1:
+        if trainer._val_check_time_interval is None or run.ranks.is_alone:
             return original(fetcher)
         # Each rank has its own clock, so they decide together, once per window.
         return not fit_loop._should_accumulate() and any(

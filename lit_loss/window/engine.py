@@ -7,6 +7,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lit_loss.window.patches import Patches
+
 
 class Engine:
     """Fits one device. A strategy subclasses it where its engine behaves otherwise."""
@@ -18,6 +20,27 @@ class Engine:
     def scales_loss(self) -> bool:
         """Whether a float16 loss scale is in use, which makes a non-finite gradient routine."""
         return self._scaler is not None
+
+    @property
+    def sequence_mesh(self) -> Any:
+        """The ranks that each take a slice of this rank's rows, or None."""
+        return None
+
+    def call_inside(self, call: Callable[[], Any]) -> Any:
+        """Engines gather sharded weights in their own ``forward``, so the call takes the place of the module's."""
+        module, wrapper = self.trainer.lightning_module, self._strategy.model
+        if wrapper is module:
+            return call()
+        results = []
+        with Patches() as patches:
+
+            def forward(_: None) -> None:
+                patches.close()
+                results.append(call())  # not returned, so that the engine neither moves nor hooks the batches
+
+            patches.set(module, "forward", forward)
+            wrapper(None)
+        return results[0]
 
     def open_window(self, *, terms_differ: bool, is_aligned: bool, follows_abandoned: bool) -> None:
         """Get ready for a window.
@@ -69,9 +92,13 @@ class Engine:
         return [parameter for group in self.trainer.optimizers[0].param_groups for parameter in group["params"]]
 
     def _local_gradient_norm(self) -> Tensor:
-        gradients = [p.grad for p in self._optimized_parameters() if p.grad is not None]
-        gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        if all(g.dtype.itemsize >= 4 for g in gradients):
-            return torch.nn.utils.get_total_norm(gradients)
-        norms = [torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
-        return torch.linalg.vector_norm(torch.stack(norms))
+        return total_norm([p.grad for p in self._optimized_parameters() if p.grad is not None])
+
+
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """In float32 or wider."""
+    gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    if all(g.dtype.itemsize >= 4 for g in gradients):
+        return torch.nn.utils.get_total_norm(gradients)
+    norms = [torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
+    return torch.linalg.vector_norm(torch.stack(norms))

@@ -63,7 +63,8 @@ class EvaluationReader(Reader):
         served = 0
         while True:
             own: list[Any] = []
-            reports = run.ranks.gather("reading for evaluation", partial(self._fetch, stream, members, own))
+            fetch = partial(self._fetch, stream, members, own)
+            reports = run.ranks.gather("reading for evaluation", fetch, shared=own.copy)
             sums, lengths, has_more, digests = map(list, zip(*reports, strict=True))
             check_same_order(digests)
             totals.update(sums)

@@ -8,7 +8,6 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lit_loss.window.patches import Patches
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.run import Run
 
@@ -60,25 +59,8 @@ class Window:
 def prepare(run: Run, batches: list[Any], window: Window) -> list[Any]:
     """Call the module's ``prepare_window`` as a step is called, but without gradients."""
     with torch.no_grad(), run.trainer.precision_plugin.train_step_context():
-        prepared = _through_engine(run, lambda: run.module.prepare_window(list(batches), window))
+        prepared = run.engine.call_inside(lambda: run.module.prepare_window(list(batches), window))
     if not isinstance(prepared, Sequence) or len(prepared) != len(batches):
         got = f"{len(prepared)}" if isinstance(prepared, Sequence) else f"a {type(prepared).__name__}"
         raise ValueError(f"`prepare_window` was given {len(batches)} microbatches and must return as many, not {got}.")
     return list(prepared)
-
-
-def _through_engine(run: Run, call: Callable[[], Any]) -> Any:
-    """Engines gather sharded weights in their own ``forward``, so the call takes the place of the module's."""
-    wrapper = run.trainer.strategy.model
-    if wrapper is run.module:
-        return call()
-    results = []
-    with Patches() as patches:
-
-        def forward(_: None) -> None:
-            patches.close()
-            results.append(call())  # not returned, so that the engine neither moves nor hooks the batches
-
-        patches.set(run.module, "forward", forward)
-        wrapper(None)
-    return results[0]

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from lightning.pytorch.loops.progress import _BaseProgress
 from torch import Tensor
 
+from lit_loss.window.ranks import replicas_of
+
 FORMAT_VERSION = 1
 
 
@@ -18,7 +20,7 @@ class Position:
     batches: int  # served in this epoch on each rank, fillers included
     updates: int  # in this epoch
     total_batches: int
-    world_size: int
+    world_size: int  # of data-parallel ranks
     loader_length: int | None  # of the longest rank
     accumulation: int
 
@@ -50,7 +52,7 @@ class Progress(_BaseProgress):
     def state_dict(self) -> dict[str, Any]:
         position = self.loaded
         if self.current is not None:
-            position = vars(self.current[0]) | {"ranks": self._of_each_rank(*self.current)}
+            position = vars(self.current[0]) | {"ranks": self._of_each_rank(self.current[1])}
             position["plateau_metrics"] = self._plateau_metrics(self.current[0])
         return {"tokens_seen": self.tokens_seen, "position": position, "format_version": FORMAT_VERSION}
 
@@ -70,16 +72,16 @@ class Progress(_BaseProgress):
         names = [c.monitor for c in trainer.lr_scheduler_configs if c.reduce_on_plateau and c.interval == "epoch"]
         return {name: float(trainer.callback_metrics[name]) for name in names if name in trainer.callback_metrics}
 
-    def _of_each_rank(self, position: Position, own: RankPosition) -> list[dict[str, Any]] | None:
+    def _of_each_rank(self, own: RankPosition) -> list[dict[str, Any]] | None:
         """Every rank takes part in saving a checkpoint, unless an exception has put them out of step."""
         trainer = self._trainer
-        if position.world_size == 1:
+        if trainer.world_size == 1:
             return [dict(vars(own))]
         if not dist.is_initialized() or (trainer.interrupted and not trainer.received_sigterm):
             return None
-        ranks: list[Any] = [None] * position.world_size
+        ranks: list[Any] = [None] * trainer.world_size
         dist.all_gather_object(ranks, vars(own))
-        return ranks
+        return ranks[:: replicas_of(trainer.strategy)]
 
 
 def progress_of(trainer: Any) -> Progress:

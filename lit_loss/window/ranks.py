@@ -3,6 +3,7 @@
 import builtins
 import io
 import pickle
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 
+from lit_loss.window.precision import tensors_under
 from lit_loss.window.sigterm import SigtermRelay
 
 T = TypeVar("T")
@@ -24,8 +26,17 @@ def collective_device(backend: str, root_device: torch.device) -> torch.device:
     return torch.device("cpu") if "gloo" in backend else root_device
 
 
+def replicas_of(strategy: Any) -> int:
+    """The number of processes that get the same rows."""
+    return getattr(strategy, "replicas", 1)
+
+
 class Ranks:
-    """The data-parallel ranks of a strategy."""
+    """The data-parallel ranks of a strategy.
+
+    Under tensor or sequence parallelism each is several neighbouring processes, its replicas. They hold the same rows
+    and reach the same results, so the first speaks for all.
+    """
 
     def __init__(self, strategy: Strategy, sigterm: SigtermRelay) -> None:
         self._strategy: Any = strategy
@@ -33,36 +44,46 @@ class Ranks:
 
     @property
     def size(self) -> int:
-        return self._strategy.world_size
+        return self._strategy.world_size // self.replicas
 
     @property
     def rank(self) -> int:
-        return self._strategy.global_rank
+        return self._strategy.global_rank // self.replicas
 
-    def gather(self, purpose: str, produce: Callable[[], T]) -> list[T]:
+    @property
+    def replicas(self) -> int:
+        return replicas_of(self._strategy)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no other process to wait for."""
+        return self._strategy.world_size == 1
+
+    def gather(self, purpose: str, produce: Callable[[], T], *, shared: Callable[[], Any] = tuple) -> list[T]:
         """Call ``produce`` and return every rank's result. If it raises on any rank, this raises on all.
 
         Python numbers travel as they are, so counts never round, and ranks need not know each other's term names.
+        ``shared`` is called afterwards, for batches that the replicas must have in common.
         """
-        if self.size == 1:
+        if self.is_alone:
             return [produce()]
         own_error = None
         try:
-            message = pickle.dumps((purpose, None, produce(), self._sigterm.is_pending))
+            message = pickle.dumps((purpose, None, produce(), self._digest(shared), self._sigterm.is_pending))
         except Exception as error:
             if hasattr(error, _RAISED_EVERYWHERE):  # by a collective inside `produce`: no rank is listening now
                 raise
             own_error = error
-            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None, False))
+            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None, None, False))
 
-        purposes, failures, values, sigterms = zip(*map(pickle.loads, self._exchange(message)), strict=True)
+        purposes, failures, values, digests, sigterms = zip(*map(pickle.loads, self._exchange(message)), strict=True)
         if any(sigterms):
             self._sigterm.deliver()
-        shared_error = own_error or _error_from_others(purposes, failures)
+        shared_error = own_error or _error_from_others(purposes, failures) or self._error_from_replicas(digests)
         if shared_error is not None:
             setattr(shared_error, _RAISED_EVERYWHERE, True)
             raise shared_error
-        return list(values)
+        return list(values[:: self.replicas])
 
     def each(self, purpose: str, produce: Callable[[], T]) -> T:
         """This rank's own result, which is not sent. If ``produce`` raises on any rank, this raises on all."""
@@ -81,8 +102,25 @@ class Ranks:
 
         size = self.gather("lending a filler", serialize)[lender]
         data = self._on_device(buffer.getvalue(), size)
-        dist.broadcast(data, lender)
+        dist.broadcast(data, lender * self.replicas)
         return torch.load(io.BytesIO(data.cpu().numpy().tobytes()), map_location="cpu", weights_only=False)
+
+    def _digest(self, shared: Callable[[], Any]) -> int:
+        digest = 0
+        for values in tensors_under((), shared(), is_wanted=True) if self.replicas > 1 else ():
+            data = values.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            digest = zlib.crc32(data, zlib.crc32(str(values.shape).encode(), digest))
+        return digest
+
+    def _error_from_replicas(self, digests: tuple[int, ...]) -> Exception | None:
+        for rank, digest in enumerate(digests):
+            if digest != digests[first := rank - rank % self.replicas]:
+                return ValueError(
+                    f"Ranks {first} and {rank} are tensor or sequence parallel, so they need the same batches, but "
+                    "theirs differ. Shard the data by `trainer.strategy.distributed_sampler_kwargs`, not by the global "
+                    "rank, and seed what is random in it alike on both: `seed_everything`, without workers=True."
+                )
+        return None
 
     def _exchange(self, message: bytes) -> list[bytes]:
         # One round nearly always suffices; `all_gather_object` takes two, the first only to learn the sizes.
@@ -95,7 +133,7 @@ class Ranks:
 
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
         own = self._on_device(data, size)
-        gathered = own.new_empty(self.size, size)
+        gathered = own.new_empty(self._strategy.world_size, size)
         dist.all_gather_single(gathered.view(-1), own)
         return [row.tobytes() for row in gathered.cpu().numpy()]
 

@@ -7,6 +7,7 @@ from typing import Any
 from lit_loss.window.engine import Engine
 from lit_loss.window.fillers import FillerGuard
 from lit_loss.window.patches import NoneWhenPickled, Patches
+from lit_loss.window.precision import tensors_under
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.step import Objective, Step
 
@@ -25,11 +26,12 @@ class Run(NoneWhenPickled):
         """Call one of the strategy's step methods, with ``step`` in the mixin's reach."""
         if self.objective is None:
             return method(*args, **kwargs)
+        step.sequence_mesh, step.inputs = self.engine.sequence_mesh, tensors_under((), args[:1], is_wanted=True)
         self.objective._loss_step = step
         try:
             output = method(*args, **kwargs)
         finally:
             del self.objective._loss_step  # back to the class's None: TorchScript would try to compile an instance's
-        if step.errors and self.ranks.size == 1:
+        if step.errors and self.ranks.is_alone:
             raise step.errors[0]
         return output

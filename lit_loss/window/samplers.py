@@ -93,7 +93,7 @@ def shard_loader(
         return loader
     if isinstance(source, ShardSampler):  # a CombinedLoader keeps the loaders of an earlier run
         source = source.source
-    elif ranks.size == 1 and not (_is_plain(loader) and type(source) in _SHUFFLERS and _SEED_VARIABLE in os.environ):
+    elif ranks.is_alone and not (_is_plain(loader) and type(source) in _SHUFFLERS and _SEED_VARIABLE in os.environ):
         return loader  # one device needs a new sampler only to shuffle as several would
     if source is None:  # a batch sampler that hides its sampler: choose as Lightning does
         source = RandomSampler(loader.sampler) if stage == RunningStage.TRAINING else loader.sampler  # type: ignore[arg-type]

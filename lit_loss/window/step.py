@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lit_loss.functional.terms import Count, KeyedCount, LossTerm, widen
 
@@ -70,6 +71,8 @@ class Step:
     scales: Scales | None  # None in evaluation
     is_empty: bool = False  # whether every announced count is 0
     plan: Any = None  # what the mixin worked out on the host for this microbatch, such as its noise
+    inputs: list[Tensor] = field(default_factory=list)  # the microbatch's tensors, as the step was given them
+    sequence_mesh: Any = None  # the ranks that each take a slice of its rows
     is_loss_unused: bool = False  # whether backward has yet to reach what `normalized_loss` returned
     terms: list[Mapping[str, LossTerm]] = field(default_factory=list)
     token_sums: list[TokenSums] = field(default_factory=list)
@@ -122,4 +125,5 @@ class Objective(Protocol):
 
 def attached_zero(parameters: Iterable[Tensor]) -> Tensor | int:
     """A zero whose backward pass reaches each trainable parameter, as engines expect of every rank."""
-    return sum(p.flatten()[:0].sum(dtype=torch.float32) for p in parameters if p.requires_grad)
+    own = (p.to_local() if isinstance(p, DTensor) else p for p in parameters if p.requires_grad)
+    return sum(p.flatten()[:0].sum(dtype=torch.float32) for p in own)

@@ -98,7 +98,8 @@ class WindowReader(Reader):
             counts = count([] if must_prepare else [f.batch for f in fetched])
             return len(fetched), self._stream.has_more, digests, counts
 
-        lengths, has_more, digests, counts = map(list, zip(*ranks.gather("opening a window", fetch), strict=True))
+        opened = ranks.gather("opening a window", fetch, shared=lambda: [f.batch for f in fetched])
+        lengths, has_more, digests, counts = map(list, zip(*opened, strict=True))
         check_same_order(digests)
         if not any(lengths):
             self.done = True
@@ -112,7 +113,7 @@ class WindowReader(Reader):
             return count(batches[: len(fetched)])
 
         if must_prepare:
-            counts = ranks.gather("counting a window", prepare_and_count)
+            counts = ranks.gather("counting a window", prepare_and_count, shared=lambda: batches)
         run.engine.open_window(
             terms_differ=terms_differ(counts),
             is_aligned=served % accumulation == 0,

@@ -113,7 +113,7 @@ class Updater:
         self, original: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Run the closure before the optimizer sees it, since only then is it known whether to step."""
-        if isinstance(optimizer, torch.optim.LBFGS) and max(self._window.accumulation, self._run.ranks.size) > 1:
+        if isinstance(optimizer, torch.optim.LBFGS) and (self._window.accumulation > 1 or not self._run.ranks.is_alone):
             raise ValueError("LBFGS needs the whole loss in one closure. Use one device and accumulate_grad_batches=1.")
         results = [closure()]
         if self._must_skip:
@@ -126,7 +126,7 @@ class Updater:
             f"`{type(self._run.module).__name__}.training_step` must return the result of `normalized_loss(terms)` "
             "for every batch, empty ones included. Any other loss would be averaged per microbatch."
         )
-        if self._run.ranks.size == 1:
+        if self._run.ranks.is_alone:
             raise error
         self._tally.fail(error)  # this rank keeps in step with the others, and all raise before the update
 

@@ -27,26 +27,32 @@ SLOPES = {
 class TinyDenoiser(nn.Module):
     """Two layers that each mix in the mean of what a position may see, so any leak changes the logits."""
 
-    def __init__(self, columns=16, *, is_timed=False):
+    def __init__(self, columns=16, *, is_timed=False, has_bias=True):
         super().__init__()
         self.embedding, self.position = nn.Embedding(16, 6), nn.Embedding(64, 6)
-        self.layers, self.head = nn.ModuleList([nn.Linear(12, 6), nn.Linear(12, 6)]), nn.Linear(6, columns)
-        self.is_timed = is_timed
+        self.layers = nn.ModuleList([nn.Linear(12, 6), nn.Linear(12, 6)])
+        self.head, self.is_timed = nn.Linear(6, columns, has_bias), is_timed
 
     def forward(self, input_ids, attention_mask=None, position_ids=None, mask_rate=None):
+        shares, position_ids = self.layout(input_ids, attention_mask, position_ids)
+        hidden = self.embedded(input_ids, position_ids, mask_rate)
+        for layer in self.layers:
+            hidden = (2 * layer(torch.cat([hidden, shares.to(hidden.dtype) @ hidden], -1))).tanh()
+        return 3 * self.head(hidden)
+
+    def layout(self, input_ids, attention_mask, position_ids):
+        """The share that each position takes of each other, and the positions."""
         visible = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         if visible.ndim == 2:
             position_ids = (visible.cumsum(1) - 1).clamp(min=0) if position_ids is None else position_ids
             documents = ((position_ids == 0) & (visible != 0)).cumsum(1)
             visible = ((documents[:, :, None] == documents[:, None, :]) & (visible != 0)[:, None, :])[:, None]
+        shares = visible[:, 0].double()
+        return shares / shares.sum(-1, keepdim=True).clamp(min=1), position_ids
+
+    def embedded(self, input_ids, position_ids, mask_rate):
         hidden = self.embedding(input_ids) * (1 + self.position(position_ids))
-        if self.is_timed:
-            hidden = hidden + 4 * mask_rate[..., None].to(hidden.dtype) ** 2
-        shares = visible[:, 0].to(hidden.dtype)
-        shares = shares / shares.sum(-1, keepdim=True).clamp(min=1)
-        for layer in self.layers:
-            hidden = (2 * layer(torch.cat([hidden, shares @ hidden], -1))).tanh()
-        return 3 * self.head(hidden)
+        return hidden + 4 * mask_rate[..., None].to(hidden.dtype) ** 2 if self.is_timed else hidden
 
 
 class Denoiser(MaskedDiffusionMixin, TaskModule):
@@ -123,7 +129,7 @@ class Diffusion(Task):
                 if masked:
                     weight = self._weight(len(block), len(masked), rate)
                     losses.append(weight * (self.losses(net, row, masked, rate) * factors).sum())
-            totals.append(sum(losses, 0 * net.head.bias.sum()))
+            totals.append(sum(losses, 0 * net.head.weight.sum()))
             counts.append(weights[[i for block in self.blocks(row) for i in block]].sum())
         groups = torch.tensor([int(row.get("group_id", 0)) for row in rows])
         return reduce_rows(torch.stack(totals), torch.stack(counts), groups, self.options)

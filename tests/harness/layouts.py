@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 from lightning.pytorch.strategies import DDPStrategy
 
-from lit_loss import ExactDDPStrategy, ExactDeepSpeedStrategy
+from lit_loss import ExactDDPStrategy, ExactDeepSpeedStrategy, ExactModelParallelStrategy
 from tests.harness.pool import on_ranks
 
 SMALL_BUCKETS = {"allgather_bucket_size": 500, "reduce_bucket_size": 500, "sub_group_size": 10_000}
@@ -14,7 +14,7 @@ SMALL_BUCKETS = {"allgather_bucket_size": 500, "reduce_bucket_size": 500, "sub_g
 @dataclass(frozen=True)
 class Layout:
     name: str
-    ranks: int
+    ranks: int  # that get different rows
     strategy: type | None = None
     options: dict = field(default_factory=dict)
     accelerator: str = "cpu"
@@ -23,15 +23,20 @@ class Layout:
     def is_deepspeed(self):
         return self.strategy is ExactDeepSpeedStrategy
 
+    @property
+    def replicas(self):
+        return self.options.get("tensor_parallel_size", 1) * self.options.get("sequence_parallel_size", 1)
+
     def trainer_arguments(self):
         strategy = "auto" if self.strategy is None else self.strategy(**self.options)
-        return {"accelerator": self.accelerator, "devices": self.ranks, "strategy": strategy}
+        return {"accelerator": self.accelerator, "devices": self.ranks * self.replicas, "strategy": strategy}
 
     def call(self, function):
-        """``function(rank)`` on every rank."""
+        """``function(rank)`` in every process. Replicas are told the same rank."""
         if self.strategy is None:
             return [function(0)]
-        return on_ranks(self.ranks, function, accelerator=self.accelerator)
+        replicas = self.replicas
+        return on_ranks(self.ranks * replicas, lambda rank: function(rank // replicas), accelerator=self.accelerator)
 
     def with_options(self, **options):
         return replace(self, options=self.options | options)
@@ -40,6 +45,11 @@ class Layout:
 def zero(stage, *, ranks=2, name="", **options):
     options = SMALL_BUCKETS | {"stage": stage} | options
     return Layout(f"zero{stage}{name}", ranks, ExactDeepSpeedStrategy, options)
+
+
+def model_parallel(name, *, data=1, tensor=1, sequence=1):
+    sizes = {"tensor_parallel_size": tensor, "sequence_parallel_size": sequence}
+    return Layout(name, data, ExactModelParallelStrategy, sizes)
 
 
 def deepspeed_config(config):
@@ -61,6 +71,11 @@ OFFLOAD = (
     zero(2, name="_offload", offload_optimizer=True),
     zero(3, name="_offload", offload_optimizer=True, offload_parameters=True),
 )
-TWO_RANKS = (DDP, *ZERO)
+FSDP = model_parallel("fsdp", data=2)
+TENSOR, DATA_TENSOR = model_parallel("tensor", tensor=2), model_parallel("data_tensor", data=2, tensor=2)
+SEQUENCE, DATA_SEQUENCE = model_parallel("sequence", sequence=2), model_parallel("data_sequence", data=2, sequence=2)
+TENSOR_SEQUENCE = model_parallel("tensor_sequence", tensor=2, sequence=2)
+MODEL_PARALLEL = (FSDP, TENSOR, SEQUENCE, DATA_TENSOR, DATA_SEQUENCE, TENSOR_SEQUENCE)
+TWO_RANKS = (DDP, *ZERO, FSDP)
 ENGINES = (ONE_DEVICE, *TWO_RANKS)
 EVERY_LAYOUT = (*ENGINES, DDP_3, zero(2, ranks=3, name="_3_ranks"), *OFFLOAD)

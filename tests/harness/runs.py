@@ -12,6 +12,7 @@ import lightning as L
 import torch
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DeepSpeedStrategy
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
@@ -38,7 +39,7 @@ class Outcome:
 
 
 def flat_weights(module):
-    """All of a module's weights as one float64 vector, gathered first under ZeRO-3."""
+    """All of a module's weights as one float64 vector, gathered first if they are sharded."""
     parameters = list(module.parameters())
     gathered = nullcontext()
     if any(hasattr(parameter, "ds_id") for parameter in parameters):
@@ -46,7 +47,8 @@ def flat_weights(module):
 
         gathered = deepspeed.zero.GatheredParameters(parameters)
     with gathered:
-        return torch.cat([parameter.detach().flatten().double().cpu() for parameter in parameters])
+        whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in parameters]
+        return torch.cat([parameter.detach().flatten().double().cpu() for parameter in whole])
 
 
 class Recorder(L.Callback):

@@ -1,4 +1,4 @@
-"""From a clean batch to its noise, on the host, and from logits and that noise to losses, on any device."""
+"""From a clean batch to its noise, on the host."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_loss.functional.cross_entropy import real_columns, token_cross_entropy
 from lit_loss.functional.diffusion.blocks import logit_columns
 from lit_loss.functional.diffusion.bound import Draw, Estimator, Levels
 from lit_loss.functional.diffusion.strata import evaluation_draw
@@ -30,6 +29,12 @@ class Noise:
     logit_columns: Tensor  # [m]
     weights: Tensor  # [m]
     document_keys: Tensor  # [m]
+
+    def within(self, start: int, width: int) -> "Noise":
+        """The same masks, listing only the positions that these columns of the network's output predict."""
+        is_inside = (self.logit_columns >= start) & (self.logit_columns < start + width)
+        listed = self.rows, self.columns, self.logit_columns, self.weights, self.document_keys
+        return Noise(self.masked, self.rates, *(part[is_inside] for part in listed))
 
     def to(self, device: torch.device, rate_dtype: torch.dtype) -> "Noise":
         """A copy on the device, made without waiting for it."""
@@ -62,20 +67,3 @@ class NoiseSource:
         rates = F.pad(draw.rates, (0, 1)).clamp(min=CLEAN_RATE)[self.units.of_position]
         weights, document_keys = draw.weights[units], self.units.document_keys[units]
         return Noise(masked, rates, rows, columns, self._logit_columns[masked], weights, document_keys)
-
-
-def masked_cross_entropy(
-    logits: Tensor, clean_ids: Tensor, noise: Noise, *, mask_token_id: int, vocab_size: int | None, **options: float
-) -> tuple[Tensor, Tensor]:
-    """``[m]`` each: the masked tokens' losses and negative log-likelihoods, times their weights.
-
-    Only their logits go through the softmax, without the mask id and the padded columns. An id outside the
-    vocabulary would abort a CUDA kernel, so it is made harmless here and left for the caller to refuse.
-    """
-    logits = logits.flatten(0, 1).index_select(0, noise.rows * logits.shape[1] + noise.logit_columns)
-    logits = real_columns(logits, vocab_size, without=mask_token_id)
-    ids = clean_ids[noise.rows, noise.columns]
-    ids = (ids - (ids > mask_token_id).long()).clamp(0, logits.shape[-1] - 1)
-    losses, nll = token_cross_entropy(logits, ids, vocab_size=None, **options)
-    weights = noise.weights.to(nll.dtype)
-    return losses * weights, nll * weights

@@ -26,8 +26,7 @@ def fill_masks(
     mask_id, device, is_block_causal = module.mask_token_id, module.device, module.block_size is not None
     masked = (prompts.ids == mask_id) & prompts.kept
     blocks = _blocks(prompts, masked, module.block_size, block_size)
-    is_called_by_user = module._overrides("denoise", "token_logits")
-    batch_of = prompts.batcher(module, inputs, is_called_by_user=is_called_by_user, sees_padding=True)
+    batch_of = prompts.batcher(module, inputs, sees_padding=True)
     if module.shift_logits and masked[:, :1].any():
         raise ValueError("With shift_logits nothing predicts a row's first token. Start the prompt with a start token.")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.diffusion.blocks import doubled_batch
-from lit_loss.functional.diffusion.noise import CLEAN_RATE, Noise, masked_cross_entropy
+from lit_loss.functional.diffusion.noise import CLEAN_RATE, Noise
 from lit_loss.functional.diffusion.strata import draws_to_enumerate, variance_of_mean
 from lit_loss.functional.diffusion.units import diffusion_targets
 from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
@@ -19,6 +19,8 @@ from lit_loss.mixins.diffusion.generation import fill_masks
 from lit_loss.mixins.diffusion.options import DiffusionOptions, check_whole_number
 from lit_loss.mixins.diffusion.plan import DiffusionPlanner, HostBatch, Plan
 from lit_loss.mixins.inference import Prompts, check_inputs, evaluating
+from lit_loss.mixins.outputs import Outputs
+from lit_loss.parallel.sequence import SLICE_KEY
 
 _LONGEST_EXACT = 16
 _CHANGED_IN_TRANSFER = (
@@ -38,7 +40,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
 
     The batch is that of ``TokenLossMixin``, with clean ``input_ids``. Positions whose label is -100 are never masked
     or scored. The term is named ``tokens``, and counts the positions that may be masked. Only ``mask_token_id`` is
-    required; ``DiffusionOptions`` and ``TokenBatchMixin`` describe the rest.
+    required; ``DiffusionOptions`` and its bases describe the rest.
     """
 
     _updates_outside_trainer = 0
@@ -53,7 +55,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
             mask_rate: ``[rows, length]`` in (0, 1], the same throughout a document or block.
             batch: The clean batch, in the shape of ``noised_ids``. Its ``input_ids`` hold the answers.
         """
-        rate = {"mask_rate": mask_rate} if self._forward_call.names("mask_rate") else {}
+        rate = {"mask_rate": mask_rate} if self._forward_call.names("mask_rate") or not self._has_forward else {}
         return self.token_logits({**batch, "input_ids": noised_ids, **rate})
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
@@ -62,31 +64,34 @@ class MaskedDiffusionMixin(DiffusionOptions):
             plan = self._plan_in_step(batch) if step is None or step.plan is None else step.plan
             batch, targets = self._on_canvas(batch, plan)
         except (TypeError, ValueError) as error:
-            if step is None:
-                raise
-            return self._failed_term(error, self._keep_in_step(batch, is_training=step.is_training))
+            return self._failed_term(error, lambda: self._keep_in_step(batch))
         if step is not None:
             planned = plan.scored.to(targets.ids.device, non_blocking=True)
-            step.alarms.append(((planned != targets.scored).any(), _CHANGED_IN_TRANSFER))
+            first = plan.scored_ids = batch["input_ids"] if plan.scored_ids is None else plan.scored_ids
+            differs = (planned != targets.scored) | (first != batch["input_ids"])
+            step.alarms.append((differs.any(), _CHANGED_IN_TRANSFER))
 
         self._refuse_leaks(batch, targets, has_blocks=self.block_size is not None)
 
-        losses, nats = [], []
-        for noise in plan.noises:
-            noise = noise.to(targets.ids.device, self._rate_dtype())
-            loss, nll, vocab_size = self._score(batch, targets, noise)
-            losses.append(loss.new_zeros(targets.ids.shape).index_put((noise.rows, noise.columns), loss))
-            nats.append(_add_up(nll.detach(), noise.document_keys % MonteCarloError.BUCKETS, MonteCarloError.BUCKETS))
-        if step is None:
-            check_label_range(0, int(label_range(targets)[1]), vocab_size)
-        by_draw = torch.stack(nats)
+        totals, nats = [], []
+        for drawn in plan.noises:
+            outputs, noise = self._noised_outputs(batch, targets, drawn, is_in_step=True)
+            places, index = (
+                noise.rows * targets.ids.shape[1] + noise.columns,
+                outputs.at(noise.rows, noise.logit_columns),
+            )
+            total, nll, vocab_size = self._total(outputs, targets, places, index, noise.weights)
+            totals.append(total)
+            buckets = noise.document_keys % MonteCarloError.BUCKETS
+            nats.append(_add_up(nll.detach() * noise.weights, buckets, MonteCarloError.BUCKETS))
+        total, by_draw = outputs.over_slices(torch.stack(totals).mean(0)), outputs.over_slices(torch.stack(nats))
         # Perplexity is per token of the text. The canvas adds to its nats, but easy padding must not dilute them.
         is_training = step is not None and step.is_training
         extras = {
             "tokens": None if is_training else plan.targets_in_text,
             "by_draw": by_draw if len(nats) > 1 else None,
         }
-        return self._token_term(torch.stack(losses).mean(0), by_draw.mean(0).sum(), targets, vocab_size, **extras)
+        return self._token_term(total, by_draw.mean(0).sum(), targets, vocab_size, **extras)
 
     def log_likelihood(
         self,
@@ -115,9 +120,10 @@ class MaskedDiffusionMixin(DiffusionOptions):
             ``value`` and ``stderr``, each ``[rows]``.
         """
         self._check_options()
-        if not self._overrides("denoise", "token_logits"):
+        is_called_by_user = self._user_calls_network(for_loss=True)
+        if not is_called_by_user:
             check_inputs(self._forward_call, inputs.keys() - TOKEN_KEYS)
-        if attention_mask is None and (self._forward_call.names("attention_mask") or self._overrides("denoise")):
+        if attention_mask is None and (self._forward_call.names("attention_mask") or is_called_by_user):
             attention_mask = torch.ones_like(input_ids, dtype=torch.long)
         given = {"input_ids": input_ids, "labels": labels, "attention_mask": attention_mask} | inputs
         given = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in given.items() if v is not None}
@@ -128,10 +134,11 @@ class MaskedDiffusionMixin(DiffusionOptions):
         self._refuse_leaks(batch, targets, has_blocks=self.block_size is not None)
         nats = []
         with evaluating(self):
-            for noise in host.source.for_evaluation(self.seed if seed is None else seed, draws):
-                noise = noise.to(self.device, self._rate_dtype())
-                _, nll, vocab_size = self._score(batch, targets, noise)
-                nats.append(_add_up(nll, noise.rows, len(input_ids)))
+            for drawn in host.source.for_evaluation(self.seed if seed is None else seed, draws):
+                outputs, noise = self._noised_outputs(batch, targets, drawn, is_in_step=False)
+                index = outputs.at(noise.rows, noise.logit_columns)
+                _, nll, vocab_size = outputs.score(index, targets.ids[noise.rows, noise.columns])
+                nats.append(_add_up(nll * noise.weights, noise.rows, len(input_ids)))
         check_label_range(0, int(label_range(host.targets)[1]), vocab_size)
         by_draw = torch.stack(nats)
         return LogLikelihood(-by_draw.mean(0).to(nll.dtype), variance_of_mean(by_draw).sqrt().to(nll.dtype))
@@ -188,36 +195,50 @@ class MaskedDiffusionMixin(DiffusionOptions):
                     on_step(prompts.as_given(ids))
         return prompts.as_given(ids)
 
-    def _score(self, batch: Mapping[str, Any], targets: Targets, noise: Noise) -> tuple[Tensor, Tensor, int]:
-        """The masked tokens' weighted losses and nats, and the size of the vocabulary."""
-        logits = self._logits(batch, targets, noise.masked, noise.rates)
-        vocab_size = self.vocab_size or logits.shape[-1]
-        options = {"label_smoothing": self.label_smoothing, "z_loss": self.z_loss}
-        losses, nll = masked_cross_entropy(
-            logits, targets.ids, noise, mask_token_id=self.mask_token_id, vocab_size=vocab_size, **options
-        )
-        return losses, nll, vocab_size
+    def _noised_outputs(
+        self, batch: Mapping[str, Any], targets: Targets, noise: Noise, *, is_in_step: bool
+    ) -> tuple[Outputs, Noise]:
+        """Run the network under noise from the host. Also returns, on the device, the part that is scored here."""
+        device, dtype = targets.ids.device, self._rate_dtype()
+        on_device = noise.to(device, dtype)
+        noised, denoise = self._noised(batch, targets, on_device.masked, on_device.rates)
+        outputs = self._outputs(noised, denoise, is_in_step=is_in_step)
+        # The clean half needs no logits, unless they predict each block's first token.
+        shapes = [noised["input_ids"].shape] + [targets.ids.shape] * (not self.shift_logits and outputs.part is None)
+        if outputs.shape not in shapes:
+            raise ValueError(
+                f"`{'denoise' if outputs.head is None else 'hidden_states'}` got ids of shape {tuple(shapes[0])} and "
+                f"must return one row of {'logits' if outputs.head is None else 'features'} for each, but gave "
+                f"{tuple(outputs.values.shape)}."
+            )
+        part = outputs.part
+        return outputs, on_device if part is None else noise.within(part.start, part.width).to(device, dtype)
 
-    def _logits(self, batch: Mapping[str, Any], targets: Targets, masked: Tensor, rates: Tensor) -> Tensor:
+    def _noised(
+        self, batch: Mapping[str, Any], targets: Targets, masked: Tensor, rates: Tensor
+    ) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], Tensor]]:
+        """The batch as the network sees it, and a call of :meth:`denoise` on that batch or a slice of it."""
         clean = batch["input_ids"].long()
         noised = clean.masked_fill(masked, self.mask_token_id)
         if self.block_size is not None:
             batch = doubled_batch(batch, targets, self.block_size)
             noised, rates = torch.cat([noised, clean], 1), torch.cat([rates, torch.full_like(rates, CLEAN_RATE)], 1)
-        logits = self.denoise(noised, rates, batch)
-        # The clean half needs no logits, unless they predict each block's first token.
-        shapes = (noised.shape,) if self.shift_logits else (noised.shape, clean.shape)
-        if not isinstance(logits, Tensor) or logits.shape[:-1] not in shapes:
-            raise ValueError(
-                f"`denoise` got ids of shape {tuple(noised.shape)} and must return one row of logits for each, but "
-                f"gave {tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__}."
-            )
-        return logits
 
-    def _clean_logits(self, batch: Mapping[str, Any]) -> Tensor:
+        def denoise(seen: Mapping[str, Any]) -> Tensor:
+            rest = {key: values for key, values in seen.items() if key != "mask_rate"}
+            answers = seen[SLICE_KEY].take(batch["input_ids"]) if SLICE_KEY in seen else batch["input_ids"]
+            return self.denoise(seen["input_ids"], seen["mask_rate"], rest | {"input_ids": answers})
+
+        return {**batch, "input_ids": noised, "mask_rate": rates}, denoise
+
+    def _unmasked(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], Tensor]]:
         targets = diffusion_targets(batch, shift_logits=False)
         nothing = torch.zeros_like(targets.scored)
-        return self._logits(batch, targets, nothing, torch.ones_like(nothing, dtype=self._rate_dtype()))
+        return self._noised(batch, targets, nothing, torch.ones_like(nothing, dtype=self._rate_dtype()))
+
+    def _clean_logits(self, batch: Mapping[str, Any]) -> Tensor:
+        seen, denoise = self._unmasked(batch)
+        return denoise(seen)
 
     def _on_canvas(self, batch: Mapping[str, Any], plan: Plan) -> tuple[Mapping[str, Any], Targets]:
         if getattr(batch.get("input_ids"), "shape", None) != plan.shape:
@@ -237,11 +258,12 @@ class MaskedDiffusionMixin(DiffusionOptions):
         self._updates_outside_trainer += 1
         return next(planner.plans([planner.shared], rank=0, index=self._updates_outside_trainer - 1, fillers=[]))
 
-    def _keep_in_step(self, batch: Mapping[str, Any], *, is_training: bool) -> Tensor:
+    def _keep_in_step(self, batch: Mapping[str, Any]) -> Tensor:
         """Make the forward passes that the other ranks make, since sharded weights are gathered in each."""
+        is_training = self._loss_step is not None and self._loss_step.is_training
         for _ in range(1 if is_training else self.eval_draws):
-            logits = self._clean_logits(batch)
-        return logits
+            zero = self._outputs(*self._unmasked(batch)).zero()
+        return zero
 
     def _checked_targets(self, batch: Any) -> Targets:
         return HostBatch(self._as_mapping(batch), self).checked().targets

@@ -1,12 +1,14 @@
 """The options of masked diffusion, and their checks."""
 
 import operator
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 
 from lit_loss.functional.diffusion.bound import Estimator, EstimatorName
 from lit_loss.functional.diffusion.schedules import Schedule, ScheduleName, check_schedule, schedule_of
+from lit_loss.functional.softmax import Softmax
 from lit_loss.mixins.token_batch import TokenBatchMixin
 
 
@@ -67,6 +69,9 @@ class DiffusionOptions(TokenBatchMixin):
         schedule = schedule_of(self.schedule, self.schedule_power)
         return Estimator(self.estimator, schedule, self.time_steps, (lowest, highest), self.biased_flat_weights)
 
+    def _softmax(self) -> Softmax:
+        return replace(super()._softmax(), without=self.mask_token_id)
+
     def _rate_dtype(self) -> torch.dtype:
         return torch.float64 if next(self.parameters(), self).dtype == torch.float64 else torch.float32
 
@@ -80,7 +85,7 @@ class DiffusionOptions(TokenBatchMixin):
         self._check_estimator()
         self._check_canvas()
         missing = [key for key in ("attention_mask", "position_ids") if not self._forward_call.takes(key)]
-        if self.block_size is not None and missing and not self._overrides("denoise", "token_logits"):
+        if self.block_size is not None and missing and not self._user_calls_network(for_loss=True):
             raise ValueError(
                 f"With block_size the network gets each row noised and clean, side by side, but `forward` takes no "
                 f"`{missing[0]}`. It must use the `attention_mask` that hides the answers, and the `position_ids`."

@@ -19,7 +19,7 @@ from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.window.step import Planner
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Plan:
     """What a step needs besides its batch. Its loss is the mean over ``noises``."""
 
@@ -28,6 +28,7 @@ class Plan:
     canvas: Canvas | None
     scored: Tensor
     noises: tuple[Noise, ...]
+    scored_ids: Tensor | None = None  # the rows that the step scored first, which no other batch may follow
 
 
 class HostBatch:
@@ -69,7 +70,7 @@ class HostBatch:
             )
         if not has_own_mask:
             self._warn_of_visible_layout(batch)
-        if options._steps_see_host_batch and not options._overrides("denoise", "token_logits"):
+        if options._steps_see_host_batch and not options._user_calls_network(for_loss=True):
             added = ["mask_rate"] + ["attention_mask", "position_ids"] * (options.block_size is not None)
             try:
                 options._forward_call.arguments(dict.fromkeys(added) | self.batch)
@@ -83,7 +84,7 @@ class HostBatch:
             unscored_ends = (targets.scored.flip(1).cumsum(1) == 0).sum(1)[targets.scored.any(1)]
             if len(unscored_ends.unique()) > 1:
                 _warn("The rows look padded, but the batch has no `attention_mask`. Add one in the collator")
-        if options._overrides("denoise", "token_logits"):
+        if options._user_calls_network(for_loss=True):
             return
         has_padding = self.targets.kept is not None and not self.targets.kept.all()
         if has_padding and not options._forward_call.takes("attention_mask"):

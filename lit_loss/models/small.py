@@ -1,0 +1,44 @@
+"""What the modules around the shipped transformer share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from lit_loss.models.optimizer import adamw_with_cosine
+from lit_loss.models.transformer import Transformer
+from lit_loss.parallel.sequence import SequenceSlice
+
+
+class SmallModule(LightningModule):
+    """Holds the transformer as ``net``, with a fused output layer, for any layout."""
+
+    net: Transformer
+    learning_rate: float
+    weight_decay: float
+    warmup_steps: int
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        sequence_slice: SequenceSlice | None = None,
+    ) -> Tensor:
+        return self.net(input_ids, attention_mask, position_ids, sequence_slice)
+
+    def hidden_states(self, batch: Mapping[str, Any]) -> Tensor:
+        inputs = (batch.get(key) for key in ("attention_mask", "position_ids", "sequence_slice"))
+        return self.net(batch["input_ids"], *inputs, with_head=False)
+
+    def output_head(self) -> nn.Module:
+        return self.net.head
+
+    def tensor_parallel_plan(self, ranks: int) -> dict[str, ParallelStyle]:
+        return {f"net.{name}": style for name, style in self.net.tensor_parallel_plan(ranks).items()}
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        return adamw_with_cosine(self, self.learning_rate, self.weight_decay, self.warmup_steps)

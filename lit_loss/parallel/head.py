@@ -1,0 +1,108 @@
+"""Scoring hidden states by an output layer, wherever an engine keeps its weight.
+
+ZeRO-3 and FSDP gather a weight in hooks around its module's ``forward``. So the layer is called as usual, with the
+fused cross-entropy in the place of that method.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lit_loss.functional.linear import Kernel, score_rows
+from lit_loss.functional.softmax import Softmax
+from lit_loss.parallel.vocabulary import local_columns
+from lit_loss.window.patches import Patches
+
+_GATHERING_HOOKS = ("deepspeed.runtime.zero", "torch.distributed.fsdp")
+_TENSOR_PARALLEL_HOOKS = ("torch.distributed.tensor",)
+
+
+@torch.compiler.disable
+def score_by_head(
+    head: nn.Module, hidden: Tensor, targets: Tensor, softmax: Softmax, weights: Tensor | None, kernel: Kernel | None
+) -> tuple[Tensor, Tensor, int]:
+    """What ``score_rows`` gives for ``[n, H]`` hidden states, and the size of the vocabulary.
+
+    A head that is not known to be linear is called on these rows, so it is right too, but its logits exist whole.
+    """
+    layer, adapters = _without_lora(head)
+    if not _is_plain_linear(layer):
+        if kernel is not None:
+            raise ValueError(f"head_kernel needs a Linear layer without hooks, but the head is {type(head).__name__}.")
+        logits, shard = local_columns(head(hidden[None])[0], -1)
+        softmax = replace(softmax, shard=shard)
+        losses, nll = softmax.score(logits, targets)
+        return losses if weights is None else (losses * weights.to(losses)).sum(), nll, softmax.size(logits.shape[1])
+
+    products = [adapter(hidden) for adapter in adapters]
+    sizes, is_split = [], _is_column_parallel(layer)
+
+    def forward(hidden: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(layer.weight, DTensor) and (layer.weight.device_mesh.ndim > 1 or not is_split):
+            raise RuntimeError("The output head's weight is still sharded. Call `fully_shard` on the head itself.")
+        weight, shard = local_columns(layer.weight, 0)
+        bias = None if layer.bias is None else local_columns(layer.bias, 0)[0]
+        own = replace(softmax, shard=shard)
+        sizes.append(own.size(len(weight)))
+        return score_rows(hidden, weight, bias, targets, own, weights=weights, adapters=products, kernel=kernel)
+
+    with Patches() as patches:
+        patches.set(layer, "forward", forward)
+        drop_hooks(layer, patches, lambda hook: _comes_from(hook, _TENSOR_PARALLEL_HOOKS))  # they expect logits
+        losses, nll = layer(hidden)
+    return losses, nll, sizes[0]
+
+
+def drop_hooks(module: nn.Module, patches: Patches, is_unwanted: Callable[[Any], bool]) -> None:
+    """Take forward hooks off a module until ``patches`` are undone."""
+    for name in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = getattr(module, name)
+        if any(map(is_unwanted, hooks.values())):
+            patches.set(module, name, type(hooks)(item for item in hooks.items() if not is_unwanted(item[1])))
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    known = _GATHERING_HOOKS + _TENSOR_PARALLEL_HOOKS * _is_column_parallel(layer)
+    return type(layer).forward is nn.Linear.forward and _has_only_hooks_from(layer, known)
+
+
+def _is_column_parallel(layer: Any) -> bool:
+    weight = getattr(layer, "weight", None)
+    has_style = any(_comes_from(hook, _TENSOR_PARALLEL_HOOKS) for hook in layer._forward_hooks.values())
+    return has_style and isinstance(weight, DTensor) and weight.placements[-1].is_shard(0)
+
+
+def _has_only_hooks_from(module: nn.Module, packages: tuple[str, ...]) -> bool:
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values()]
+    return "forward" not in vars(module) and all(_comes_from(hook, packages) for hook in hooks)
+
+
+def _comes_from(hook: Any, packages: tuple[str, ...]) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(packages)
+
+
+def _without_lora(head: Any) -> tuple[Any, list[Callable[[Tensor], tuple[Tensor, Tensor]]]]:
+    """The layer inside one of PEFT's, and for each plain adapter a function that gives the factors of its logits."""
+    kind = f"{type(head).__module__}.{type(head).__name__}"
+    if not kind.startswith("peft.") or not _has_only_hooks_from(head, _GATHERING_HOOKS) or head.disable_adapters:
+        return head, []
+    if kind == "peft.utils.other.ModulesToSaveWrapper" and len(head.active_adapters) == 1:
+        return head.modules_to_save[head.active_adapters[0]], []
+    if kind != "peft.tuners.lora.layer.Linear" or head.merged or head.lora_variant or any(head.lora_bias.values()):
+        return head, []
+    if not _is_plain_linear(head.base_layer) or _is_column_parallel(head.base_layer):
+        return head, []
+
+    def factors(name: str) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        def of(hidden: Tensor) -> tuple[Tensor, Tensor]:
+            low = head.lora_A[name](head.lora_dropout[name](hidden.to(head.lora_A[name].weight.dtype)))
+            identity = torch.eye(low.shape[1], dtype=head.lora_B[name].weight.dtype, device=low.device)
+            return low * head.scaling[name], head.lora_B[name](identity).T  # called, so that an engine gathers it
+
+        return of
+
+    return head.base_layer, [factors(name) for name in head.active_adapters if name in head.lora_A]

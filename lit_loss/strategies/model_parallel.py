@@ -1,0 +1,215 @@
+"""Exact FSDP2, with tensor and sequence parallelism."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch.distributed as dist
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_loss.strategies import sharded_checkpoint, sharded_gradients
+from lit_loss.strategies.base import ExactStrategy
+from lit_loss.strategies.folders import save_whole
+from lit_loss.strategies.sharding import align_replicas, call_gathered, is_laid_out, lay_out, mesh_of
+from lit_loss.window.attach import current_run
+from lit_loss.window.engine import Engine
+from lit_loss.window.patches import Patches
+from lit_loss.window.randomness import random_state, set_random_state
+
+
+class _ShardedEngine(Engine):
+    """FSDP reduces after every microbatch, so that a rank never holds more than its shard of the gradient."""
+
+    @property
+    def sequence_mesh(self) -> Any:
+        return self._strategy._sequence_mesh
+
+    def call_inside(self, call: Callable[[], Any]) -> Any:
+        return call_gathered(self.trainer.lightning_module, call)
+
+    def _local_gradient_norm(self) -> Tensor:
+        return sharded_gradients.global_norm(self._optimized_parameters(), self._strategy.root_device)
+
+
+class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
+    """Lightning's ``ModelParallelStrategy``, made exact for any split of a window. Registered as ``exact_fsdp``.
+
+    It shards the module with FSDP2, as far as ``configure_model`` has not. The three sizes multiply to the number of
+    ranks. Ranks that are tensor or sequence parallel get the same rows, which count once.
+
+    Args:
+        data_parallel_size: The number of ranks that get different rows. By default, all that are left.
+        tensor_parallel_size: The number of ranks that share each layer. ``"auto"`` takes the rest of a node.
+        save_distributed_checkpoint: Whether a checkpoint is a folder of shards, or one ordinary file.
+        process_group_backend: By default, NCCL on CUDA and gloo on a CPU.
+        timeout: How long a collective may take.
+        sequence_parallel_size: The number of ranks that each hold a slice of the same rows.
+    """
+
+    _engine_class = _ShardedEngine
+
+    def __init__(
+        self,
+        data_parallel_size: Literal["auto"] | int = "auto",
+        tensor_parallel_size: Literal["auto"] | int = 1,
+        save_distributed_checkpoint: bool = True,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+        *,
+        sequence_parallel_size: int = 1,
+    ) -> None:
+        super().__init__(
+            data_parallel_size, tensor_parallel_size, save_distributed_checkpoint, process_group_backend, timeout
+        )
+        sizes = {"data": data_parallel_size, "tensor": tensor_parallel_size, "sequence": sequence_parallel_size}
+        for name, size in sizes.items():
+            if not (type(size) is int and size >= 1) and (size != "auto" or name == "sequence"):
+                raise ValueError(f"{name}_parallel_size must be an integer of at least 1, but is {size!r}.")
+        self.sequence_parallel_size = sequence_parallel_size
+        self._sequence_mesh: Any = None
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        if self._tensor_parallel_size != "auto":
+            return self._tensor_parallel_size
+        ranks = (
+            self.num_processes if self._data_parallel_size == "auto" else self.world_size // self._data_parallel_size
+        )
+        return max(ranks // self.sequence_parallel_size, 1)
+
+    @property
+    def replicas(self) -> int:
+        """The number of neighbouring ranks that get the same rows."""
+        return self.sequence_parallel_size * self.tensor_parallel_size
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size // self.replicas, "rank": self.global_rank // self.replicas}
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def connect(self, model: LightningModule) -> None:
+        self._check_sizes(model)  # before any rank is launched
+        super().connect(model)
+
+    def setup_environment(self) -> None:
+        self._setup_distributed()
+        mesh = partial(mesh_of, dist.group.WORLD, self.root_device.type)
+        # FSDP shards over the slices too, so for `fully_shard` they are part of "data_parallel".
+        tensor, sequence = self.tensor_parallel_size, self.sequence_parallel_size
+        self._device_mesh = mesh(data_parallel=self.world_size // tensor, tensor_parallel=tensor)
+        if sequence > 1:
+            self._sequence_mesh = mesh(rows=self.world_size // self.replicas, slices=sequence, layers=tensor)["slices"]
+        self._module._device_mesh = self._device_mesh
+
+    def setup(self, trainer: Trainer) -> None:
+        module, is_new = self._module, not is_laid_out(self._module)
+        if is_new:
+            self.precision_plugin.convert_module(module)
+            lay_out(module, self.device_mesh, self.root_device)
+        elif module._laid_out_on != self.device_mesh:
+            raise ValueError(
+                f"{type(module).__name__} was sharded by an earlier run, with another tensor_parallel_size. "
+                "Save a checkpoint, and load it into a new module."
+            )
+        module._laid_out_on = self.device_mesh
+        with Patches() as patches:
+            patches.set(module, "configure_model", lambda: None)  # Lightning insists on one
+            super().setup(trainer)
+        if is_new:
+            align_replicas(module, self.device_mesh["tensor_parallel"], self.root_device)
+        self._align_randomness()
+        if (run := current_run(trainer)) is not None:
+            run.patches.set(self.precision_plugin, "clip_grad_by_norm", self._clip_by_norm)
+            run.patches.set(self.precision_plugin, "clip_grad_by_value", self._clip_by_value)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return call_gathered(self._module, super().training_step, *args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return call_gathered(self._module, super().validation_step, *args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return call_gathered(self._module, super().test_step, *args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return call_gathered(self._module, super().predict_step, *args, **kwargs)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._module.state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return Strategy.optimizer_state(self, optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._save_distributed_checkpoint:
+            if storage_options is not None or "://" in str(filepath):
+                raise ValueError("A checkpoint of shards is a local folder. Set save_distributed_checkpoint=False.")
+            write = partial(sharded_checkpoint.write_folder, checkpoint, self._module, self.optimizers)
+            save_whole(self, filepath, write)
+            return
+        checkpoint = sharded_checkpoint.gathered(checkpoint)
+        if self.is_global_zero and sharded_checkpoint.is_sharded_folder(filepath):
+            shutil.rmtree(filepath)
+        Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        path = self.broadcast(checkpoint_path)
+        if not sharded_checkpoint.is_sharded_folder(path):
+            return Strategy.load_checkpoint(self, path, weights_only)
+        is_fitting = self._module.trainer.state.fn == TrainerFn.FITTING
+        return sharded_checkpoint.read_folder(
+            Path(path), self._module, with_optimizers=is_fitting, weights_only=weights_only
+        )
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        own = self._module.state_dict()
+        state = {
+            name: sharded_checkpoint.like(saved, own.get(name)) for name, saved in checkpoint["state_dict"].items()
+        }
+        self._module.load_state_dict(state, strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = map(sharded_checkpoint.optimizer_state_like, checkpoint["optimizer_states"], self.optimizers)
+        Strategy.load_optimizer_state_dict(self, {"optimizer_states": list(states)})
+
+    @property
+    def _module(self) -> Any:
+        return self.lightning_module
+
+    def _check_sizes(self, module: LightningModule) -> None:
+        data, ranks = self._data_parallel_size, self.world_size
+        if ranks % self.replicas or data not in ("auto", ranks // self.replicas):
+            raise ValueError(
+                f"data_parallel_size={data!r}, tensor_parallel_size={self.tensor_parallel_size} and "
+                f"sequence_parallel_size={self.sequence_parallel_size} must multiply to the number of ranks, "
+                f"which is {ranks}. Change them, or the Trainer's devices."
+            )
+        if self.sequence_parallel_size > 1 and not hasattr(module, "token_batch"):
+            raise ValueError(
+                f"Only TokenLossMixin and MaskedDiffusionMixin split rows into slices, and {type(module).__name__} has "
+                "neither. Leave sequence_parallel_size at 1."
+            )
+
+    def _align_randomness(self) -> None:
+        """Replicas must draw the same shuffles, augmentations and dropout, also in a run without a seed."""
+        if self.replicas > 1:
+            states: list[Any] = [None] * self.world_size
+            dist.all_gather_object(states, random_state(self.root_device))
+            set_random_state(states[self.global_rank - self.global_rank % self.replicas], self.root_device)
+
+    def _clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
+        sharded_gradients.clip_by_norm(list(self.precision_plugin.main_params(optimizer)), limit, self.root_device)
+
+    def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        sharded_gradients.clip_by_value(list(self.precision_plugin.main_params(optimizer)), clip_val)

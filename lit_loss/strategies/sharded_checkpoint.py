@@ -1,0 +1,105 @@
+"""Checkpoints of a sharded module, which load on any number of ranks: one ordinary file, or a folder of shards.
+
+The folder has the layout of Lightning's ``ModelParallelStrategy``. Its code is not used, because that steps an
+optimizer without state in order to save or load it, and fails on one that has none, such as SGD.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+
+META_FILE = "meta.ckpt"  # all but the weights and the optimizers
+
+
+def is_sharded_folder(path: Any) -> bool:
+    return (Path(path) / META_FILE).is_file()
+
+
+def gathered(state: Any) -> Any:
+    """On the first rank, the state with whole tensors on the host. All ranks take part, one tensor at a time."""
+    wholes: dict[int, Tensor | None] = {}
+
+    def whole(shard: DTensor) -> Tensor | None:
+        if id(shard) not in wholes:
+            values = shard.full_tensor().detach()
+            wholes[id(shard)] = values.to("cpu", copy=True) if dist.get_rank() == 0 else None
+        return wholes[id(shard)]
+
+    return apply_to_collection(state, DTensor, whole)
+
+
+def like(values: Any, parameter: Any) -> Any:
+    """This rank's shard of a whole tensor that has a sharded parameter's shape. Anything else stays as it is."""
+    if type(values) is not Tensor or not isinstance(parameter, DTensor) or values.shape != parameter.shape:
+        return values
+    return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
+
+
+def optimizer_state_like(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """A saved state, with each parameter's tensors sharded as that parameter is."""
+    parameters = _by_key(saved, optimizer)
+    state = {
+        key: {name: like(values, parameters.get(key)) for name, values in entries.items()}
+        for key, entries in saved["state"].items()
+    }
+    return {**saved, "state": state}
+
+
+def write_folder(checkpoint: dict[str, Any], module: nn.Module, optimizers: Sequence[Optimizer], path: Path) -> None:
+    """Each rank writes its own shards."""
+    import torch.distributed.checkpoint as dcp
+
+    rest, names = dict(checkpoint), {id(parameter): name for name, parameter in module.named_parameters()}
+    shards = {"state_dict": rest.pop("state_dict")}
+    for index, (saved, optimizer) in enumerate(zip(rest.pop("optimizer_states", []), optimizers, strict=False)):
+        named = {key: names[id(parameter)] for key, parameter in _by_key(saved, optimizer).items()}
+        shards[f"optimizer_{index}"] = {
+            "state": {named[key]: entries for key, entries in saved["state"].items()},
+            "param_groups": [g | {"params": [named[key] for key in g["params"]]} for g in saved["param_groups"]],
+        }
+    dcp.save(shards, checkpoint_id=path)
+    rest = gathered(rest)
+    if dist.get_rank() == 0:
+        torch.save(rest, path / META_FILE)
+
+
+def read_folder(path: Path, module: nn.Module | None, *, with_optimizers: bool, weights_only: bool | None) -> dict:
+    """An ordinary checkpoint. Its tensors are this rank's shards for ``module`` or, without one, whole."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+
+    own = {} if module is None else dict(module.named_parameters()) | module.state_dict()
+    metadata = dcp.FileSystemReader(path).read_metadata()
+    flat = {}
+    for key, entry in metadata.state_dict_metadata.items():
+        section, *place = metadata.planner_data[key]
+        if section == "state_dict" or with_optimizers:
+            flat[key] = _room_for(entry, own.get(place[0] if section == "state_dict" else place[1]))
+    dcp.load(flat, checkpoint_id=path, no_dist=module is None)
+    sections = unflatten_state_dict(flat, metadata.planner_data)
+    checkpoint = torch.load(path / META_FILE, map_location="cpu", weights_only=weights_only)
+    checkpoint["state_dict"] = sections.pop("state_dict")
+    if sections:
+        checkpoint["optimizer_states"] = [{"state": {}} | sections[f"optimizer_{i}"] for i in range(len(sections))]
+    return checkpoint
+
+
+def _room_for(entry: Any, parameter: Any) -> Tensor | None:
+    if not hasattr(entry, "size"):
+        return None
+    if isinstance(parameter, DTensor) and parameter.shape == entry.size:
+        return torch.empty_like(parameter, dtype=entry.properties.dtype, requires_grad=False)
+    return torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+
+
+def _by_key(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[Any, Tensor]:
+    """An optimizer matches saved keys to its parameters by their order."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    return dict(zip(keys, (p for group in optimizer.param_groups for p in group["params"]), strict=False))

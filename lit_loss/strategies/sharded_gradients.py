@@ -1,0 +1,46 @@
+"""The norm of gradients that are spread over a device mesh, and clipping by it.
+
+torch's own functions refuse a mix of meshes, which tensor parallelism makes of the layers that it does not split.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lit_loss.window.engine import total_norm
+
+
+@torch.no_grad()
+def global_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
+    """The same on every rank. A shard that several ranks hold counts once."""
+    by_copies = defaultdict(list)
+    for gradient in _gradients(parameters):
+        sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+        shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
+        by_copies[dist.get_world_size() // shards].append(gradient.to_local())
+    squares = torch.zeros((), dtype=torch.float64, device=device)
+    for copies, gradients in by_copies.items():
+        squares += total_norm(gradients).to(squares).square() / copies
+    dist.all_reduce(squares)
+    return squares.sqrt()
+
+
+@torch.no_grad()
+def clip_by_norm(parameters: list[Tensor], limit: float, device: torch.device) -> None:
+    factor = (limit / (global_norm(parameters, device) + 1e-6)).clamp(max=1)  # as torch.nn.utils.clip_grad_norm_
+    if shards := [gradient.to_local() for gradient in _gradients(parameters)]:
+        torch._foreach_mul_(shards, factor.to(shards[0].device, torch.promote_types(shards[0].dtype, torch.float32)))
+
+
+@torch.no_grad()
+def clip_by_value(parameters: list[Tensor], limit: float) -> None:
+    for gradient in _gradients(parameters):
+        gradient.to_local().clamp_(-limit, limit)
+
+
+def _gradients(parameters: Iterable[Tensor]) -> list:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
