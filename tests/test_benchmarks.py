@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import diffusion_variance, packing, perplexity, step_time, throughput
+from benchmarks import diffusion_variance, fine_tuning, output_layer, packing, perplexity, step_time, throughput
 from lit_loss.data.files import python_manual
 from tests.harness.launch import launch
 from tests.harness.pretrained import save_decoder, save_encoder
@@ -62,3 +62,13 @@ def test_the_perplexity_benchmark_agrees_with_its_reference(lines_of):
 def test_the_packing_benchmarks_report(lines_of):
     assert len(lines_of(packing, "--documents=1000")) == 6
     assert lines_of(throughput, "text.txt", "--pairs=1", f"--model={save_decoder('model')}")[-1].startswith("Ratio: ")
+
+
+def test_the_output_layers_memory_is_flat_and_its_peers_agree(lines_of):
+    lines = lines_of(output_layer, "--positions=512", "--hidden=2", "--vocabulary=40000", "--scored=0.02", "--rounds=6")
+    assert len({round(float(line.split()[2])) for line in lines[-3:]}) == 1
+
+
+def test_the_fine_tuning_benchmark_reports_each_trainer(lines_of):
+    lines = lines_of(fine_tuning, "text.txt", "--global-batch=2", f"--model={save_decoder('model')}")
+    assert [line.count("|") for line in lines[-4:]] == [4] * 4
