@@ -45,8 +45,9 @@ def test_the_shipped_config_is_the_run_with_no_arguments(monkeypatch):
     assert configs[0] == configs[1]
 
 
-def test_there_is_an_overlay_for_ddp_and_each_zero_stage():
-    assert [path.stem for path in OVERLAYS] == ["ddp", "zero0", "zero1", "zero2", "zero3"]
+def test_there_is_an_overlay_for_each_layout():
+    parallel = [f"{data}{kind}_parallel" for data in ("", "fsdp_") for kind in ("tensor", "sequence")]
+    assert {path.stem for path in OVERLAYS} == {"ddp", "fsdp", "zero0", "zero1", "zero2", "zero3", *parallel}
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS, ids=lambda path: path.stem)
@@ -54,11 +55,24 @@ def test_an_overlay_ends_where_one_device_does_and_its_checkpoint_validates(over
     base = ["--config", CONFIGS / "causal_lm.yaml"]
     expected = float(printed(lit_loss("fit", *base, *small), "Validation perplexity"))
     arguments = [*base, "--config", overlay, *small]
-    first, second = on_ranks(2, lambda _: lit_loss("fit", *arguments))
+    ranks = yaml.safe_load(overlay.read_text())["trainer"]["devices"]
+    first, second, *_ = on_ranks(ranks, lambda _: lit_loss("fit", *arguments))
     assert float(printed(first, "Validation perplexity")) == pytest.approx(expected, rel=1e-5)
     assert "Checkpoint" not in second
-    validated, _ = on_ranks(2, lambda _: lit_loss("validate", *arguments, "--ckpt_path", printed(first, "Checkpoint")))
+    arguments += ["--ckpt_path", printed(first, "Checkpoint")]
+    validated, *_ = on_ranks(ranks, lambda _: lit_loss("validate", *arguments))
     assert in_table(validated, "val_perplexity") == pytest.approx(expected, rel=1e-5)
+
+
+def test_half_a_row_trains_a_denoiser_whose_shards_every_command_reads_on_one_device(small):
+    base = ["--config", CONFIGS / "block_diffusion.yaml", *small, "--data.global_batch_size=4", "--trainer.max_steps=2"]
+    expected = lit_loss("fit", *base, "--trainer.val_check_interval=1")
+    arguments = [*base, "--config", CONFIGS / "sequence_parallel.yaml", "--data.batch_size=0.5"]
+    found, _ = on_ranks(2, lambda _: lit_loss("fit", *arguments))
+    folder, file = (["--ckpt_path", printed(output, "Checkpoint")] for output in (found, expected))
+    assert lit_loss("generate", *folder) == lit_loss("generate", *file)
+    (tested,) = on_ranks(1, lambda _: lit_loss("test", *folder, *ON_CPU, "--data.batch_size=4"))
+    assert in_table(tested, "test_loss") == pytest.approx(in_table(lit_loss("test", *file, *ON_CPU), "test_loss"), 1e-5)
 
 
 def test_several_devices_get_an_exact_strategy_unasked(small):

@@ -7,7 +7,8 @@ import torch
 
 from tests.harness.diffusion import Diffusion, assert_exact_with_noise, packed
 from tests.harness.exactness import assert_exact, assert_updates
-from tests.harness.layouts import DDP, OFFLOAD, ONE_DEVICE, ZERO, on
+from tests.harness.layouts import DDP, FSDP, OFFLOAD, ONE_DEVICE, SEQUENCE, TENSOR, ZERO, on
+from tests.harness.parallel import Fused, FusedLM, ShippedDiffusion, ShippedTokens
 from tests.harness.reference import network_at, rows_of, windows_of
 from tests.harness.runs import evaluate, fit
 from tests.harness.tasks import LM, Tokens, each_reduction, ragged_shards, weighted_row
@@ -16,7 +17,8 @@ pytestmark = pytest.mark.gpu
 
 GPUS = 2 if torch.cuda.device_count() > 1 else 1
 ONE_GPU = replace(ONE_DEVICE, accelerator="cuda")
-LAYOUTS = (ONE_GPU, *(replace(layout, accelerator="cuda", ranks=GPUS) for layout in (DDP, *ZERO, *OFFLOAD)))
+LAYOUTS = (ONE_GPU, *(replace(layout, accelerator="cuda", ranks=GPUS) for layout in (DDP, *ZERO, *OFFLOAD, FSDP)))
+SHARING_ROWS = [replace(layout, accelerator="cuda") for layout in (TENSOR, SEQUENCE) if GPUS > 1]
 
 
 @on(*LAYOUTS)
@@ -61,8 +63,23 @@ def test_likelihoods_and_samples_are_those_of_a_cpu():
     torch.testing.assert_close(*results, check_device=False)
 
 
-def test_the_step_does_not_wait_for_the_device():
-    class Strict(LM):
+@on(*LAYOUTS, *SHARING_ROWS)
+def test_the_shipped_transformer_is_exact_with_its_fused_head(layout):
+    shards = ragged_shards(layout.ranks, [3, 1])
+    assert_exact(layout, ShippedTokens(collate=packed), shards, 2, clip=0.2, validation=shards)
+    assert_exact_with_noise(layout, ShippedDiffusion({"block_size": 3}), shards, 2)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16-mixed", 3e-2), ("16-mixed", 4e-3)])
+def test_the_fused_head_differs_by_rounding_alone(precision, tolerance):
+    task, shards = Fused(learning_rate=4.0), ragged_shards(1, 4)
+    outcomes = fit(ONE_GPU, task, shards, accumulate_grad_batches=4, precision=precision)
+    assert_updates(outcomes, task, windows_of(shards, 4), tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("task_class", "base"), [(Tokens, LM), (Fused, FusedLM)])
+def test_the_step_does_not_wait_for_the_device(task_class, base):
+    class Strict(base):
         def training_step(self, batch):
             torch.cuda.set_sync_debug_mode("error")
             try:
@@ -70,4 +87,4 @@ def test_the_step_does_not_wait_for_the_device():
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-    assert_exact(ONE_GPU, Tokens(Strict), ragged_shards(1, 4, make_row=weighted_row), 2)
+    assert_exact(ONE_GPU, task_class(Strict), ragged_shards(1, 4, make_row=weighted_row), 2)

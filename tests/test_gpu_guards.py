@@ -14,6 +14,7 @@ from lit_loss.window.tally import Tally
 from tests.harness.diffusion import Diffusion, packed
 from tests.harness.exactness import assert_updates
 from tests.harness.layouts import ONE_DEVICE, TWO_RANKS, on
+from tests.harness.parallel import Fused, FusedDiffusion
 from tests.harness.reference import rows_of, windows_of
 from tests.harness.runs import loader_of, run
 from tests.harness.tasks import LM, Tokens, each_reduction, pad, ragged_shards, weighted_row
@@ -52,8 +53,9 @@ def step_on_meta(module, batch, *, is_training):
     if not is_training:
         module._steps_see_host_batch = True
         plan = module._plan_evaluation(batch, "validation_step")
-    module.to(META)._loss_step = step = Step(scales, plan=plan)
-    loss = module.training_step({key: values.to(META) for key, values in batch.items()})
+    batch = {key: values.to(META) for key, values in batch.items()}
+    module.to(META)._loss_step = step = Step(scales, plan=plan, inputs=list(batch.values()))
+    loss = module.training_step(batch)
     loss.backward()
     Tally().add(step)
     assert not step.errors
@@ -63,13 +65,14 @@ def step_on_meta(module, batch, *, is_training):
 
 @pytest.mark.parametrize("is_training", [True, False])
 @pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.parametrize("task_class", [Tokens, Fused])
 @each_reduction
-def test_the_token_step_reads_no_value_from_the_device(options, is_packed, is_training):
+def test_the_token_step_reads_no_value_from_the_device(options, task_class, is_packed, is_training):
     batch = pad(rows_of(ragged_shards(1, 2, make_row=weighted_row)))
     if is_packed:
         columns = torch.arange(batch["labels"].shape[1]).expand_as(batch["labels"])
         batch |= {"position_ids": columns % 4, "attention_mask": columns < 9, "group_id": columns // 4}
-    task = Tokens(options=options | {"label_smoothing": 0.1, "z_loss": 0.1}, columns=16)
+    task = task_class(options=options | {"label_smoothing": 0.1, "z_loss": 0.1}, columns=16)
     step_on_meta(task.module(), batch, is_training=is_training)
 
 
@@ -77,10 +80,11 @@ def test_the_token_step_reads_no_value_from_the_device(options, is_packed, is_tr
 @pytest.mark.parametrize(
     "layout", [{}, {"block_size": 3, "shift_logits": True, "canvas_length": 12, "end_token_id": 0}]
 )
+@pytest.mark.parametrize("task_class", [Diffusion, FusedDiffusion])
 @each_reduction
-def test_the_diffusion_step_reads_no_value_from_the_device(options, layout, is_training):
+def test_the_diffusion_step_reads_no_value_from_the_device(options, task_class, layout, is_training):
     batch = packed(rows_of(ragged_shards(1, 2, make_row=weighted_row)))
-    step_on_meta(Diffusion(options | layout, is_timed=True).module(), batch, is_training=is_training)
+    step_on_meta(task_class(options | layout, is_timed=True).module(), batch, is_training=is_training)
 
 
 @pytest.mark.parametrize("is_training", [True, False])

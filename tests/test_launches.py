@@ -26,7 +26,7 @@ def assert_both_ranks_are_exact(name, task, *, clip=None):
 
 
 def test_two_nodes_under_torchrun_are_exact():
-    strategies = ["exact_ddp", "zero_0", *(f"exact_deepspeed_stage_{stage}" for stage in (1, 2, 3))]
+    strategies = ["exact_ddp", "exact_fsdp", "zero_0", *(f"exact_deepspeed_stage_{stage}" for stage in (1, 2, 3))]
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={free_port()}"]
     launch(*([*torchrun, f"--node-rank={node}", train.__file__, 2, *strategies] for node in range(2)))

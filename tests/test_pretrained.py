@@ -57,6 +57,24 @@ def test_packed_and_padded_rows_give_transformers_own_update(architecture, colla
     assert_exact(ONE_DEVICE, Pretrained(save_decoder(tmp_path, architecture), collate), ragged_shards(1, 3), 2)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "is_fused"),
+    [("gpt2", True), ("phi", True), ("gemma2", True), ("granite", True), ("cohere", True), ("recurrent_gemma", False)],
+)
+def test_the_head_is_fused_only_where_it_gives_the_models_own_logits(architecture, is_fused, tmp_path):
+    task = Pretrained(save_decoder(tmp_path, architecture), collate_padded)
+    assert (task.module().output_head() is not None) == is_fused
+    assert_exact(ONE_DEVICE, task, ragged_shards(1, 2), 2)
+
+
+@pytest.mark.parametrize("architecture", ["bert", "distilbert", "modernbert", "roberta"])
+def test_an_encoders_head_is_fused(architecture, tmp_path):
+    folder, batch = save_encoder(tmp_path, architecture), collate_padded([[7, 8, 9, 10], [11, 12]])
+    fused, whole = (PretrainedDiffusionLM(folder, fused_head=is_fused).eval() for is_fused in (True, False))
+    assert fused.output_head() is not None
+    torch.testing.assert_close(fused.validation_step(batch), whole.validation_step(batch))
+
+
 @on(*ENGINES[1:])
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
 def test_uneven_ranks_give_it_too_and_the_routers_keep_their_weight(layout, architecture, tmp_path):

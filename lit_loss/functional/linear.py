@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lit_loss.functional.chunks import chunked_cross_entropy
@@ -109,15 +110,17 @@ def score_rows(
 
     Each of ``adapters`` is a further pair of inputs and weight, whose product is added to the logits.
     """
-    if kernel is not None:
-        check_kernel(softmax)
-    if kernel is None or not len(targets):  # not every kernel takes no rows
+    if kernel is None:
         offsets = [] if bias is None else [(hidden.new_ones(len(hidden), 1), bias[:, None])]
         products = [(hidden, weight), *offsets, *adapters]
         return chunked_cross_entropy(products, targets, softmax, weights=weights, chunk_size=chunk_size)
 
+    check_kernel(softmax)
+    rows = len(targets)
     for inputs, factor in adapters:
         hidden, weight = torch.cat([hidden, inputs.to(hidden)], 1), torch.cat([weight, factor.to(weight)], 1)
+    if not rows:  # not every kernel takes none, and ZeRO-3 needs the same graph on every rank
+        hidden, targets = F.pad(hidden, (0, 0, 0, 1)), F.pad(targets, (0, 1))
     size, gap = softmax.size(len(weight)), softmax.without
 
     def real_rows(values: Tensor) -> Tensor:
@@ -130,7 +133,7 @@ def score_rows(
     if not isinstance(nll, Tensor) or nll.shape != targets.shape:
         got = f"shape {tuple(nll.shape)}" if isinstance(nll, Tensor) else f"a {type(nll).__name__}"
         raise ValueError(f'The kernel must give one loss for each of {len(targets)} rows, not {got}: reduction="none".')
-    nll = widen(nll)
+    nll = widen(nll[:rows])
     return nll if weights is None else (nll * weights.to(nll.dtype)).sum(), nll.detach()
 
 

@@ -17,7 +17,7 @@ from lit_loss.functional.softmax import Softmax
 from lit_loss.parallel.vocabulary import local_columns
 from lit_loss.window.patches import Patches
 
-_GATHERING_HOOKS = ("deepspeed.runtime.zero", "torch.distributed.fsdp")
+_GATHERING_HOOKS = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx", "torch.distributed.fsdp")
 _TENSOR_PARALLEL_HOOKS = ("torch.distributed.tensor",)
 
 

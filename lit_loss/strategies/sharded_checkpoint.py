@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-META_FILE = "meta.ckpt"  # all but the weights and the optimizers
+META_FILE = "meta.pt"  # all but the weights and the optimizers
 
 
 def is_sharded_folder(path: Any) -> bool:

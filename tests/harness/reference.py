@@ -33,8 +33,8 @@ def sgd_update(task, weights, rows, *, clip=None):
     """One SGD step from these weights, on all the rows at once."""
     net = network_at(task, weights)
     loss = task.objective(net, rows)
-    gradients = torch.autograd.grad(loss, list(net.parameters()), materialize_grads=True)
-    gradient = torch.cat([g.flatten() for g in gradients])
+    loss.backward()
+    gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in net.parameters()])
     norm = gradient.norm().item()
     scale = min(clip / (norm + 1e-6), 1) if clip else 1  # torch and DeepSpeed both add 1e-6
     return ReferenceUpdate(-task.learning_rate * scale * gradient, loss.item(), norm)
