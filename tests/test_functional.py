@@ -32,8 +32,8 @@ def test_the_weight_of_a_lone_token(reduction, weight):
         "group_id": torch.tensor([0, 0, 1, 1, 2]),
     }
     targets, losses = token_targets(batch, shift=False), torch.ones(5, 10, dtype=torch.float64, requires_grad=True)
-    losses = losses * reduction_factors(targets, reduction)
-    total = group_totals(losses, targets) if reduction == "group_mean" else losses.sum()
+    weighted = losses * reduction_factors(targets, reduction)
+    total = group_totals(weighted, targets) if reduction == "group_mean" else weighted.sum()
     LossTerm(total, reduction_count(targets, reduction, 16)).local_value().backward()
     assert losses.grad[0, 0].item() == pytest.approx(weight, rel=1e-12)
 

@@ -109,7 +109,7 @@ def _read_checkpoint(path: Path) -> dict[str, Any]:
 def _read_deepspeed_folder(path: Path) -> dict[str, Any]:
     files = sorted(Path(ds_checkpoint_dir(path)).glob("*model_states.pt")) if (path / "latest").is_file() else []
     if not files:
-        raise ValueError(f"{path} is a folder, but not a DeepSpeed or FSDP checkpoint. Name a .ckpt in it.")
+        raise ValueError(f"{path} is a folder, but not a DeepSpeed checkpoint, nor one of FSDP. Name a .ckpt in it.")
     checkpoint = torch.load(files[0], map_location="cpu", weights_only=False)  # DeepSpeed pickles its own classes
     if not files[0].name.startswith("zero_pp"):
         return checkpoint | {"state_dict": checkpoint["module"]}

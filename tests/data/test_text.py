@@ -201,7 +201,8 @@ def test_a_second_statement_of_the_global_batch_is_refused(layout, arguments):
         ({"packing": True, "global_batch_tokens": 256, "global_batch_size": 4}, "don't go with"),
         ({"packing": True, "max_tokens": 64}, "does not fit"),
         ({"overlong": "drop"}, "truncate"),
-        ({"batch_size": 0.5}, "batch_size must be an integer"),
+        ({"batch_size": 0.5}, "valid values are 1, 2, 3"),
+        ({"batch_size": 0}, "batch_size must be an integer"),
         ({"path": "a.txt", "dataset": LINES}, "not both"),
     ],
 )
