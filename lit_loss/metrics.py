@@ -57,13 +57,14 @@ class KeyedTermMetric(_SummedMetric):
         self.add_state("sums", [], dist_reduce_fx="cat")
 
     def update(self, keys: Sequence[int], sums: Sequence[Sequence[float]]) -> None:
-        """``sums`` holds each key's total, contribution, count and weight."""
+        """``sums`` holds each key's total, contribution, count, weight and log-weight."""
         self.keys.append(torch.tensor(keys, dtype=torch.int64, device="cpu"))
-        self.sums.append(as_float64(sums).view(-1, 4))
+        self.sums.append(as_float64(sums).view(-1, 5))
 
     def compute(self) -> Tensor:
         sums = torch.cat(self.sums)
-        return keyed_shares(KeyedCount(torch.cat(self.keys), sums[:, 2], sums[:, 3])) @ sums[:, :2]
+        count = KeyedCount(torch.cat(self.keys), sums[:, 2], sums[:, 3], log_weights=sums[:, 4])
+        return keyed_shares(count) @ sums[:, :2]
 
 
 class Perplexity(_SummedMetric):

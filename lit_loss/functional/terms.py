@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,14 +17,17 @@ class KeyedCount:
         keys: ``[n]`` integers. A key may repeat, and may turn up in other microbatches and on other ranks.
         counts: ``[n]``, not negative.
         weights: ``[n]``, each entry's key's weight in the mean; the same wherever that key occurs. Default 1.
+        log_weights: ``[n]``, finite. Multiplies the weights by ``exp(log_weights)``, which may be beyond any float.
     """
 
     keys: Tensor
     counts: Tensor
     weights: Tensor | None = None
+    log_weights: Tensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        shapes = [tuple(part.shape) for part in (self.keys, self.counts, self.weights) if part is not None]
+        parts = (self.keys, self.counts, self.weights, self.log_weights)
+        shapes = [tuple(part.shape) for part in parts if part is not None]
         if self.keys.ndim != 1 or any(shape != shapes[0] for shape in shapes):
             raise ValueError(f"A KeyedCount's keys, counts and weights must share one shape [n], but have {shapes}.")
         if self.keys.is_floating_point():
@@ -101,6 +104,10 @@ def keyed_shares(count: KeyedCount) -> Tensor:
     slots = torch.searchsorted(count.keys.sort().values, count.keys.contiguous())
     key_counts = torch.zeros_like(counts).index_add(0, slots, counts)[slots]
     shares = weights * reciprocal_or_zero(key_counts)
+    if count.log_weights is not None:
+        # Relative to the keys that take part, since an empty key's weight could dwarf them all.
+        logs = count.log_weights.to(counts).masked_fill(shares == 0, -torch.inf)
+        shares = shares * (logs - logs.logsumexp(0)).exp().masked_fill(shares == 0, 0)
     return shares * reciprocal_or_zero((shares * counts).sum())
 
 

@@ -46,8 +46,8 @@ def window_scales(ranks: list[RankCounts], real_microbatches: int, device: torch
             scales.of_mean[name] = as_float64(real_microbatches / term.count)
         elif term.kind == "a keyed mean":
             keys = torch.tensor(sorted(term.entries), device="cpu")
-            _, _, counts, weights = as_float64([term.entries[key] for key in keys.tolist()]).unbind(1)
-            factors = real_microbatches * keyed_shares(KeyedCount(keys, counts, weights))
+            _, _, counts, weights, logs = as_float64([term.entries[key] for key in keys.tolist()]).unbind(1)
+            factors = real_microbatches * keyed_shares(KeyedCount(keys, counts, weights, log_weights=logs))
             factors = factors.float() if device.type == "mps" else factors  # which has no float64
             scales.of_keyed[name] = KeyedScale(keys.to(device), factors.to(device))
     return scales

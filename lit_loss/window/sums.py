@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     contribution: float = 0.0  # the total times its coefficient
     size: float = 0  # the count: an int, and so exact, unless tokens are weighted
     weight: float = 1.0
+    log_weight: float = 0.0
 
 
 @dataclass
@@ -55,12 +56,16 @@ def to_host(values: list[Any]) -> list[Any]:
 
 
 def count_parts(count: Count) -> list[Any]:
-    """A count as keys, counts and weights, detached and ready for :func:`to_host`."""
-    parts = [count.keys, count.counts, count.weights] if isinstance(count, KeyedCount) else [None, count, None]
+    """A count as keys, counts, weights and log-weights, detached and ready for :func:`to_host`."""
+    if not isinstance(count, KeyedCount):
+        return [None, count.detach() if isinstance(count, Tensor) else count, None, None]
+    parts = [count.keys, count.counts, count.weights, count.log_weights]
     return [part.detach() if isinstance(part, Tensor) else part for part in parts]
 
 
-def term_sums(name: str, keys: Any, counts: Any, weights: Any, total: Any = None, coefficient: Any = 1) -> TermSums:
+def term_sums(
+    name: str, keys: Any, counts: Any, weights: Any, log_weights: Any, total: Any = None, coefficient: Any = 1
+) -> TermSums:
     """Sums from host values: the :func:`count_parts`, and the total if there is one yet."""
     coefficient = float(coefficient)
     if keys is None:
@@ -77,6 +82,9 @@ def term_sums(name: str, keys: Any, counts: Any, weights: Any, total: Any = None
     weights = torch.ones_like(keys) if weights is None else weights
     for label, values in (("count", counts), ("key weight", weights)):
         _check_not_negative(name, label, values.min().item(), values.max().item())
+    log_weights = torch.zeros_like(keys) if log_weights is None else log_weights
+    if not log_weights.isfinite().all():
+        raise ValueError(f"Term {name!r} has log_weights that are not finite. Give a weight of 0 in `weights`.")
     unique_keys, slots = keys.unique(return_inverse=True)
 
     def by_key(values: Tensor, how: str) -> list[Any]:
@@ -84,10 +92,11 @@ def term_sums(name: str, keys: Any, counts: Any, weights: Any, total: Any = None
         return values.new_zeros(len(unique_keys)).scatter_reduce(0, slots, values, how, include_self=False).tolist()
 
     totals = by_key(torch.zeros_like(keys) if total is None else total, "sum")
-    columns = unique_keys.tolist(), totals, by_key(counts, "sum"), by_key(weights, "amin"), by_key(weights, "amax")
-    for key, key_total, size, lowest_weight, highest_weight in zip(*columns, strict=True):
-        _check_one_weight(name, key, lowest_weight, highest_weight)
-        sums.entries[key] = Entry(key_total, key_total * coefficient, size, lowest_weight)
+    lowest, highest = (zip(by_key(weights, how), by_key(log_weights, how), strict=True) for how in ("amin", "amax"))
+    columns = unique_keys.tolist(), totals, by_key(counts, "sum"), lowest, highest
+    for key, key_total, size, low, high in zip(*columns, strict=True):
+        sums.entries[key] = Entry(key_total, key_total * coefficient, size, *low)
+        _check_one_weight(name, key, sums.entries[key], Entry(0, 0, 0, *high))
     return sums
 
 
@@ -125,17 +134,18 @@ def check_announced(announced: Mapping[str, TermSums], found: Mapping[str, TermS
                     "collator or in `prepare_window`. In half precision, count with integers or list the weights in "
                     "`full_precision_keys`."
                 )
-            if got.size and not _is_same_count(said.weight, got.weight):
+            if got.size and not _is_same_weight(said, got):
                 raise ValueError(
-                    f"Term {name!r} has weight {got.weight}{where}, but `loss_counts` announced {said.weight}."
+                    f"Term {name!r} has weight {_weight(got)}{where}, but `loss_counts` announced {_weight(said)}."
                 )
 
 
 def _add_entry(name: str, sums: TermSums, key: int, entry: Entry) -> None:
     old = sums.entries.get(key)
     if old is not None:
-        _check_one_weight(name, key, old.weight, entry.weight)
-        entry = Entry(old.total + entry.total, old.contribution + entry.contribution, old.size + entry.size, old.weight)
+        _check_one_weight(name, key, old, entry)
+        total, contribution = old.total + entry.total, old.contribution + entry.contribution
+        entry = Entry(total, contribution, old.size + entry.size, old.weight, old.log_weight)
     sums.entries[key] = entry
 
 
@@ -151,6 +161,16 @@ def _check_not_negative(name: str, label: str, lowest: float, highest: float) ->
             raise ValueError(f"Term {name!r} has {label} {value}. A {label} must be finite and not negative.")
 
 
-def _check_one_weight(name: str, key: int, first: float, second: float) -> None:
-    if not _is_same_count(first, second):
-        raise ValueError(f"Key {key} of term {name!r} has two weights, {first} and {second}. It may have only one.")
+def _is_same_weight(first: Entry, second: Entry) -> bool:
+    return _is_same_count(first.weight, second.weight) and _is_same_count(first.log_weight, second.log_weight)
+
+
+def _weight(entry: Entry) -> str:
+    return f"{entry.weight} · exp({entry.log_weight})" if entry.log_weight else f"{entry.weight}"
+
+
+def _check_one_weight(name: str, key: int, first: Entry, second: Entry) -> None:
+    if not _is_same_weight(first, second):
+        raise ValueError(
+            f"Key {key} of term {name!r} has two weights, {_weight(first)} and {_weight(second)}. It may have only one."
+        )

@@ -82,7 +82,7 @@ def _read(microbatch: _Pending, values: Iterator[Any], sums: RankSums) -> dict[s
             sums.tokens = (sums.tokens or 0) + tokens
             if by_draw is not None:
                 sums.nats_by_draw = by_draw.double() + (0 if sums.nats_by_draw is None else sums.nats_by_draw)
-    terms = add_terms([{name: term_sums(name, *[next(values) for _ in range(5)])} for name in microbatch.names])
+    terms = add_terms([{name: term_sums(name, *[next(values) for _ in range(6)])} for name in microbatch.names])
     if microbatch.announced is not None:
         check_announced(microbatch.announced, terms)
     return terms
