@@ -2,13 +2,14 @@
 
 from lit_loss import functional
 from lit_loss.functional.terms import KeyedCount, LossTerm
-from lit_loss.mixins import MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
+from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import VocabShard
 from lit_loss.strategies import ExactDDPStrategy, ExactDeepSpeedStrategy, ExactModelParallelStrategy
 from lit_loss.window.prepare import Window
 
 __all__ = [
+    "BalanceLossMixin",
     "ExactDDPStrategy",
     "ExactDeepSpeedStrategy",
     "ExactModelParallelStrategy",

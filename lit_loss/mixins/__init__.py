@@ -1,7 +1,8 @@
 """One mixin per objective, each thin over ``lit_loss.functional``."""
 
+from lit_loss.mixins.balance import BalanceLossMixin
 from lit_loss.mixins.diffusion import MaskedDiffusionMixin
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.token import TokenLossMixin
 
-__all__ = ["MaskedDiffusionMixin", "NormalizedLossMixin", "TokenLossMixin"]
+__all__ = ["BalanceLossMixin", "MaskedDiffusionMixin", "NormalizedLossMixin", "TokenLossMixin"]
