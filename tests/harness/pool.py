@@ -5,21 +5,27 @@ import os
 import socket
 import tempfile
 import time
-import traceback
 
 import cloudpickle
 import pytest
 
+from tests.harness.template import Template
+
 TIMEOUT_SECONDS = 120
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
+# What ranks start with. It is read now, so that it does not depend on which test happens to start them.
+ENVIRONMENT = dict(os.environ)
 
-_pools = {}
+_pools, _templates, _reserved_ports = {}, {}, []
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays bound, so that no other process is given it. A server that asks for it can still listen."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _reserved_ports.append(holder)
+    return holder.getsockname()[1]
 
 
 def on_ranks(size, function, *, accelerator="cpu"):
@@ -37,23 +43,26 @@ def on_ranks(size, function, *, accelerator="cpu"):
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
+    while _templates:
+        _templates.popitem()[1].close()
+    while _reserved_ports:
+        _reserved_ports.pop().close()
+
+
+def _template(rank, accelerator):
+    key = rank, accelerator
+    if key not in _templates or not _templates[key].is_alive():
+        variables = {"RANK": str(rank), "LOCAL_RANK": str(rank), "DS_ACCELERATOR": accelerator}
+        _templates[key] = Template(ENVIRONMENT | LOOPBACK | variables)
+    return _templates[key]
 
 
 class _Pool:
     def __init__(self, size, accelerator):
-        context = multiprocessing.get_context("spawn")
-        self._folder = tempfile.TemporaryDirectory()
-        shared = LOOPBACK | {"MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size), "DS_ACCELERATOR": accelerator}
-        self._pipes, self._processes = [], []
-        for rank in range(size):
-            ours, theirs = context.Pipe()
-            variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            # Not a daemon, since those cannot start loader workers. It ends when its pipe closes.
-            process = context.Process(target=_serve, args=(theirs, variables, self._folder.name))
-            process.start()
-            theirs.close()
-            self._pipes.append(ours)
-            self._processes.append(process)
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # a rank may write until it is killed
+        self._templates = [_template(rank, accelerator) for rank in range(size)]
+        variables = {"MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+        self._pipes = [template.start_rank(self._folder.name, variables) for template in self._templates]
 
     def call(self, function):
         message = cloudpickle.dumps(function)
@@ -70,25 +79,6 @@ class _Pool:
         return [results[pipe] for pipe in self._pipes]
 
     def close(self):
-        for process in self._processes:
-            process.kill()
-            process.join()
+        for template in self._templates:
+            template.kill_rank(self._folder.name)
         self._folder.cleanup()
-
-
-def _serve(pipe, variables, folder):
-    os.environ.update(variables)
-    os.chdir(folder)
-    while True:
-        try:
-            message = pipe.recv_bytes()
-        except EOFError:
-            return
-        environment = dict(os.environ)
-        try:
-            answer = cloudpickle.dumps((None, cloudpickle.loads(message)(int(variables["RANK"]))))
-        except BaseException:
-            answer = cloudpickle.dumps((traceback.format_exc(-8), None))
-        os.environ.clear()
-        os.environ.update(environment)
-        pipe.send_bytes(answer)

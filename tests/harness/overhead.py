@@ -1,0 +1,18 @@
+"""Fixed costs that a process would otherwise pay again for each of its thousands of tiny runs."""
+
+import functools
+import gc
+from importlib.metadata import entry_points
+
+
+def scan_entry_points_once():
+    """Each new Trainer looks through every installed package for callbacks, which is a fifth of a tiny run."""
+    from lightning.fabric.utilities import registry
+
+    registry.entry_points = functools.cache(entry_points)
+
+
+def freeze_survivors():
+    """Keep later collections off what is alive now. ZeRO-3 asks for a full one per engine, and imports are large."""
+    gc.collect()
+    gc.freeze()
