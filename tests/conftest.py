@@ -1,22 +1,41 @@
 import os
+from pathlib import Path
 
 import pytest
-import torch
 
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness.overhead import freeze_survivors, scan_entry_points_once  # noqa: E402
 from tests.harness.pool import ENVIRONMENT, close_pools  # noqa: E402
+from tests.harness.turns import turn  # noqa: E402
+
+# Its gloo threads run only on an idle core.
+ALONE = {"test_ranks_exit_cleanly_when_gloos_threads_are_late"}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """One per core, but none where they would share GPUs, or repeat their imports for one file or a few tests."""
+    paths = config.option.file_or_dir
+    is_one_file = len(paths) == 1 and ".py" in paths[0]
+    selects_gpu = "gpu" in config.option.markexpr.replace("not gpu", "")
+    return 0 if is_one_file or selects_gpu or config.option.keyword else None
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     freeze_survivors()
-    return (yield)
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    is_alone = item.name in ALONE or item.get_closest_marker("alone") is not None
+    with turn(Path(item.config.option.basetemp).parent, alone=is_alone):
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _ranks(tmp_path_factory):
+    import torch  # here, since the process that only directs the workers has no use for it
+
     torch.set_num_threads(1)
     scan_entry_points_once()
     os.environ["LIT_LOSS_CACHE"] = ENVIRONMENT["LIT_LOSS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
