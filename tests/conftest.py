@@ -9,9 +9,6 @@ from tests.harness.overhead import freeze_survivors, scan_entry_points_once  # n
 from tests.harness.pool import ENVIRONMENT, close_pools  # noqa: E402
 from tests.harness.turns import turn  # noqa: E402
 
-# Its gloo threads run only on an idle core.
-ALONE = {"test_ranks_exit_cleanly_when_gloos_threads_are_late"}
-
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
@@ -27,7 +24,7 @@ def pytest_runtest_protocol(item):
     freeze_survivors()
     if not hasattr(item.config, "workerinput"):
         return (yield)
-    is_alone = item.name in ALONE or item.get_closest_marker("alone") is not None
+    is_alone = item.get_closest_marker("alone") is not None
     with turn(Path(item.config.option.basetemp).parent, alone=is_alone):
         return (yield)
 

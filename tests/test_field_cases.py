@@ -11,7 +11,7 @@ from tests.harness.exactness import SKIPPED, assert_exact, assert_updates, relat
 from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, TWO_RANKS, ZERO, ZERO_2, deepspeed_config, on
 from tests.harness.linear import Linear, LinearLoss, gradients, one_slot_per_token
 from tests.harness.reference import windows_of
-from tests.harness.runs import Unsized, assert_all_raise, claiming, evaluate, fit, loader_of, run
+from tests.harness.runs import Unsized, assert_all_raise, claiming, evaluate, fit, flatten, loader_of, run
 from tests.harness.tasks import LM, VOCAB, Tokens, ragged_row, ragged_shards, row_of, shards_with
 
 
@@ -134,7 +134,7 @@ class WithAdamW(LM):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if batch_idx % 2:
-            state = torch.cat([value.flatten() for values in self.adamw.state.values() for value in values.values()])
+            state = flatten([value for values in self.adamw.state.values() for value in values.values()])
             self.seen.append((state, self.lr_schedulers().last_epoch))
 
 

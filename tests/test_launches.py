@@ -54,6 +54,7 @@ def test_lightnings_own_launchers_are_exact(strategies):
             assert f"{strategy} {clip} {seen} {val_loss}" in output
 
 
+@pytest.mark.alone  # its gloo threads run only on an idle core
 def test_ranks_exit_cleanly_when_gloos_threads_are_late():
     launch([late_threads.__file__])
 

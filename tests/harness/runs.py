@@ -47,8 +47,12 @@ def flat_weights(module):
 
         gathered = deepspeed.zero.GatheredParameters(parameters)
     with gathered:
-        whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in parameters]
-        return torch.cat([parameter.detach().flatten().double().cpu() for parameter in whole])
+        return flatten(parameters)
+
+
+def flatten(tensors):
+    whole = [tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in whole])
 
 
 class Recorder(L.Callback):
