@@ -1,7 +1,7 @@
 """Real tokens per second on ragged paragraphs: lit_loss with packing, over stock Lightning with padded batches.
 
 Each pair of fits makes one update of one pretrained model, on one random sample of paragraphs, in alternating
-order. Both use AdamW and no dropout. The result is the median of the pairs' ratios.
+order. Both use AdamW, full logits and no dropout. The result is the median of the pairs' ratios.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def main():
     options = parser.parse_args()
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    ours, lines = Ours(options.model), [line for _, line in read_records(Path(options.path))]
+    ours, lines = Ours(options.model, fused_head=False), [line for _, line in read_records(Path(options.path))]
     stock, ratios, tokens, totals = Stock(ours.net), [], 0, {"stock": 0.0, "ours": 0.0}
     for pair in range(-1, options.pairs):  # the first warms up
         sample = random.Random(pair).sample(lines, options.global_batch if pair >= 0 else 2)

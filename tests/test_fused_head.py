@@ -47,6 +47,15 @@ def test_a_tied_head_is_exact(layout):
     assert_exact(layout, Tied(TiedLM), ragged_shards(layout.ranks, 3), 2)
 
 
+def test_a_compiled_module_is_exact():
+    class Compiled(Fused):
+        def module(self):
+            return torch.compile(super().module(), backend="aot_eager")
+
+    shards = ragged_shards(1, 3)
+    assert_exact(ONE_DEVICE, Compiled(), shards, 2, validation=shards)
+
+
 def frozen(net):
     net.head.requires_grad_(False)
 

@@ -145,6 +145,11 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return call_gathered(self._module, super().predict_step, *args, **kwargs)
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        self._module.reshard()  # or weights that a hook had gathered would outlive the update
+        return result
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self._module.state_dict()
 

@@ -110,6 +110,15 @@ def test_a_sharded_module_predicts_samples_and_scores_as_a_whole_one(layout):
         torch.testing.assert_close(outcome.result, expected.result)
 
 
+def test_a_forward_pass_just_before_the_step_leaves_no_old_weights_behind():
+    class Peeks(FusedLM):
+        @torch.no_grad()
+        def on_before_optimizer_step(self, optimizer):
+            self(torch.tensor([[1, 2]]))
+
+    assert_exact(FSDP, Fused(Peeks), ragged_shards(2, 2), 1)
+
+
 def test_ranks_may_use_different_parameters_of_one_unit():
     class OneRankUsesMore(FusedLM):
         def hidden_states(self, batch):
