@@ -165,6 +165,21 @@ def test_a_subclass_that_changes_the_logits_is_not_bypassed(base, method):
     assert value.exp().item() == pytest.approx(257)
 
 
+@pytest.mark.parametrize("place", ["", "net"])
+def test_a_hook_on_a_shipped_module_is_not_bypassed(place):
+    module = CausalLM(width=8, layers=1)
+    module.get_submodule(place).register_forward_hook(lambda module, inputs, logits: 0 * logits)
+    assert module.validation_step({"input_ids": torch.tensor([[1, 2, 3]])}).exp().item() == pytest.approx(257)
+
+
+def test_a_shipped_module_caps_its_logits_fused_or_not_and_saves_no_kernel():
+    batch, module = {"input_ids": torch.tensor([[1, 2, 3]])}, CausalLM(head_softcap=0.5, head_kernel=per_token_kernel)
+    fused, module.fused_head = module.validation_step(batch), False
+    torch.testing.assert_close(module.validation_step(batch), fused)
+    assert module(batch["input_ids"]).abs().max() <= 0.5
+    assert "head_kernel" not in module.hparams
+
+
 def test_a_second_batch_in_a_step_is_scored_at_its_own_positions():
     class AlsoFlipped(FusedLM):
         def training_step(self, batch):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_loss.functional.targets import per_token_entries
 from lit_loss.mixins.inference import evaluating
+from lit_loss.parallel.vocabulary import all_columns
 
 PACKING_ADVICE = (
     "The rows are packed, but the model lets one document change another's logits. A causal Hugging Face model needs "
@@ -50,7 +51,7 @@ def leaks_between_documents(
     own, neighbour = columns[:_LENGTH] + 2, columns[_LENGTH:] - 1
     with evaluating(module):
         after, before = (
-            logits_of({**batch, **made_up, "input_ids": torch.cat(parts).repeat(rows, 1)})
+            all_columns(logits_of({**batch, **made_up, "input_ids": torch.cat(parts).repeat(rows, 1)}))
             for parts in ((neighbour.flip(0), own), (own, neighbour))
         )
     rounding = torch.finfo(after.dtype).eps

@@ -13,6 +13,7 @@ from lit_loss.functional.softmax import Softmax
 from lit_loss.mixins.forward_call import ForwardCall
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.outputs import Outputs
+from lit_loss.parallel.head import has_users_hooks, marked_if_split
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import local_columns
 
@@ -54,8 +55,8 @@ class NetworkMixin(NormalizedLossMixin):
         self.head_softcap = head_softcap
         self.head_kernel = head_kernel
         self._forward_call = ForwardCall(self.forward)
-        self._can_fuse = _can_fuse(type(self))
-        self._has_forward = type(self).forward is not LightningModule.forward or not _has_head(type(self))
+        self._has_head, self._can_fuse = _has_head(type(self)), _can_fuse(type(self))
+        self._has_forward = type(self).forward is not LightningModule.forward or not self._has_head
 
     def token_logits(self, batch: Mapping[str, Any]) -> Tensor:
         """Run the model on what :meth:`token_batch` gave, and return ``[rows, length, columns]`` logits.
@@ -63,10 +64,10 @@ class NetworkMixin(NormalizedLossMixin):
         By default this calls the module with every key of the batch that ``forward`` names. Without a ``forward``, it
         puts ``hidden_states`` through ``output_head``.
         """
+        module: Any = self
         if not self._has_forward:
-            module: Any = self
-            logits, cap = module.output_head()(module.hidden_states(batch)), self.head_softcap
-            return logits if cap is None else cap * (logits / cap).tanh()
+            head = module.output_head()
+            return self._capped(marked_if_split(head(module.hidden_states(batch)), head))
         args, kwargs = self._forward_call.arguments(batch)
         output = self(*args, **kwargs)
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
@@ -75,7 +76,10 @@ class NetworkMixin(NormalizedLossMixin):
                 f"`forward` must return logits or an object with `.logits`, but gave a {type(output).__name__}. "
                 "Override `token_logits` to pick them out."
             )
-        return logits
+        return marked_if_split(logits, module.output_head()) if self._has_head else logits
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return logits if self.head_softcap is None else self.head_softcap * (logits / self.head_softcap).tanh()
 
     def _outputs(
         self, batch: Mapping[str, Any], logits_of: Callable[[Mapping[str, Any]], Tensor], *, is_in_step: bool = True
@@ -104,6 +108,9 @@ class NetworkMixin(NormalizedLossMixin):
         """The output layer, if it is fused with the loss."""
         module: Any = self
         head = module.output_head() if self._can_fuse and self.fused_head else None
+        # The shipped modules' `hidden_states` would bypass such a hook, or show it something other than logits.
+        if head is not None and not self._overrides("hidden_states") and any(map(has_users_hooks, (self, module.net))):
+            return None
         if not (head is None or isinstance(head, nn.Module)):
             raise TypeError(f"`output_head` must return a module, such as an nn.Linear, not a {type(head).__name__}.")
         return head
@@ -132,7 +139,7 @@ class NetworkMixin(NormalizedLossMixin):
             check_kernel(softmax)
             if self._head() is None:
                 raise ValueError("head_kernel needs the fused output layer: define `hidden_states` and `output_head`.")
-        if self.head_softcap is not None and not _has_head(type(self)):
+        if self.head_softcap is not None and not self._has_head:
             raise ValueError("head_softcap says what follows `output_head`, which is not defined. Cap in `forward`.")
 
 

@@ -69,7 +69,7 @@ class Outputs:
 
     def over_slices(self, values: Tensor) -> Tensor:
         """The sum over the ranks that share the rows."""
-        return values if self.part is None else self.part._sum(values)
+        return values if self.part is None else self.part.sum(values)
 
     def zero(self) -> Tensor:
         """A loss of nothing, for which the head is run too, since the other ranks gather its weight."""

@@ -16,6 +16,7 @@ from lit_loss.functional.terms import LossTerm
 from lit_loss.mixins.inference import Prompts, evaluating
 from lit_loss.mixins.scored_places import CountPlanner, scored_places
 from lit_loss.mixins.token_batch import TokenBatchMixin
+from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.precision import tensors_under
 from lit_loss.window.step import Planner, Step
 
@@ -90,7 +91,7 @@ class TokenLossMixin(TokenBatchMixin):
         with evaluating(self):
             for count in range(max_new_tokens):
                 columns = starts + count
-                logits = self.token_logits(batch_of(ids[:, : int(columns.max())]))[rows, columns - 1]
+                logits = all_columns(self.token_logits(batch_of(ids[:, : int(columns.max())])))[rows, columns - 1]
                 tokens, _ = draw(real_columns(logits, self.vocab_size), uniform(prompts.keys[rows, columns]))
                 ids[rows, columns] = tokens if end_token_id is None else tokens.masked_fill(has_ended, end_token_id)
                 if end_token_id is not None and (has_ended := ids[rows, columns] == end_token_id).all():

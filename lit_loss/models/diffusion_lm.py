@@ -34,7 +34,7 @@ class DiffusionLM(MaskedDiffusionMixin, SmallModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(mask_token_id=vocab_size, vocab_size=vocab_size, **kwargs)
-        self.save_hyperparameters()
+        self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
         self.learning_rate, self.weight_decay, self.warmup_steps = learning_rate, weight_decay, warmup_steps
         self.net = Transformer(
             vocab_size=vocab_size, width=width, layers=layers, heads=heads, is_causal=False, extra_ids=1

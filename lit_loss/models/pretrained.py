@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.tokenizer import import_extra
-from lit_loss.models.hugging_face_head import is_head_separable, without_head
+from lit_loss.models.hugging_face_head import is_head_separable, softcap_of, without_head
 from lit_loss.models.optimizer import adamw_with_cosine
 
 _NOISE = re.compile("dropout|pdrop$|layerdrop$|jitter_noise$")
@@ -109,6 +109,12 @@ class PretrainedModule(LightningModule):
         finally:
             net.config.update(dict.fromkeys(self._silenced, 0.0))
         self._tokenizer().save_pretrained(folder)
+
+    def _take_softcap(self) -> None:
+        """Called once the mixin has its options."""
+        if getattr(self, "head_softcap", None) not in (None, softcap_of(self.net)):
+            raise ValueError(f"head_softcap is the model's own, {softcap_of(self.net)}. Leave it out.")
+        self.head_softcap = softcap_of(self.net)
 
     @property
     def _first_position(self) -> int:

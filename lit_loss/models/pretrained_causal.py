@@ -15,7 +15,6 @@ from lit_loss.functional.routing import balance_total, expert_loads
 from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins import TokenLossMixin
-from lit_loss.models.hugging_face_head import softcap_of
 from lit_loss.models.pretrained import PretrainedModule
 from lit_loss.window.prepare import Window
 
@@ -36,13 +35,11 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     def __init__(self, model_name: str, *, router_loss_weight: float | None = None, **kwargs: Any) -> None:
         model_name = str(model_name)
         super().__init__(model_name=model_name, shift=True, **kwargs)
-        self.save_hyperparameters()
+        self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
+        self._take_softcap()
         base = self.net.get_base_model() if hasattr(self.net, "get_base_model") else self.net
         self._takes_positions = "position_ids" in inspect.signature(base.forward).parameters
         config = self.net.config
-        if self.head_softcap not in (None, softcap_of(self.net)):
-            raise ValueError(f"head_softcap is the model's own, {softcap_of(self.net)}. Leave it out.")
-        self.head_softcap = softcap_of(self.net)
         own_weight = getattr(config, "router_aux_loss_coef", 0.0)
         self.router_loss_weight = own_weight if router_loss_weight is None else router_loss_weight
         if self.router_loss_weight and not all(hasattr(config, name) for name in _ROUTER_SETTINGS):

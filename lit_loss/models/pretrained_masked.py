@@ -57,7 +57,8 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, _Encoder):
         super().__init__(
             model_name=model_name, mask_token_id=tokenizer.mask_token_id, vocab_size=len(tokenizer), **kwargs
         )
-        self.save_hyperparameters()
+        self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
+        self._take_softcap()
 
 
 class PretrainedMaskedLM(TokenLossMixin, _Encoder):
@@ -70,7 +71,8 @@ class PretrainedMaskedLM(TokenLossMixin, _Encoder):
     def __init__(self, model_name: str, **kwargs: Any) -> None:
         model_name = _checked(model_name)
         super().__init__(model_name=model_name, shift=False, **kwargs)
-        self.save_hyperparameters()
+        self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
+        self._take_softcap()
 
     def setup(self, stage: str) -> None:
         if isinstance(getattr(self.trainer, "datamodule", None), TextDataModule):

@@ -1,6 +1,6 @@
 """What the modules around the shipped transformer share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -20,6 +20,7 @@ class SmallModule(LightningModule):
     learning_rate: float
     weight_decay: float
     warmup_steps: int
+    _capped: Callable[[Tensor], Tensor]  # the mixin's
 
     def forward(
         self,
@@ -28,7 +29,7 @@ class SmallModule(LightningModule):
         position_ids: Tensor | None = None,
         sequence_slice: SequenceSlice | None = None,
     ) -> Tensor:
-        return self.net(input_ids, attention_mask, position_ids, sequence_slice)
+        return self._capped(self.net(input_ids, attention_mask, position_ids, sequence_slice))
 
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor:
         inputs = (batch.get(key) for key in ("attention_mask", "position_ids", "sequence_slice"))

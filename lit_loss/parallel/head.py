@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from lit_loss.functional.linear import Kernel, score_rows
 from lit_loss.functional.softmax import Softmax
@@ -18,6 +18,7 @@ from lit_loss.parallel.vocabulary import local_columns
 from lit_loss.window.patches import Patches
 
 _GATHERING_HOOKS = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx", "torch.distributed.fsdp")
+_WATCHING_HOOKS = ("lightning.pytorch.profilers", "wandb.")  # often on one rank, which must not take its own path
 _TENSOR_PARALLEL_HOOKS = ("torch.distributed.tensor",)
 
 
@@ -33,7 +34,7 @@ def score_by_head(
     if not _is_plain_linear(layer):
         if kernel is not None:
             raise ValueError(f"head_kernel needs a Linear layer without hooks, but the head is {type(head).__name__}.")
-        logits, shard = local_columns(head(hidden[None])[0], -1)
+        logits, shard = local_columns(marked_if_split(head(hidden[None])[0], head), -1)
         softmax = replace(softmax, shard=shard)
         losses, nll = softmax.score(logits, targets)
         return losses if weights is None else (losses * weights.to(losses)).sum(), nll, softmax.size(logits.shape[1])
@@ -57,6 +58,23 @@ def score_by_head(
     return losses, nll, sizes[0]
 
 
+def marked_if_split(logits: Tensor, head: Any) -> Tensor:
+    """As a DTensor, if these are only this rank's columns, which is what ``ColwiseParallel`` returns by default."""
+    if isinstance(logits, DTensor) or not isinstance(head, nn.Module) or not _is_column_parallel(head):
+        return logits
+    weight: Any = head.weight
+    if logits.shape[-1] >= weight.shape[0]:
+        return logits
+    mesh, whole = weight.device_mesh, torch.empty(*logits.shape[:-1], weight.shape[0], device="meta")
+    mesh = mesh if mesh.ndim == 1 else mesh[mesh.mesh_dim_names[-1]]
+    return DTensor.from_local(logits, mesh, [Shard(logits.ndim - 1)], shape=whole.shape, stride=whole.stride())
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """Whether anything but an engine or a profiler may change the module's inputs or outputs."""
+    return not _has_only_hooks_from(module, ("deepspeed.", "torch.distributed."))
+
+
 def drop_hooks(module: nn.Module, patches: Patches, is_unwanted: Callable[[Any], bool]) -> None:
     """Take forward hooks off a module until ``patches`` are undone."""
     for name in ("_forward_pre_hooks", "_forward_hooks"):
@@ -67,7 +85,9 @@ def drop_hooks(module: nn.Module, patches: Patches, is_unwanted: Callable[[Any],
 
 def _is_plain_linear(layer: nn.Module) -> bool:
     known = _GATHERING_HOOKS + _TENSOR_PARALLEL_HOOKS * _is_column_parallel(layer)
-    return type(layer).forward is nn.Linear.forward and _has_only_hooks_from(layer, known)
+    return (
+        type(layer).forward is nn.Linear.forward and "forward" not in vars(layer) and _has_only_hooks_from(layer, known)
+    )
 
 
 def _is_column_parallel(layer: Any) -> bool:
@@ -78,7 +98,7 @@ def _is_column_parallel(layer: Any) -> bool:
 
 def _has_only_hooks_from(module: nn.Module, packages: tuple[str, ...]) -> bool:
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values()]
-    return "forward" not in vars(module) and all(_comes_from(hook, packages) for hook in hooks)
+    return all(_comes_from(hook, packages + _WATCHING_HOOKS) for hook in hooks)
 
 
 def _comes_from(hook: Any, packages: tuple[str, ...]) -> bool:
@@ -88,7 +108,9 @@ def _comes_from(hook: Any, packages: tuple[str, ...]) -> bool:
 def _without_lora(head: Any) -> tuple[Any, list[Callable[[Tensor], tuple[Tensor, Tensor]]]]:
     """The layer inside one of PEFT's, and for each plain adapter a function that gives the factors of its logits."""
     kind = f"{type(head).__module__}.{type(head).__name__}"
-    if not kind.startswith("peft.") or not _has_only_hooks_from(head, _GATHERING_HOOKS) or head.disable_adapters:
+    if not kind.startswith("peft.") or "forward" in vars(head):
+        return head, []
+    if not _has_only_hooks_from(head, _GATHERING_HOOKS) or head.disable_adapters:
         return head, []
     if kind == "peft.utils.other.ModulesToSaveWrapper" and len(head.active_adapters) == 1:
         return head.modules_to_save[head.active_adapters[0]], []

@@ -64,6 +64,10 @@ class SequenceSlice:
         attended = attention(*(self._moved(part, 2, 1)[:, :, : self.length] for part in (query, key, value)))
         return self._moved(_padded(attended, 2, ranks * self.width, 0), 1, 2)
 
+    def sum(self, values: Tensor) -> Tensor:
+        """The differentiable sum over the slices, for a total in the loss. Every slice must go on with it alike."""
+        return _SumOverSlices.apply(values, self._mesh.get_group())
+
     def _moved(self, values: Tensor, split: int, to: int) -> Tensor:
         shared = DTensor.from_local(values.contiguous(), self._mesh, [Shard(split)])
         return shared.redistribute(placements=[Shard(to)]).to_local()
@@ -85,9 +89,6 @@ class SequenceSlice:
                 "Each rank has only a slice of the rows, but the network did not attend across the slices. Give "
                 "`forward` a `sequence_slice` argument and call its `attend`, or leave sequence_parallel_size at 1."
             )
-
-    def _sum(self, values: Tensor) -> Tensor:
-        return _SumOverSlices.apply(values, self._mesh.get_group())
 
 
 def slice_bounds(length: int, mesh: Any) -> tuple[int, int]:

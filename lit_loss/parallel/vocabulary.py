@@ -50,3 +50,8 @@ def local_columns(values: Tensor, dim: int) -> tuple[Tensor, VocabShard | None]:
     if len(values.placements) == 1 and any(values.placements[0].is_shard(d) for d in (dim, dim % values.ndim)):
         return values.to_local(), VocabShard(values.shape[dim], values.device_mesh.get_group())
     return values.full_tensor(), None
+
+
+def all_columns(logits: Tensor) -> Tensor:
+    """Gathered, if they are a DTensor."""
+    return logits.full_tensor() if isinstance(logits, DTensor) else logits

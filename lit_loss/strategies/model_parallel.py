@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,11 +18,14 @@ from torch.optim import Optimizer
 from lit_loss.strategies import sharded_checkpoint, sharded_gradients
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.folders import save_whole
-from lit_loss.strategies.sharding import align_replicas, call_gathered, is_laid_out, lay_out, mesh_of
-from lit_loss.window.attach import current_run
+from lit_loss.strategies.sharding import align_replicas, call_gathered, is_laid_out, lay_out, mesh_of, step_gathered
+from lit_loss.strategies.tensor_parallel import is_split_by, ties_of
+from lit_loss.window.attach import current_run, trainer_of
 from lit_loss.window.engine import Engine
 from lit_loss.window.patches import Patches
 from lit_loss.window.randomness import random_state, set_random_state
+
+_GRADIENT_TOLERANCE = 1e-2  # a GPU's backward pass is not repeatable
 
 
 class _ShardedEngine(Engine):
@@ -35,8 +38,34 @@ class _ShardedEngine(Engine):
     def call_inside(self, call: Callable[[], Any]) -> Any:
         return call_gathered(self.trainer.lightning_module, call)
 
+    def report(self) -> tuple[int, list[float]]:
+        """Which of FSDP's shards this rank has, and their gradients' norms for the layers that are not split."""
+        shard = self._strategy.device_mesh["data_parallel"].get_local_rank()
+        return shard, sharded_gradients.local_norms(list(self._unsplit.values()))
+
+    def check_replica(self, first: Any, other: Any) -> None:
+        if first[0] != other[0]:
+            return
+        floor = _GRADIENT_TOLERANCE**2 * max(first[1], default=0)  # below it, a gradient may be all rounding
+        for index, (ours, theirs) in enumerate(zip(first[1], other[1], strict=True)):
+            if abs(ours - theirs) > max(_GRADIENT_TOLERANCE * max(ours, theirs), floor):
+                raise ValueError(
+                    f"{list(self._unsplit)[index]} is not split, but its gradient differs between tensor-parallel "
+                    "ranks. If it acts on a split tensor, as a norm over each head does, give it a style that adds up "
+                    "its gradient, such as SequenceParallel(sequence_dim=<the split one>, use_local_output=True)."
+                )
+
     def _local_gradient_norm(self) -> Tensor:
-        return sharded_gradients.global_norm(self._optimized_parameters(), self._strategy.root_device)
+        parameters = self._optimized_parameters()
+        norm = sharded_gradients.global_norm(parameters, self._strategy.root_device)
+        if self._scaler is not None:
+            sharded_gradients.share_overflow(parameters, norm)
+        return norm
+
+    @cached_property
+    def _unsplit(self) -> dict[str, Tensor]:
+        tensor, named = self._strategy.device_mesh["tensor_parallel"], self.trainer.lightning_module.named_parameters()
+        return {n: p for n, p in named if tensor.size() > 1 and not is_split_by(p, tensor)}
 
 
 class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
@@ -99,8 +128,14 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
         return True
 
     def connect(self, model: LightningModule) -> None:
-        self._check_sizes(model)  # before any rank is launched
+        if self.sequence_parallel_size > 1 and not hasattr(model, "token_batch"):
+            raise ValueError(
+                f"Only TokenLossMixin and MaskedDiffusionMixin split rows into slices, and {type(model).__name__} has "
+                "neither. Leave sequence_parallel_size at 1."
+            )
         super().connect(model)
+        if (trainer := trainer_of(model)) is not None:  # as for evaluation, or later training would fail on NCCL
+            trainer.predict_loop.inference_mode = False
 
     def setup_environment(self) -> None:
         self._setup_distributed()
@@ -111,12 +146,13 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
         if sequence > 1:
             self._sequence_mesh = mesh(rows=self.world_size // self.replicas, slices=sequence, layers=tensor)["slices"]
         self._module._device_mesh = self._device_mesh
+        self._ties = ties_of(self._module)  # before `configure_model` can undo them
 
     def setup(self, trainer: Trainer) -> None:
         module, is_new = self._module, not is_laid_out(self._module)
         if is_new:
             self.precision_plugin.convert_module(module)
-            lay_out(module, self.device_mesh, self.root_device)
+            lay_out(module, self.device_mesh, self.root_device, self._ties)
         elif module._laid_out_on != self.device_mesh:
             raise ValueError(
                 f"{type(module).__name__} was sharded by an earlier run, with another tensor_parallel_size. "
@@ -134,7 +170,7 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
             run.patches.set(self.precision_plugin, "clip_grad_by_value", self._clip_by_value)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return call_gathered(self._module, super().training_step, *args, **kwargs)
+        return step_gathered(self._module, super().training_step, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return call_gathered(self._module, super().validation_step, *args, **kwargs)
@@ -192,7 +228,8 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
     def _module(self) -> Any:
         return self.lightning_module
 
-    def _check_sizes(self, module: LightningModule) -> None:
+    def _configure_launcher(self) -> None:
+        """The Trainer calls this when it is built, so wrong sizes launch no rank."""
         data, ranks = self._data_parallel_size, self.world_size
         if ranks % self.replicas or data not in ("auto", ranks // self.replicas):
             raise ValueError(
@@ -200,11 +237,7 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
                 f"sequence_parallel_size={self.sequence_parallel_size} must multiply to the number of ranks, "
                 f"which is {ranks}. Change them, or the Trainer's devices."
             )
-        if self.sequence_parallel_size > 1 and not hasattr(module, "token_batch"):
-            raise ValueError(
-                f"Only TokenLossMixin and MaskedDiffusionMixin split rows into slices, and {type(module).__name__} has "
-                "neither. Leave sequence_parallel_size at 1."
-            )
+        super()._configure_launcher()
 
     def _align_randomness(self) -> None:
         """Replicas must draw the same shuffles, augmentations and dropout, also in a run without a seed."""

@@ -6,6 +6,7 @@ torch's own functions refuse a mix of meshes, which tensor parallelism makes of 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,21 @@ def global_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
         squares += total_norm(gradients).to(squares).square() / copies
     dist.all_reduce(squares)
     return squares.sqrt()
+
+
+@torch.no_grad()
+def local_norms(parameters: list[Tensor]) -> list[float]:
+    """Of this rank's shard of each gradient, in one read."""
+    shards = [gradient.to_local() for gradient in _gradients(parameters)]
+    norms = iter(torch.stack([total_norm([shard]).float() for shard in shards]).tolist() if shards else ())
+    return [0.0 if parameter.grad is None else next(norms) for parameter in parameters]
+
+
+@torch.no_grad()
+def share_overflow(parameters: list[Tensor], norm: Tensor) -> None:
+    """Let every rank's loss scaler see any rank's overflow. DTensor tells only the ranks of one gradient's mesh."""
+    for shard in islice((g.to_local() for g in _gradients(parameters) if g.to_local().numel()), 1):
+        shard.add_((0 * norm).to(shard))
 
 
 @torch.no_grad()

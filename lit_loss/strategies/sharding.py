@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import parallelize_module
 
 from lit_loss.parallel.head import drop_hooks
+from lit_loss.strategies.tensor_parallel import Ties, is_split_by, ranks_of, split, ties_of
 from lit_loss.window.patches import Patches
 
 T = TypeVar("T")
@@ -33,19 +33,14 @@ def is_laid_out(module: nn.Module) -> bool:
     return _ENTRY in vars(module)
 
 
-def lay_out(module: Any, mesh: DeviceMesh, device: torch.device) -> None:
+def lay_out(module: Any, mesh: DeviceMesh, device: torch.device, ties: Ties) -> None:
     """Do what ``configure_model`` has not: split the layers for tensor parallelism, then shard all over the data."""
     data, tensor = mesh["data_parallel"], mesh["tensor_parallel"]
     for values in itertools.chain(module.parameters(), module.buffers()):
         if not isinstance(values, DTensor) and not values.is_meta:  # as DDP does, for runs without a seed
             _broadcast(values, device, None)
-    if tensor.size() > 1 and not any(_is_split_by(parameter, tensor) for parameter in module.parameters()):
-        if not hasattr(module, "tensor_parallel_plan"):
-            raise ValueError(
-                f"tensor_parallel_size is {tensor.size()}, but nothing says how to split {type(module).__name__}. "
-                "Define `tensor_parallel_plan`, or call `parallelize_module` in `configure_model`."
-            )
-        _parallelize(module, tensor, module.tensor_parallel_plan(tensor.size()))
+    if tensor.size() > 1:
+        split(module, tensor, ties + ties_of(module))
     if not _units(module):
         for block in _blocks(module):
             fully_shard(block, mesh=data)
@@ -64,11 +59,19 @@ def lay_out(module: Any, mesh: DeviceMesh, device: torch.device) -> None:
 def align_replicas(module: nn.Module, tensor: DeviceMesh, device: torch.device) -> None:
     """What tensor parallelism does not split must start out the same on its ranks, or they never agree."""
     for parameter in module.parameters() if tensor.size() > 1 else ():
-        if isinstance(parameter, DTensor) and not _is_split_by(parameter, tensor):
+        if isinstance(parameter, DTensor) and not is_split_by(parameter, tensor):
             _broadcast(parameter.to_local(), device, tensor.get_group())
 
 
 def call_gathered(module: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """As :func:`step_gathered`, where no backward pass may follow to drop the gathered weights."""
+    result = step_gathered(module, function, *args, **kwargs)
+    if vars(module)[_ENTRY] is not None:
+        module.reshard()
+    return result
+
+
+def step_gathered(module: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call ``function`` as if it were the module's ``forward``, which is where FSDP gathers weights.
 
     So too for any unit between the module and its output head, whose weight is read outside that unit's own call.
@@ -84,10 +87,7 @@ def call_gathered(module: Any, function: Callable[..., T], /, *args: Any, **kwar
             # A nested `self(...)` would end the unit's pass early.
             drop_hooks(unit, patches, lambda hook, unit=unit: getattr(hook, "__self__", None) is unit._get_fsdp_state())  # type: ignore[misc]
         patches.set(module, _ENTRY, None)
-        result = call()
-    if not torch.is_grad_enabled():
-        module.reshard()  # FSDP leaves that to the backward pass
-    return result
+        return call()
 
 
 def _units(module: nn.Module) -> list[Any]:
@@ -111,45 +111,14 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _parallelize(module: nn.Module, tensor: DeviceMesh, plan: dict[str, Any]) -> None:
-    """``parallelize_module`` gives each layer a new parameter, which would quietly untie tied ones."""
-    names: dict[int, list[str]] = {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
-    frozen = [name for name, p in module.named_parameters(remove_duplicate=False) if not p.requires_grad]
-    parallelize_module(module, tensor, plan)
-    if not any(_is_split_by(parameter, tensor) for parameter in module.parameters()):
-        raise ValueError(f"`tensor_parallel_plan` splits no layer. Its keys, {list(plan)}, must name submodules.")
-    for name in frozen:
-        module.get_parameter(name).requires_grad_(False)
-    for first, *others in names.values():
-        for name in others:
-            shared, own = module.get_parameter(first), module.get_parameter(name)
-            if getattr(shared, "placements", None) != getattr(own, "placements", None):
-                raise ValueError(
-                    f"{first} and {name} are tied, but `tensor_parallel_plan` splits them differently. Give an "
-                    "embedding RowwiseParallel(input_layouts=Replicate()), and the head ColwiseParallel."
-                )
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, shared)
-
-
-def _is_split_by(parameter: Tensor, tensor: DeviceMesh) -> bool:
-    return isinstance(parameter, DTensor) and _ranks(tensor) <= _ranks(parameter.device_mesh)
-
-
 def _check_reduced_over(data: DeviceMesh, module: nn.Module) -> None:
     for name, parameter in module.named_parameters():
-        is_reduced = isinstance(parameter, DTensor) and _ranks(data) <= _ranks(parameter.device_mesh)
+        is_reduced = isinstance(parameter, DTensor) and ranks_of(data) <= ranks_of(parameter.device_mesh)
         if parameter.requires_grad and not is_reduced:
             raise ValueError(
                 f"{name} is not sharded over all the data-parallel ranks, so its gradient would miss their rows. "
                 'Call `fully_shard` with mesh=self.device_mesh["data_parallel"], and ignore only frozen parameters.'
             )
-
-
-def _ranks(mesh: DeviceMesh) -> set[int]:
-    return set(mesh.mesh.flatten().tolist())
 
 
 @torch.no_grad()

@@ -73,6 +73,9 @@ class Engine:
         """What this rank tells the others before the step."""
         return None
 
+    def check_replica(self, first: Any, other: Any) -> None:
+        """Raise if the :meth:`report` of a replica does not fit that of the first."""
+
     def reconcile(self, reports: list[Any]) -> None:
         """Act on every rank's :meth:`report`."""
 

@@ -64,7 +64,9 @@ class EvaluationReader(Reader):
         while True:
             own: list[Any] = []
             fetch = partial(self._fetch, stream, members, own)
-            reports = run.ranks.gather("reading for evaluation", fetch, shared=own.copy)
+            reports = run.ranks.gather(
+                "reading for evaluation", fetch, shared=own.copy, compare=lambda a, b: a[0].check_replica(b[0])
+            )
             sums, lengths, has_more, digests = map(list, zip(*reports, strict=True))
             check_same_order(digests)
             totals.update(sums)

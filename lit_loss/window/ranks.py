@@ -59,11 +59,19 @@ class Ranks:
         """Whether there is no other process to wait for."""
         return self._strategy.world_size == 1
 
-    def gather(self, purpose: str, produce: Callable[[], T], *, shared: Callable[[], Any] = tuple) -> list[T]:
+    def gather(
+        self,
+        purpose: str,
+        produce: Callable[[], T],
+        *,
+        shared: Callable[[], Any] = tuple,
+        compare: Callable[[T, T], None] | None = None,
+    ) -> list[T]:
         """Call ``produce`` and return every rank's result. If it raises on any rank, this raises on all.
 
         Python numbers travel as they are, so counts never round, and ranks need not know each other's term names.
-        ``shared`` is called afterwards, for batches that the replicas must have in common.
+        ``shared`` is called afterwards, for batches that the replicas must have in common. ``compare`` gets the first
+        replica's result and another's, and raises if they disagree.
         """
         if self.is_alone:
             return [produce()]
@@ -83,6 +91,9 @@ class Ranks:
         if shared_error is not None:
             setattr(shared_error, _RAISED_EVERYWHERE, True)
             raise shared_error
+        for rank, value in enumerate(values):
+            if compare is not None and rank % self.replicas:
+                compare(values[rank - rank % self.replicas], value)
         return list(values[:: self.replicas])
 
     def each(self, purpose: str, produce: Callable[[], T]) -> T:
@@ -108,7 +119,8 @@ class Ranks:
     def _digest(self, shared: Callable[[], Any]) -> int:
         digest = 0
         for values in tensors_under((), shared(), is_wanted=True) if self.replicas > 1 else ():
-            data = values.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            flat = values.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format).view(-1)
+            data = flat.view(torch.uint8).numpy().data
             digest = zlib.crc32(data, zlib.crc32(str(values.shape).encode(), digest))
         return digest
 

@@ -37,6 +37,10 @@ class TermSums:
         return sum(entry.size for entry in self.entries.values())
 
     @property
+    def total(self) -> float:
+        return sum(entry.total for entry in self.entries.values())
+
+    @property
     def is_empty(self) -> bool:
         return self.kind != "a plain sum" and not any(entry.size and entry.weight for entry in self.entries.values())
 

@@ -11,6 +11,8 @@ from lit_loss.metrics import KeyedTermMetric, MonteCarloError, Perplexity, TermM
 from lit_loss.window.step import TOKEN_TERM, Step
 from lit_loss.window.sums import NO_KEY, TermSums, add_terms, check_announced, count_parts, term_sums, to_host
 
+_REPLICA_TOLERANCE = 1e-2  # a GPU's sums are not repeatable, and a missing part is far larger
+
 
 @dataclass
 class RankSums:
@@ -20,6 +22,16 @@ class RankSums:
     nats: float = 0.0
     tokens: int | None = None  # None if the objective has no tokens
     nats_by_draw: Tensor | None = None
+
+    def check_replica(self, other: "RankSums") -> None:
+        """Only one replica's sums are used, so each must have found those of the whole microbatches."""
+        for name in sorted(self.terms.keys() | other.terms.keys()):
+            first, second = (sums.terms[name].total if name in sums.terms else 0.0 for sums in (self, other))
+            if abs(first - second) > _REPLICA_TOLERANCE * max(abs(first), abs(second), _REPLICA_TOLERANCE):
+                raise ValueError(
+                    f"Term {name!r} has the total {first:.4g} on one rank and {second:.4g} on a replica of it. Add up "
+                    "a slice's totals by `sequence_slice.sum`, and return split logits as a DTensor."
+                )
 
 
 @dataclass

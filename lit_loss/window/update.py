@@ -140,7 +140,11 @@ class Updater:
             seconds = time.perf_counter() - window.started_at
             return _Report(sums, is_finite, None if norm is None else norm.item(), seconds, run.engine.report())
 
-        reports = run.ranks.gather("closing a window", report)
+        def compare(first: _Report, other: _Report) -> None:
+            first.sums.check_replica(other.sums)
+            run.engine.check_replica(first.engine, other.engine)
+
+        reports = run.ranks.gather("closing a window", report, compare=compare)
         window.is_closed = True
         run.engine.reconcile([report.engine for report in reports])
         self._totals.reset()

@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lit_loss import LossTerm
 from lit_loss.data import TextDataModule
 from tests.harness.exactness import assert_exact
 from tests.harness.layouts import DATA_SEQUENCE, DATA_TENSOR, FSDP, ONE_DEVICE, SEQUENCE, model_parallel, on
 from tests.harness.linear import Linear
 from tests.harness.parallel import Fused, FusedLM, ShippedTokens
 from tests.harness.runs import assert_all_raise, evaluate, fit, flat_weights, run
-from tests.harness.tasks import Tokens, ragged_row, ragged_shards, row_of
+from tests.harness.tasks import Tokens, pad, ragged_row, ragged_shards, row_of, shards_with
 
 _rng = random.Random(0)
 ROWS = [ragged_row(_rng) for _ in range(7)]
@@ -56,6 +57,44 @@ def test_deepspeeds_ulysses_can_be_the_attention():
             return self.net._hidden(batch["input_ids"], batch["position_ids"], attention)
 
     assert_exact(SEQUENCE, ShippedTokens(Ulysses), ragged_shards(1, 2), 2)
+
+
+class WithPenalty(FusedLM):
+    is_summed = True
+
+    def hidden_states(self, batch):
+        hidden, part = super().hidden_states(batch), batch["sequence_slice"]
+        total = (hidden.square().sum(-1) * part.take(part.whole["labels"] >= 0)).sum()
+        self.penalty = part.sum(total) if self.is_summed else total
+        return hidden
+
+    def loss_counts(self, batch):
+        return super().loss_counts(batch) | {"size": (batch["labels"] >= 0).sum()}
+
+    def loss_terms(self, batch):
+        return super().loss_terms(batch) | {"size": LossTerm(self.penalty, (batch["labels"] >= 0).sum())}
+
+
+class Penalized(Fused):
+    def objective(self, net, rows):
+        batch, seen = pad(rows), []
+        with net.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            return super().objective(net, rows) + seen[0].square().sum(-1)[batch["labels"] >= 0].mean()
+
+
+def test_a_term_of_a_slices_activations_is_exact_when_summed_and_refused_when_not():
+    shards, unsummed = shards_with([7, 2]), Fused(type("Unsummed", (WithPenalty,), {"is_summed": False}))
+    assert_exact(SEQUENCE, Penalized(WithPenalty), shards, 2)
+    for stage in (fit, evaluate):
+        assert_all_raise(stage(SEQUENCE, unsummed, shards, may_fail=True), ValueError, "'size'", "sequence_slice.sum")
+
+
+def test_a_lone_row_may_carry_a_strided_value():
+    class Strided(Fused):
+        def collate(self, rows):
+            return (batch := pad(rows)) | {"sample_id": batch["input_ids"][:, 0]}
+
+    assert_exact(SEQUENCE, Strided(), shards_with([3]), 1)
 
 
 def train_on_text(layout, *, may_fail=False, **options):

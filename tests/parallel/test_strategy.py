@@ -1,20 +1,22 @@
 """``ExactModelParallelStrategy``: how it shards a module, clips, and keeps replicas alike."""
 
 import random
+from unittest.mock import patch
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 from lit_loss import ExactModelParallelStrategy
-from tests.harness.exactness import assert_exact, assert_updates
+from tests.harness.exactness import SKIPPED, assert_exact, assert_updates
 from tests.harness.layouts import DATA_SEQUENCE, DATA_TENSOR, FSDP, ONE_DEVICE, SEQUENCE, TENSOR, Layout, on
 from tests.harness.linear import Linear, gradients
-from tests.harness.parallel import Fused, FusedLM, ShippedDiffusion, ShippedLM, ShippedTokens, Tied
+from tests.harness.parallel import Fused, FusedLM, ShippedDiffusion, ShippedLM, ShippedTokens, Tied, TiedLM
 from tests.harness.reference import rows_of
 from tests.harness.runs import assert_all_raise, fit, flat_weights, loader_of, run
 from tests.harness.tasks import Tokens, pad, ragged_row, ragged_shards
@@ -119,6 +121,89 @@ def test_a_forward_pass_just_before_the_step_leaves_no_old_weights_behind():
     assert_exact(FSDP, Fused(Peeks), ragged_shards(2, 2), 1)
 
 
+def test_sampling_leaves_the_parameters_that_the_optimizer_has():
+    class Samples(FusedLM):
+        def on_train_batch_end(self, *_):
+            self.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
+            self.seen.append({*map(id, self.parameters())} == {*map(id, self.optimizers().param_groups[0]["params"])})
+
+    assert fit(FSDP, Fused(Samples), ragged_shards(2, 1))[0].result == [True]
+
+
+@on(FSDP, TENSOR)
+def test_training_survives_prediction_where_lightning_would_choose_inference_mode(layout):
+    shards = ragged_shards(layout.ranks, 1)
+
+    def script(trainer, rank):
+        with patch("lightning.pytorch.loops.utilities._distributed_is_initialized", lambda: False):
+            trainer.predict(module := ShippedTokens().module(), loader_of([torch.tensor([[1, 2]])]))
+        trainer.fit(module, loader_of(map(pad, shards[rank])))
+
+    assert_updates(run(layout, script, use_distributed_sampler=False), ShippedTokens(), [rows_of(shards)])
+
+
+def test_an_overflow_in_one_ranks_columns_is_skipped_by_all():
+    class Overflows(FusedLM):
+        def on_after_backward(self):
+            if self.global_rank == 1 and self.global_step == 0:
+                self.net.head.weight.grad.to_local()[0, 0] = torch.inf
+
+    shards = ragged_shards(1, 2)
+    scaler = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024.0))
+    outcomes = fit(TENSOR, Fused(Overflows), shards, plugins=[scaler])
+    assert_updates(outcomes, Fused(), [SKIPPED, shards[0][1]], tolerance=4e-3)
+
+
+class SplitsItself(TiedLM):
+    def configure_model(self):
+        parallelize_module(self, self.device_mesh["tensor_parallel"], self.tensor_parallel_plan(2))
+
+
+def test_parameters_that_configure_model_has_untied_are_tied_again():
+    assert_exact(TENSOR, Tied(SplitsItself), ragged_shards(1, 2), 1)
+
+
+@pytest.mark.parametrize(("base", "message"), [(SplitsItself, "has untied"), (TiedLM, "before any `fully_shard`")])
+def test_sharding_too_early_is_refused(base, message):
+    class Shards(base):
+        def configure_model(self):
+            super().configure_model()
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    assert_all_raise(fit(TENSOR, Tied(Shards), ragged_shards(1, 1), may_fail=True), ValueError, message)
+
+
+class NormedQueries(ShippedTokens):
+    def build(self):
+        net = super().build()
+        net.head_norm = torch.nn.RMSNorm(4)
+
+        def normalize(module, inputs, queries):
+            return net.head_norm(queries.unflatten(-1, (-1, 4))).flatten(2)
+
+        net.blocks[0].query = torch.nn.Sequential(net.blocks[0].query)
+        net.blocks[0].query.register_forward_hook(normalize)
+        return net
+
+
+@pytest.mark.parametrize("has_style", [True, False])
+def test_a_norm_over_split_heads_is_exact_with_a_style_and_refused_without(has_style):
+    class Plans(ShippedLM):
+        def tensor_parallel_plan(self, ranks):
+            plan = super().tensor_parallel_plan(ranks)
+            style = plan.pop("net.blocks.*.query")
+            plan |= {"net.blocks.0.query.0": style, "net.blocks.1.query": style}
+            return plan | (
+                {"net.head_norm": SequenceParallel(sequence_dim=2, use_local_output=True)} if has_style else {}
+            )
+
+    if has_style:
+        assert_exact(TENSOR, NormedQueries(Plans), ragged_shards(1, 1), 1)
+    else:
+        outcomes = fit(TENSOR, NormedQueries(Plans), ragged_shards(1, 1), may_fail=True)
+        assert_all_raise(outcomes, ValueError, "net.head_norm.weight is not split")
+
+
 def test_ranks_may_use_different_parameters_of_one_unit():
     class OneRankUsesMore(FusedLM):
         def hidden_states(self, batch):
@@ -152,9 +237,8 @@ def test_tensor_parallelism_needs_a_plan_that_keeps_ties(task, message):
     "sizes", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2}, {"sequence_parallel_size": 2}]
 )
 def test_sizes_that_do_not_fill_the_ranks_are_refused_before_any_is_launched(sizes):
-    trainer = L.Trainer(accelerator="cpu", devices=3, strategy=ExactModelParallelStrategy(**sizes))
     with pytest.raises(ValueError, match="must multiply to the number of ranks, which is 3"):
-        trainer.fit(Fused().module())
+        L.Trainer(accelerator="cpu", devices=3, strategy=ExactModelParallelStrategy(**sizes))
 
 
 def test_the_stock_strategy_points_to_ours():

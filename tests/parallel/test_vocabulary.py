@@ -4,15 +4,16 @@ import math
 
 import pytest
 import torch
+from torch.distributed.tensor.parallel import ColwiseParallel
 
 from lit_loss import VocabShard
 from lit_loss.functional import linear_cross_entropy, linear_log_probs, token_cross_entropy
 from tests.harness.exactness import assert_exact
 from tests.harness.heads import random_case, reference_total
-from tests.harness.layouts import DATA_TENSOR, TENSOR, on
+from tests.harness.layouts import DATA_TENSOR, ONE_DEVICE, TENSOR, on
 from tests.harness.parallel import Fused, FusedLM
 from tests.harness.pool import on_ranks
-from tests.harness.runs import evaluate, loader_of, run
+from tests.harness.runs import evaluate, fit, loader_of, run
 from tests.harness.tasks import pad, shards_with
 from tests.test_cost import CountsCollectives
 
@@ -78,6 +79,23 @@ def test_a_rank_without_columns_is_refused():
             VocabShard(5)
 
     in_group(4, build)
+
+
+class GetsOwnColumns(FusedLM):
+    def tensor_parallel_plan(self, ranks):
+        return {"net.head": ColwiseParallel()}
+
+    def on_train_start(self):
+        if self.fused_head:  # a hook keeps the head from being fused
+            self.net.head.register_forward_hook(lambda *_: None)
+        self.seen.append(self.generate(torch.tensor([[1, 2]]), max_new_tokens=8).tolist())
+
+
+@pytest.mark.parametrize("fused_head", [True, False])
+def test_a_head_that_returns_its_own_columns_is_not_taken_for_the_whole(fused_head):
+    task, shards = Fused(GetsOwnColumns, {"fused_head": fused_head}, columns=13), shards_with([7])
+    (expected,) = fit(ONE_DEVICE, task, shards)
+    assert [outcome.result for outcome in assert_exact(TENSOR, task, shards, 1)] == [expected.result] * 2
 
 
 @on(TENSOR, DATA_TENSOR)

@@ -12,6 +12,7 @@ from lit_loss.functional.diffusion.unmasking import Unmasker
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.mixins.diffusion.options import check_whole_number
 from lit_loss.mixins.inference import Prompts
+from lit_loss.parallel.vocabulary import all_columns
 
 
 def fill_masks(
@@ -40,7 +41,7 @@ def fill_masks(
             for_blocks = {"attention_mask": visible, "position_ids": prompts.columns[:, :length].to(device)}
         batch = batch_of(ids[:, :length]) | for_blocks
         logits = module.denoise(batch["input_ids"], rates[:, :length].to(module._rate_dtype()).to(device), batch)
-        logits = logits[rows.to(device), columns.to(device) - int(module.shift_logits)]
+        logits = all_columns(logits)[rows.to(device), columns.to(device) - int(module.shift_logits)]
         tokens, probabilities = draw(real_columns(logits, module.vocab_size, without=mask_id), uniforms)
         return tokens + (tokens >= mask_id), probabilities
 
