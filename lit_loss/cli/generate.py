@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from typing import Any, get_args
 
 import torch
@@ -28,14 +29,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--chat", action="store_true", help="take the prompt as a user's message, and print the assistant's answer")
     add("--samples", type=int, default=1, help="how many texts to print")
     add("--max_new_tokens", type=int, help="default: up to the length of a training row, or none after a [MASK]")
-    add("--temperature", type=float, default=1.0, help="0 takes the likeliest token")
+    add("--temperature", type=float, help="0 takes the likeliest token; default: 1, or that of the model's rollouts")
     add("--top_p", type=float, default=1.0, help="draw from the likeliest tokens that hold this much probability")
     add("--seed", type=int, default=0, help="the same seed gives the same text")
     add("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
     add = parser.add_argument_group("for diffusion models").add_argument
-    add("--sampler", choices=get_args(SamplerName), help="default: ancestral")
+    add("--sampler", choices=get_args(SamplerName), help="default: ancestral, or that of the model's rollouts")
     add("--steps", type=int, help="the most forward passes for a block; default: one a token")
-    add("--threshold", type=float, help="the probability at which the threshold sampler reveals a token; default: 0.9")
+    add("--threshold", type=float, help="the probability at which a token is revealed; default: 0.9, or by chance")
     add("--block_size", type=int, help="finish this many tokens before the next")
     add = add_checkpoint_arguments(parser).add_argument
     add("--tokenizer_name", help='a Hugging Face tokenizer, or "bytes"')
@@ -62,17 +63,23 @@ def _generate(options: argparse.Namespace) -> list[str]:
 
     arguments: dict[str, Any] = {k: v for k in _DIFFUSION_OPTIONS if (v := getattr(options, k)) is not None}
     has_blanks = not options.chat and _BLANK.search(options.prompt) is not None
+    masks_left: list[torch.Tensor] = []  # in each row, after each pass
     if isinstance(module, TokenLossMixin):
         if arguments or has_blanks:
             given = f"--{next(iter(arguments))}" if arguments else "[MASK]"
             raise ValueError(f"{given} is for diffusion models, but {type(module).__name__} is causal.")
         arguments["end_token_id"] = tokenizer.end_id
+    else:
+        arguments["on_step"] = lambda ids: masks_left.append((ids == module.mask_token_id).sum(1))
+    if options.temperature is not None:
+        arguments["temperature"] = options.temperature
     mask_id = getattr(module, "mask_token_id", -1)
     prompt = tokenizer.encode_question(options.prompt) if options.chat else _encode(options.prompt, tokenizer, mask_id)
     new_tokens = options.max_new_tokens
     if new_tokens is None:
         room = getattr(data, "max_length", len(prompt) + _MOST_NEW_TOKENS) - len(prompt)
-        new_tokens = 0 if has_blanks else getattr(module, "canvas_length", None) or min(room, _MOST_NEW_TOKENS)
+        as_trained = getattr(module, "max_new_tokens", None) or getattr(module, "canvas_length", None)
+        new_tokens = 0 if has_blanks else as_trained or min(room, _MOST_NEW_TOKENS)
         if new_tokens <= 0 and not has_blanks:
             raise ValueError("The prompt is as long as a training row. To go on all the same, give --max_new_tokens.")
     ending = [tokenizer.end_id] if has_blanks and not new_tokens else []  # the prompt is then a whole document
@@ -80,15 +87,22 @@ def _generate(options: argparse.Namespace) -> list[str]:
     rows = module.to(options.device).generate(
         torch.tensor([prompt + ending] * options.samples),
         max_new_tokens=new_tokens,
-        temperature=options.temperature,
         top_p=options.top_p,
         seed=options.seed,
         **arguments,
     )
+    if masks_left:
+        _report_passes(torch.stack(masks_left), prompt.count(mask_id) + new_tokens)
     ended = [[*row, tokenizer.end_id] for row in rows.tolist()]
     return [
         tokenizer.decode(row[len(prompt) * options.chat : row.index(tokenizer.end_id, len(prompt))]) for row in ended
     ]
+
+
+def _report_passes(masks_left: torch.Tensor, tokens: int) -> None:
+    """A row counts the passes that it would take alone. The line goes to stderr, to keep the samples apart."""
+    passes = ((masks_left > 0).sum(0) + 1).double().mean().item()
+    print(f"{tokens / passes:.2f} tokens per forward pass: {tokens} in {passes:.2f} a sample", file=sys.stderr)
 
 
 def _tokenizer(name: str | None, data: Any) -> Tokenizer:

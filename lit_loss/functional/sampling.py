@@ -31,17 +31,25 @@ class TokenSampler:
         >>> TokenSampler()(torch.tensor([[0.2, 0.8]] * 2).log(), torch.tensor([0.1, 0.3]))[0].tolist()
         [0, 1]
         """
+        return self.draw(logits, uniforms)[:2]
+
+    def draw(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, and the log-probability with which each token was in fact drawn."""
         log_probs = widest(logits).log_softmax(-1)
         if log_probs.isnan().any():
             raise FloatingPointError("The model gave logits that are NaN or infinite, so no token can be drawn.")
         if self.temperature == 0:
             tokens = log_probs.argmax(-1, keepdim=True)
+            chances = torch.ones_like(log_probs[:, :1])
         else:
             tempered = (log_probs - log_probs.amax(-1, keepdim=True)) / self.temperature
-            cumulative = self._nucleus(tempered.softmax(-1)).cumsum(-1)
+            shares = self._nucleus(tempered.softmax(-1))
+            cumulative = shares.cumsum(-1)
             levels = uniforms.to(cumulative.dtype).to(logits.device)[:, None] * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, levels)
-        return tokens[:, 0].to(uniforms.device), log_probs.gather(1, tokens)[:, 0].exp().to(uniforms.device)
+            chances = shares.gather(1, tokens) / cumulative[:, -1:]
+        probabilities, drawn = torch.cat([log_probs.gather(1, tokens).exp(), chances.log()], 1).to(uniforms.device).T
+        return tokens[:, 0].to(uniforms.device), probabilities, drawn
 
     def _nucleus(self, probabilities: Tensor) -> Tensor:
         if self.top_p == 1:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lit_loss.functional.keys import key_of
 from lit_loss.mixins.forward_call import ForwardCall
@@ -24,6 +25,15 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()  # weights that were cast without gradients must not be reused with them
         for child, mode in modes:
             child.training = mode
+
+
+def move_to(model: nn.Module, device: torch.device) -> None:
+    """Bring along a frozen model that the Trainer does not know of. One that an engine has sharded is left alone."""
+    parameters = list(model.parameters())
+    is_sharded = any(hasattr(parameter, "ds_id") or isinstance(parameter, DTensor) for parameter in parameters)
+    if not is_sharded and any(parameter.device != device for parameter in parameters):
+        with torch.inference_mode(False):  # or validation would leave it with weights that training cannot use
+            model.to(device)
 
 
 def check_inputs(call: ForwardCall, inputs: Collection[str]) -> None:
@@ -77,11 +87,20 @@ class Prompts:
         return self._given.masked_scatter(self._is_token, ids[self._is_asked_for]).to(self._device)
 
     def batcher(
-        self, module: Any, inputs: Mapping[str, Any], *, sees_padding: bool
-    ) -> Callable[[Tensor], dict[str, Any]]:
-        """A function from the first columns of the ids to the batch for them. It adds only what is needed."""
-        call, device = module._forward_call, module.device
-        is_called_by_user = module._user_calls_network(for_loss=False)
+        self,
+        module: Any,
+        inputs: Mapping[str, Any],
+        *,
+        sees_padding: bool,
+        may_fuse: bool = False,
+        device: torch.device | None = None,
+    ) -> Callable[..., dict[str, Any]]:
+        """A function from the first columns of the ids, and perhaps a list of rows, to the batch for them.
+
+        It adds only what is needed, and does not wait for the device.
+        """
+        call, device = module._forward_call, device or module.device
+        is_called_by_user = module._user_calls_network(for_loss=may_fuse)
         needs_mask = sees_padding and not self.kept.all()
         if not is_called_by_user:
             check_inputs(call, inputs)
@@ -91,6 +110,13 @@ class Prompts:
         if needs_mask or is_called_by_user or call.names("attention_mask"):
             added["attention_mask"] = self.kept.long()
         inputs = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
-        return lambda ids: (
-            {k: v[:, : ids.shape[1]].to(device) for k, v in ({"input_ids": ids} | added).items()} | inputs
-        )
+
+        def batch_of(ids: Tensor, rows: Tensor | None = None) -> dict[str, Any]:
+            tokens, chosen = {"input_ids": ids} | added, slice(None) if rows is None else rows
+            batch = {key: v[chosen, : ids.shape[1]].to(device, non_blocking=True) for key, v in tokens.items()}
+            if rows is None or not inputs:
+                return batch | inputs
+            rows = rows.to(device, non_blocking=True)
+            return batch | {key: values[rows] for key, values in inputs.items()}
+
+        return batch_of

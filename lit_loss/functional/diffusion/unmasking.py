@@ -2,21 +2,59 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from lit_loss.functional.diffusion.noise import CLEAN_RATE
+from lit_loss.functional.diffusion.planner import likeliest
 from lit_loss.functional.diffusion.schedules import Schedule, rate_grid
 from lit_loss.functional.keys import key_of, uniform
 
-SamplerName = Literal["ancestral", "confidence", "threshold"]
-# From the ids, the masking rates, the n positions to draw and n uniform numbers, to n tokens and their probabilities.
-Propose = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+SamplerName = Literal["ancestral", "confidence", "threshold", "planner"]
 
 _DEFAULT_THRESHOLD = 0.9
-_LEVEL, _TOKEN = range(2)
+_LEVEL, _TOKEN, _REVEAL = range(3)
+
+
+class Proposal(NamedTuple):
+    """A token for each of n positions."""
+
+    tokens: Tensor
+    probabilities: Tensor  # at temperature 1
+    log_probs: Tensor  # as they were drawn
+    planner_logits: Tensor | None  # [rows, length], for the planner's sampler alone
+
+
+# From the ids, the masking rates, the n positions to draw and n uniform numbers.
+Propose = Callable[[Tensor, Tensor, Tensor, Tensor], Proposal]
+
+
+class Pass(NamedTuple):
+    ids: Tensor  # afterwards
+    eligible: Tensor
+    revealed: Tensor
+    proposal: Proposal  # for the eligible positions
+
+
+class Frontier:
+    """Each row's first unfinished block, from what is masked now and what was at first."""
+
+    def __init__(self, masked: Tensor, at_first: Tensor, blocks: Tensor) -> None:
+        self._masked, self._at_first = masked, at_first
+        self._in_block = blocks == blocks.masked_fill(~masked, blocks.max()).amin(1, keepdim=True)
+        self.eligible = masked & self._in_block
+        self.left, self.size = (part.sum(1, keepdim=True) for part in (self.eligible, at_first & self._in_block))
+
+    def rates(self, is_block_causal: bool, rate: Tensor | None = None) -> Tensor:
+        """What the network is told, where the block has this ``[rows, 1]`` rate: by default, its share of masks."""
+        rate = self.left.double() / self.size.clamp(min=1) if rate is None else rate
+        if is_block_causal:
+            return (rate * self._in_block).clamp(min=CLEAN_RATE)
+        later = (self._masked & ~self._in_block).sum(1, keepdim=True)  # it also sees these, which are masked whole
+        overall = (rate * self.size + later) / self._at_first.sum(1, keepdim=True).clamp(min=1)
+        return overall.clamp(min=CLEAN_RATE).expand_as(self._masked)
 
 
 @dataclass(frozen=True)
@@ -25,7 +63,8 @@ class Unmasker:
 
     ``ancestral`` runs the masking process backwards, in an order that no prediction affects. ``confidence`` reveals
     the likeliest draws first (Nie et al. 2025, LLaDA). ``threshold`` reveals every draw that is at least that likely,
-    and always the likeliest (Wu et al. 2025, Fast-dLLM).
+    and always the likeliest (Wu et al. 2025, Fast-dLLM). ``planner`` reveals each position with the probability that
+    a head gives it, or if that reaches a ``threshold``, and otherwise the likeliest (dUltra).
     """
 
     sampler: SamplerName
@@ -36,47 +75,51 @@ class Unmasker:
     def __post_init__(self) -> None:
         if self.sampler not in get_args(SamplerName):
             raise ValueError(f"sampler must be one of {get_args(SamplerName)}, but is {self.sampler!r}.")
-        if self.steps is not None and (self.steps < 1 or self.sampler == "threshold"):
+        is_adaptive = self.sampler in ("threshold", "planner")
+        if self.steps is not None and (self.steps < 1 or is_adaptive):
             raise ValueError(
-                f'steps must be at least 1, and sampler="threshold" takes none, but steps is {self.steps} and sampler '
-                f"is {self.sampler!r}."
+                f'steps must be at least 1, and sampler="threshold" takes none, nor does "planner", but steps is '
+                f"{self.steps} and sampler is {self.sampler!r}."
             )
-        if self.threshold is not None and not (0 <= self.threshold <= 1 and self.sampler == "threshold"):
+        if self.threshold is not None and not (0 <= self.threshold <= 1 and is_adaptive):
             raise ValueError(
-                f'threshold is a probability and goes with sampler="threshold", but it is {self.threshold} and sampler '
-                f"is {self.sampler!r}."
+                f'threshold is a probability and goes with sampler="threshold" or "planner", but it is '
+                f"{self.threshold} and sampler is {self.sampler!r}."
             )
 
     def run(
         self, propose: Propose, ids: Tensor, masked: Tensor, blocks: Tensor, keys: Tensor, *, is_block_causal: bool
-    ) -> Iterator[Tensor]:
-        """The ids after each pass. Every tensor is ``[rows, length]``, and ``keys`` names each position's noise.
+    ) -> Iterator[Pass]:
+        """Each pass. Every tensor is ``[rows, length]``, and ``keys`` names each position's noise.
 
         Rows advance on their own, so each gets what it would get alone.
         """
         at_first = masked
         levels = self._levels(keys)
         while masked.any():
-            in_block = blocks == blocks.masked_fill(~masked, blocks.max()).amin(1, keepdim=True)
-            eligible = masked & in_block
-            left, size = (part.sum(1, keepdim=True) for part in (eligible, at_first & in_block))
-            rate = left.double() / size.clamp(min=1)
+            frontier = Frontier(masked, at_first, blocks)
+            eligible, rate = frontier.eligible, None
             if self.sampler == "ancestral":
                 rate = (levels * eligible).amax(1, keepdim=True)
                 eligible = eligible & (levels == rate)
-            if is_block_causal:
-                rates = rate * in_block
-            else:  # the network also sees the later blocks, which are masked whole
-                later = (masked & ~in_block).sum(1, keepdim=True)
-                rates = ((rate * size + later) / at_first.sum(1, keepdim=True).clamp(min=1)).expand_as(ids)
 
-            uniforms = uniform(key_of(keys, _TOKEN, masked.sum(1, keepdim=True)))
-            tokens, probabilities = propose(ids, rates.clamp(min=CLEAN_RATE), eligible, uniforms[eligible])
-            confidence = torch.full_like(levels, -1).masked_scatter(eligible, probabilities.double())
-            revealed = eligible & self._chosen(confidence, left, size)
-            ids = torch.where(revealed, ids.masked_scatter(eligible, tokens), ids)
+            left = masked.sum(1, keepdim=True)
+            uniforms = uniform(key_of(keys[eligible], _TOKEN, left.expand_as(keys)[eligible]))
+            proposal = propose(ids, frontier.rates(is_block_causal, rate), eligible, uniforms)
+            if proposal.planner_logits is None:
+                confidence = torch.full_like(levels, -1).masked_scatter(eligible, proposal.probabilities.double())
+                revealed = eligible & self._chosen(confidence, frontier.left, frontier.size)
+            else:
+                revealed = self._planned(proposal.planner_logits, eligible, key_of(keys, _REVEAL, left))
+            ids = torch.where(revealed, ids.masked_scatter(eligible, proposal.tokens), ids)
             masked = masked & ~revealed
-            yield ids
+            yield Pass(ids, eligible, revealed, proposal)
+
+    def _planned(self, logits: Tensor, eligible: Tensor, keys: Tensor) -> Tensor:
+        if logits[eligible].isnan().any():
+            raise FloatingPointError("The planner gave logits that are NaN, so no position can be chosen.")
+        drawn = eligible & (logits.double().sigmoid() >= (uniform(keys) if self.threshold is None else self.threshold))
+        return torch.where(drawn.any(1, keepdim=True), drawn, likeliest(logits, eligible))
 
     def _levels(self, keys: Tensor) -> Tensor:
         """The rate at which the ancestral sampler reveals each position. Steps that reveal none cost no pass."""

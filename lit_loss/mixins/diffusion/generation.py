@@ -1,18 +1,18 @@
 """Showing the network its half-finished rows as training did, and drawing tokens from what it predicts."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_loss.functional.cross_entropy import real_columns
 from lit_loss.functional.diffusion.blocks import block_causal_mask
-from lit_loss.functional.diffusion.unmasking import Unmasker
+from lit_loss.functional.diffusion.unmasking import Pass, Proposal, Unmasker
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.mixins.diffusion.options import check_whole_number
+from lit_loss.mixins.diffusion.prediction import Prediction, check_planner
 from lit_loss.mixins.inference import Prompts
-from lit_loss.parallel.vocabulary import all_columns
 
 
 def fill_masks(
@@ -24,28 +24,83 @@ def fill_masks(
     block_size: int | None,
 ) -> Iterator[Tensor]:
     """The ids after each forward pass of a module that has the diffusion mixin."""
-    mask_id, device, is_block_causal = module.mask_token_id, module.device, module.block_size is not None
-    masked = (prompts.ids == mask_id) & prompts.kept
-    blocks = _blocks(prompts, masked, module.block_size, block_size)
-    batch_of = prompts.batcher(module, inputs, sees_padding=True)
-    if module.shift_logits and masked[:, :1].any():
-        raise ValueError("With shift_logits nothing predicts a row's first token. Start the prompt with a start token.")
+    return (done.ids for done in Denoising(module, prompts, inputs, block_size).passes(unmasker, draw))
 
-    def propose(ids: Tensor, rates: Tensor, wanted: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-        rows, columns = wanted.nonzero(as_tuple=True)
-        length, for_blocks = ids.shape[1], {}
-        if is_block_causal:  # no block sees a later one, so those are left off
-            unfinished = blocks == blocks.masked_fill(~wanted, -1).amax(1, keepdim=True)
-            length = int(unfinished.any(0).nonzero().max()) + 1
-            visible = block_causal_mask(blocks[:, :length].to(device), prompts.kept[:, :length].to(device))
-            for_blocks = {"attention_mask": visible, "position_ids": prompts.columns[:, :length].to(device)}
-        batch = batch_of(ids[:, :length]) | for_blocks
-        logits = module.denoise(batch["input_ids"], rates[:, :length].to(module._rate_dtype()).to(device), batch)
-        logits = all_columns(logits)[rows.to(device), columns.to(device) - int(module.shift_logits)]
-        tokens, probabilities = draw(real_columns(logits, module.vocab_size, without=mask_id), uniforms)
-        return tokens + (tokens >= mask_id), probabilities
 
-    return unmasker.run(propose, prompts.ids, masked, blocks, prompts.keys, is_block_causal=is_block_causal)
+class Denoising:
+    """A module's network on these prompts. The rows stay on the host, so a prediction reads nothing from the device.
+
+    With ``skips_finished``, a pass leaves out the rows that want nothing, and each input must be a tensor of rows.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        prompts: Prompts,
+        inputs: Mapping[str, Any],
+        block_size: int | None,
+        *,
+        skips_finished: bool = False,
+        device: torch.device | None = None,
+    ) -> None:
+        self._module, self._prompts, self._skips_finished = module, prompts, skips_finished
+        self._device = device or module.device
+        self.is_block_causal = module.block_size is not None
+        self.masked = (prompts.ids == module.mask_token_id) & prompts.kept
+        self.blocks = _blocks(prompts, self.masked, module.block_size, block_size)
+        self._batch_of = prompts.batcher(module, inputs, sees_padding=True, may_fuse=True, device=self._device)
+        if module.shift_logits and self.masked[:, :1].any():
+            raise ValueError(
+                "With shift_logits nothing predicts a row's first token. Start the prompt with a start token."
+            )
+
+    def passes(self, unmasker: Unmasker, draw: TokenSampler) -> Iterator[Pass]:
+        if unmasker.sampler == "planner":
+            check_planner(self._module)
+        propose, prompts = partial(self._propose, unmasker, draw), self._prompts
+        return unmasker.run(
+            propose, prompts.ids, self.masked, self.blocks, prompts.keys, is_block_causal=self.is_block_causal
+        )
+
+    def idle(self, unmasker: Unmasker, draw: TokenSampler) -> None:
+        """Call what a pass calls, for nothing, since the other ranks gather weights in each call."""
+        ids = self._prompts.ids
+        self._propose(
+            unmasker, draw, ids, torch.ones_like(ids), torch.zeros_like(self.masked), ids.new_zeros(0).double()
+        )
+
+    def predict(self, ids: Tensor, rates: Tensor, wanted: Tensor) -> Prediction:
+        """One forward pass, as far as the wanted positions need. Each argument is ``[rows, length]``."""
+        module, prompts, length = self._module, self._prompts, ids.shape[1]
+        rows = torch.arange(len(ids), device="cpu")
+        if self._skips_finished:
+            rows = rows[wanted.any(1)] if wanted.any() else rows[:1]
+
+        def seen(values: Tensor) -> Tensor:
+            return values[rows, :length].to(self._device, non_blocking=True)
+
+        for_blocks = {}
+        if self.is_block_causal:  # no block sees a later one, so those are left off
+            length = int((self.blocks[0] <= self.blocks.masked_fill(~wanted, 0).max()).sum())
+            visible = block_causal_mask(seen(self.blocks), seen(prompts.kept))
+            for_blocks = {"attention_mask": visible, "position_ids": seen(prompts.columns)}
+        batch = self._batch_of(ids[:, :length], rows if self._skips_finished else None) | for_blocks
+        mask_rate = seen(rates.to(module._rate_dtype()))
+        with_rate = batch | {"mask_rate": mask_rate}
+        outputs = module._outputs(
+            with_rate, lambda _: module.denoise(batch["input_ids"], mask_rate, batch), is_in_step=False
+        )
+        outputs.check_shape((len(rows), length))
+        return Prediction(module, with_rate, outputs, rows, ids.shape)
+
+    def _propose(
+        self, unmasker: Unmasker, draw: TokenSampler, ids: Tensor, rates: Tensor, wanted: Tensor, uniforms: Tensor
+    ) -> Proposal:
+        prediction = self.predict(ids, rates, wanted)
+        planned = prediction.planner_logits() if unmasker.sampler == "planner" else None
+        tokens, probabilities, log_probs = draw.draw(prediction.logits(wanted), uniforms)
+        tokens = tokens + (tokens >= self._module.mask_token_id)
+        return Proposal(tokens, probabilities, log_probs, None if planned is None else planned.cpu())
 
 
 def _blocks(prompts: Prompts, masked: Tensor, trained_size: int | None, size: int | None) -> Tensor:

@@ -1,0 +1,87 @@
+"""What one forward pass on half-finished rows says of their tokens, and of which to reveal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_loss.functional.cross_entropy import real_columns
+from lit_loss.functional.softmax import Softmax
+from lit_loss.functional.terms import widen
+from lit_loss.mixins.outputs import Outputs
+from lit_loss.parallel.vocabulary import local_columns
+
+
+def has_planner(module: Any) -> bool:
+    return callable(getattr(module, "planner_logits", None))
+
+
+def check_planner(module: Any) -> None:
+    if not has_planner(module) or module._head() is None:
+        raise ValueError(
+            f"A planner reads the hidden states, so {type(module).__name__} needs `planner_logits(hidden, batch)`, "
+            "`hidden_states` and `output_head`, with fused_head=True. Define them, or choose another sampler."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """The network has seen some rows, up to some column. Positions are named on the host, in the whole rows."""
+
+    module: Any
+    batch: Mapping[str, Any]
+    outputs: Outputs
+    rows: Tensor  # on the host
+    shape: torch.Size  # of the whole rows
+
+    def logits(self, wanted: Tensor) -> Tensor:
+        """``[n, real columns]`` at the n wanted positions, to draw from."""
+        logits, softmax = self._local_logits(self._index(wanted))
+        if (shard := softmax.shard) is not None:
+            logits = shard.sum_(F.pad(logits, (shard.start, shard.columns - shard.start - shard.width)))
+        return real_columns(logits, softmax.vocab_size, without=softmax.without)
+
+    def log_probs(self, ids: Tensor, wanted: Tensor, temperature: float) -> Tensor:
+        """``[rows, length]``: those of the wanted positions' ids at this temperature, and 0 elsewhere."""
+        index, tokens = self._index(wanted), self.on_device(ids[wanted])
+        if temperature == 1:  # which the fused head can score without making all the logits
+            losses = self.outputs.score(index, tokens).losses
+        else:
+            logits, softmax = self._local_logits(index)
+            losses = softmax.score(widen(logits) / temperature, tokens)[0]
+        places = self.on_device(wanted.flatten().nonzero()[:, 0])
+        return losses.new_zeros(wanted.numel()).index_put((places,), -losses).view(self.shape)
+
+    def planner_logits(self, *, trains_network: bool = True) -> Tensor:
+        """``[rows, length]``, and 0 in what the network has not seen."""
+        hidden = self.outputs.values
+        if not trains_network:  # a gradient of 0, since engines differ in what they do with a missing one
+            hidden = hidden.detach() + 0 * hidden
+        logits = self.module.planner_logits(hidden, self.batch)
+        if not isinstance(logits, Tensor) or logits.shape != hidden.shape[:2]:
+            got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            raise ValueError(f"`planner_logits` must return [rows, length], {tuple(hidden.shape[:2])}, but gave {got}.")
+        shift = int(self.module.shift_logits)
+        logits = F.pad(widen(logits), (shift, self.shape[1]))[:, : self.shape[1]]
+        return logits.new_zeros(self.shape).index_put((self.on_device(self.rows),), logits)
+
+    def on_device(self, values: Tensor) -> Tensor:
+        return values.to(self.outputs.values.device, non_blocking=True)
+
+    def _index(self, wanted: Tensor) -> Tensor:
+        rows, columns = wanted[self.rows].nonzero(as_tuple=True)
+        return self.on_device(self.outputs.at(rows, columns - int(self.module.shift_logits)))
+
+    def _local_logits(self, index: Tensor) -> tuple[Tensor, Softmax]:
+        """This rank's columns, capped already."""
+        softmax, values = self.outputs.softmax, self.outputs.values.flatten(0, 1).index_select(0, index)
+        if self.outputs.head is None:
+            return values, softmax
+        logits, shard = local_columns(self.outputs.head(values[None]), -1)
+        logits, cap = logits[0], softmax.softcap
+        return logits if cap is None else cap * (widen(logits) / cap).tanh(), replace(
+            softmax, softcap=None, shard=shard
+        )
