@@ -22,6 +22,7 @@ from lit_loss.window.precision import convert_input
 from lit_loss.window.progress import progress_of
 from lit_loss.window.randomness import random_state, set_random_state
 from lit_loss.window.ranks import Ranks
+from lit_loss.window.reuse import Reuse, uses_of
 from lit_loss.window.run import Run
 from lit_loss.window.sigterm import SigtermRelay
 from lit_loss.window.training import WindowReader
@@ -142,7 +143,8 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
 
     def setup_data(original: Callable[[], None]) -> None:
         if lengths := set_up_data(run, fit_loop, original):
-            fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader, lengths, bookmark)
+            reuse = Reuse.plan(run)
+            fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader, lengths, bookmark, reuse)
             interval = getattr(trainer, "val_check_interval", None)  # absent when validation goes by the clock
             if isinstance(interval, float) and interval == 1.0:
                 trainer.val_check_batch = math.inf  # validate after the last batch, wherever `len()` says that is
@@ -154,6 +156,10 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
         return epoch_loop.batch_progress.is_last_batch if is_reading else original()
 
     def should_validate(original: Callable[[Any], bool], fetcher: Any) -> bool:
+        if uses_of(run) > 1 and trainer.val_check_batch == math.inf:
+            with Patches() as for_now:  # Lightning would take the limit on batches read for the end of the epoch
+                for_now.set(trainer, "limit_train_batches", 1.0)
+                return original(fetcher)
         if trainer._val_check_time_interval is None or run.ranks.is_alone:
             return original(fetcher)
         # Each rank has its own clock, so they decide together, once per window.

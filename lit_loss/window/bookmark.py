@@ -1,7 +1,8 @@
 """Resuming: noting the position after each update, and taking a checkpoint's up again.
 
 A checkpoint holds the weights as of the last update, wherever it was saved. So the position is that update's too: what
-was read ahead, and the part of a window whose gradients are lost, are read again.
+was read ahead, and the part of a window whose gradients are lost, are read again. A window that has further
+updates to serve is saved as it was prepared.
 """
 
 import copy
@@ -13,11 +14,14 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 
 from lit_loss.metrics import as_float64
 from lit_loss.window.loaders import batches_of
 from lit_loss.window.progress import Position, RankPosition, progress_of
 from lit_loss.window.randomness import random_state, set_random_state
+from lit_loss.window.reuse import Reuse
 from lit_loss.window.run import Run
 from lit_loss.window.samplers import forget_orders, order_digests, own_sampler
 from lit_loss.window.stream import Stream, batch_limit
@@ -81,6 +85,19 @@ class Bookmark:
             self._note_end_of_epoch(*current)
         original()
 
+    def held(self) -> dict[str, Any] | None:
+        """A copy, on the host, of the window that the last update left for the next."""
+        current = self._progress.current
+        own = self._own_loaded_position() if self._progress.loaded is not None or current is None else current[1]
+        if own is None or own.held is None:
+            rank_zero_warn(
+                "The checkpoint is from between two updates on the same rollouts, but has none for this layout, so "
+                "they are drawn again by the current weights. To carry on exactly in any layout, save at a multiple of "
+                f"{self._reuse.uses} updates."
+            )
+            return None
+        return apply_to_collection(own.held, Tensor, lambda values: values.to("cpu", copy=True))
+
     def open_stream(self, served: int) -> Stream:
         """This rank's batches of the epoch, after the first ``served``."""
         loaders, device = self._loaders, self._trainer.strategy.root_device
@@ -97,7 +114,8 @@ class Bookmark:
             set_random_state(own.random_at_start, device, loaders.flattened)
             forget_orders(loaders.flattened)
         at_start = random_state(device, loaders.flattened)
-        self._stream = self._stream_after(served, is_there_already=has_state)
+        read = self._reuse.batches_read(served, is_held=own is not None and own.held is not None)
+        self._stream = self._stream_after(read, is_there_already=has_state)
         if own is not None and served:
             torch.set_rng_state(own.random_before_ahead.cpu())
         self._stream.read_ahead()
@@ -110,7 +128,7 @@ class Bookmark:
         before = own if self._progress.current is None else self._progress.current[1]
         own = RankPosition([], False, digests, at_start, random_state(device), self._stream.random_before_ahead)
         if before is not None:
-            own = replace(own, loader_states=before.loader_states, is_exhausted=before.is_exhausted)
+            own = replace(own, loader_states=before.loader_states, is_exhausted=before.is_exhausted, held=before.held)
         self._progress.current, self._progress.loaded = (self._position(served), own), None
         return self._stream
 
@@ -122,7 +140,8 @@ class Bookmark:
         served = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         position = replace(self._position(served), updates=old.updates + 1)
         random = random_state(self._trainer.strategy.root_device)
-        own = replace(own, random=random, random_before_ahead=self._stream.random_before_ahead)
+        held = self._trainer.fit_loop._data_fetcher.window.held
+        own = replace(own, random=random, random_before_ahead=self._stream.random_before_ahead, held=held)
         self._progress.current = position, own if loader_states is None else replace(own, loader_states=loader_states)
         if ends_epoch:
             self._note_end_of_epoch(*self._progress.current)
@@ -130,7 +149,7 @@ class Bookmark:
     def _note_end_of_epoch(self, position: Position, own: RankPosition) -> None:
         at_start = random_state(self._trainer.strategy.root_device, self._loaders.flattened)
         is_exhausted = self._stream is not None and self._stream.is_exhausted
-        own = replace(own, is_exhausted=is_exhausted, random_at_start=at_start)
+        own = replace(own, is_exhausted=is_exhausted, random_at_start=at_start, held=None)
         self._progress.current = replace(position, epoch=position.epoch + 1, batches=0, updates=0), own
 
     @property
@@ -142,23 +161,30 @@ class Bookmark:
         return self._trainer.fit_loop._data_fetcher.length
 
     @property
+    def _reuse(self) -> Reuse:
+        return self._trainer.fit_loop._data_fetcher.reuse
+
+    @property
     def _is_stateful(self) -> bool:
         return all(hasattr(loader, "load_state_dict") for loader in self._loaders.flattened)
 
     def _position(self, served: int) -> Position:
         trainer = self._trainer
         accumulation, total = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_progress.total.ready
-        size = self._run.ranks.size
-        return Position(trainer.current_epoch, served, served // accumulation, total, size, self._length, accumulation)
+        layout = self._run.ranks.size, self._length, accumulation, self._reuse.uses
+        return Position(trainer.current_epoch, served, served // accumulation, total, *layout)
 
     def _own_loaded_position(self) -> RankPosition | None:
         saved, ranks = self._progress.loaded, self._run.ranks
         if saved is None or saved["ranks"] is None or saved["world_size"] != ranks.size:
             return None
         own = RankPosition(**saved["ranks"][ranks.rank])
-        return own if self._is_same_layout(saved) else replace(own, loader_states=[])
+        return own if self._is_same_layout(saved) else replace(own, loader_states=[], held=None)
 
     def _is_same_layout(self, saved: dict[str, Any]) -> bool:
+        reuse = self._reuse
+        if saved.get("uses", 1) != reuse.uses or (reuse.uses > 1 and saved["accumulation"] != reuse.accumulation):
+            return False
         return (saved["world_size"], saved["loader_length"]) == (self._run.ranks.size, self._length)
 
     def _batches_to_pass(self, saved: dict[str, Any]) -> int:
@@ -166,7 +192,7 @@ class Bookmark:
         accumulation = self._trainer.accumulate_grad_batches
         if not saved["batches"] or self._is_same_layout(saved):
             return saved["batches"]
-        if self._length and saved["loader_length"]:
+        if self._length and saved["loader_length"] and saved.get("uses", 1) == self._reuse.uses:
             updates, saved_updates = self._length / accumulation, saved["loader_length"] / saved["accumulation"]
             if math.ceil(updates) == math.ceil(saved_updates):
                 return saved["updates"] * accumulation
@@ -197,7 +223,7 @@ class Bookmark:
             sampler.skip(served)
             is_there_already = True
         passed = served if is_there_already else 0
-        planned = trainer.num_training_batches
+        planned = self._reuse.loader_batches
         stream = Stream(
             batches_of(loaders),
             limit=batch_limit(trainer.limit_train_batches, planned) - passed,

@@ -113,6 +113,7 @@ class Objective(Protocol):
     on_nonfinite: str
     _loss_step: Step | None
     _on_filler: bool
+    # It may also have `_window_uses`: the number of updates that each prepared window serves.
 
     def loss_counts(self, batch: Any) -> Mapping[str, Count]: ...
     def log_name(self, stage: str, metric: str) -> str | None: ...

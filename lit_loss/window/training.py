@@ -1,5 +1,6 @@
 """The window reader: it opens a window by fetching, agreeing, preparing and counting, then serves it."""
 
+import copy
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from lit_loss.window.fillers import make_fillers
 from lit_loss.window.loaders import longest
 from lit_loss.window.prepare import Window, prepare
 from lit_loss.window.reader import Reader
+from lit_loss.window.reuse import Reuse
 from lit_loss.window.run import Run
 from lit_loss.window.samplers import check_same_order, order_digests
 from lit_loss.window.step import Planner, Scales
@@ -36,6 +38,7 @@ class OpenWindow:
     scales: Scales
     plans: Iterator[Any]  # drawn one at a time, while the device is busy with the microbatch before
     started_at: float
+    held: dict[str, Any] | None  # what the next update needs to use this window again
     plan: Any = None
     position: int = -1
     is_closed: bool = False
@@ -52,9 +55,12 @@ class OpenWindow:
 class WindowReader(Reader):
     """Holds one window's inputs, never its activations."""
 
-    def __init__(self, run: Run, loaders: CombinedLoader, lengths: list[int | None], bookmark: Bookmark) -> None:
+    def __init__(
+        self, run: Run, loaders: CombinedLoader, lengths: list[int | None], bookmark: Bookmark, reuse: Reuse
+    ) -> None:
         super().__init__(run, loaders)
         self.length = longest(lengths)  # before any limit
+        self.reuse = reuse
         self._bookmark = bookmark
         self._stream: Stream | None = None
         self.window: OpenWindow | None = None
@@ -63,7 +69,7 @@ class WindowReader(Reader):
         served = self._run.trainer.fit_loop.epoch_loop.batch_progress.current.ready
         if served == 0 or self.window is None or not self.window.waiting:
             self.window = self._open(served)
-        elif self._stream is not None:
+        elif self._stream is not None and self.window.held is None:
             self._keep_workers_busy(self._stream, self._loaders.flattened)
         window = self.window
         window.position += 1
@@ -78,6 +84,8 @@ class WindowReader(Reader):
         is_first = served == 0 or self._stream is None
         accumulation = trainer.accumulate_grad_batches
         must_prepare = _prepares(run.module)
+        self.reuse.check_unchanged(run)
+        held = self._bookmark.held() if self.reuse.use_at(served) else None
         fetched: list[Fetched] = []
         announced: list[dict[str, TermSums]] = []
         planner = Planner()
@@ -92,7 +100,10 @@ class WindowReader(Reader):
         def fetch() -> tuple[int, bool, list[int | None], RankCounts]:
             if served == 0 or self._stream is None:
                 self._stream = self._bookmark.open_stream(served)
-            fetched.extend(self._take(self._stream, accumulation - served % accumulation))
+            if held is None:
+                fetched.extend(self._take(self._stream, accumulation - served % accumulation))
+            else:
+                fetched.extend(Fetched(batch, None) for batch in held["batches"][: held["real"]])
             digests = order_digests(self._loaders.flattened) if is_first else []
             # With nothing to prepare, the counts can ride along and spare a collective.
             counts = count([] if must_prepare else [f.batch for f in fetched])
@@ -105,11 +116,12 @@ class WindowReader(Reader):
             self.done = True
             raise StopIteration
         batches = [f.batch for f in fetched]
-        batches += make_fillers(batches, lengths, ranks)
+        batches += make_fillers(batches, lengths, ranks) if held is None else held["batches"][len(fetched) :]
 
         def prepare_and_count() -> RankCounts:
-            view = Window(trainer.global_step, [i >= len(fetched) for i in range(len(batches))], ranks)
-            batches[:] = prepare(run, batches, view)
+            if held is None:
+                view = Window(trainer.global_step, [i >= len(fetched) for i in range(len(batches))], ranks)
+                batches[:] = self.reuse.filled(prepare(run, batches, view))
             return count(batches[: len(fetched)])
 
         if must_prepare:
@@ -119,12 +131,13 @@ class WindowReader(Reader):
             is_aligned=served % accumulation == 0,
             follows_abandoned=self.window is not None and not self.window.is_closed and self.window.position > 0,
         )
+        is_last_use = self.reuse.use_at(served) == self.reuse.uses - 1
         return OpenWindow(
             index=trainer.global_step,
             accumulation=accumulation,
             length=len(batches),
             global_real=sum(lengths),
-            ends_epoch=not any(has_more),
+            ends_epoch=is_last_use and not any(has_more),
             waiting=deque(batches),
             announced=announced,
             loader_states=fetched[-1].loader_state if fetched else None,
@@ -133,6 +146,8 @@ class WindowReader(Reader):
                 [c.shared for c in counts], rank=ranks.rank, index=trainer.global_step, fillers=batches[len(fetched) :]
             ),
             started_at=started_at,
+            # A copy, because hooks and steps may change a batch in place.
+            held=None if is_last_use else {"batches": copy.deepcopy(batches), "real": len(fetched)},
         )
 
 
