@@ -1,0 +1,131 @@
+"""The mixin for group relative policy optimization of masked diffusion."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from lit_loss.functional.diffusion.strata import window_strata
+from lit_loss.functional.terms import Count, LossTerm
+from lit_loss.mixins.diffusion.options import check_whole_number
+from lit_loss.mixins.diffusion.prediction import check_planner
+from lit_loss.mixins.grpo.objective import Plan, ReplayPlanner, passes_of, statistics
+from lit_loss.mixins.grpo.options import GRPOOptions
+from lit_loss.mixins.grpo.prompts import PromptRows, read_prompts
+from lit_loss.mixins.grpo.replay import Replay
+from lit_loss.mixins.grpo.rewards import Rollouts
+from lit_loss.mixins.grpo.rollout import Drawn, Most, model_inputs
+from lit_loss.mixins.inference import evaluating
+from lit_loss.window.attach import current_run, trainer_of
+from lit_loss.window.precision import tensors_under
+from lit_loss.window.prepare import Window
+
+_RECORDED_FLOATS = ("old_log_probs", "reference_log_probs", "advantages", "reward", "rewards")
+
+
+class DiffusionGRPOMixin(GRPOOptions):
+    """Trains a masked diffusion model on rewards, for any split. List it before ``LightningModule``.
+
+    A batch holds prompts. For the planner, which chooses what each pass reveals, the module defines::
+
+        def hidden_states(self, batch) -> Tensor:            # [rows, length, H]
+        def output_head(self) -> nn.Module:                  # from those to the tokens' logits
+        def planner_logits(self, hidden, batch) -> Tensor:   # from those to [rows, length]
+
+    ``GRPOOptions`` describes the options, beside those of ``MaskedDiffusionMixin``.
+    """
+
+    def prepare_window(self, microbatches: list[Any], window: Window) -> list[Any]:
+        """Replace each microbatch of prompts by its rollouts, with their rewards and ``advantages``."""
+        prompts = [self._prompts(batch) for batch in microbatches]
+        is_real = [rows.count > 0 and not is_filler for rows, is_filler in zip(prompts, window.is_filler, strict=True)]
+        own = [torch.stack([rows.keys, rows.tiebreaks]) for rows, real in zip(prompts, is_real, strict=True) if real]
+        by_rank = window.gather(torch.cat([prompts[0].keys.new_zeros(2, 0), *own], 1))
+        # Over the whole window, so that a prompt that comes twice gets two groups, wherever they are.
+        names = window_strata(*torch.cat(by_rank, 1), seed=self.seed, step=window.index)[0]
+        start, records = sum(keys.shape[1] for keys in by_rank[: window.rank]), []
+        with evaluating(self):
+            for rows, real in zip(prompts, is_real, strict=True):
+                copies = rows.repeated(names[start : start + rows.count] if real else rows.keys, self.group_size)
+                start += rows.count * real
+                is_warm_start = window.index < self.warm_start_steps
+                records.append(
+                    Drawn(self, copies, window.max, seed=self.seed, is_warm_start=is_warm_start).microbatch()
+                )
+        return records
+
+    def loss_counts(self, batch: Any) -> dict[str, Count]:
+        if not _is_record(batch):
+            raise ValueError("The batch holds no rollouts. Call `super().prepare_window` in yours, and keep its keys.")
+        return Plan(batch, passes_of(batch)).counts(self)
+
+    def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
+        """The terms of prepared rollouts. Prompts, as in evaluation, get one rollout each and minus its reward."""
+        plan: Any = None if self._loss_step is None else self._loss_step.plan
+        if not _is_record(batch):
+            return self._evaluation_terms(batch, plan if isinstance(plan, PromptRows) else None)
+        if plan is None:
+            record = apply_to_collection(batch, Tensor, Tensor.cpu)
+            plan = Plan(record, passes_of(record))
+        return plan.terms(self, batch["inputs"])
+
+    def rollout(self, batch: Any, *, copies: int = 1, seed: int | None = None) -> Rollouts:
+        """Draw as training does. A row's rollouts depend on ``seed`` and on its ``sample_id`` or tokens alone."""
+        self._check_options()
+        check_whole_number("copies", copies, 1)
+        prompts = self._prompts(batch)
+        with evaluating(self):
+            drawn = Drawn(self, prompts.repeated(prompts.keys, copies), int, seed=self.seed if seed is None else seed)
+        return drawn.rollouts()
+
+    def trajectory_log_prob(self, rollouts: Rollouts) -> Tensor:
+        """``[n]``: the log-probability that the planner and the tokens take these very steps, with its gradient."""
+        check_planner(self)
+        record = {key: getattr(rollouts, key).cpu() for key in ("input_ids", "attention_mask", "reveal_step")}
+        replay = Replay(self, self, record, model_inputs(self, dict(rollouts.batch)))
+        return replay.steps(passes_of(record)).sum((0, 2))
+
+    def generate(self, input_ids: Tensor, **options: Any) -> Tensor:
+        """``MaskedDiffusionMixin.generate``, by default with the rollouts' sampler, length, blocks and temperature."""
+        own = {"sampler": self.rollout_sampler, "block_size": self.rollout_block_size, "temperature": self.temperature}
+        options = {**own, "max_new_tokens": self.max_new_tokens, **options}
+        return super().generate(input_ids, **options)
+
+    def _evaluation_terms(self, batch: Any, prompts: PromptRows | None) -> dict[str, LossTerm]:
+        def judge(most: Most) -> dict[str, Any]:
+            rows = self._prompts(batch) if prompts is None else prompts
+            with evaluating(self):
+                return Drawn(self, rows.repeated(rows.keys, 1), most, seed=self.seed).judged()
+
+        run = current_run(trainer_of(self))
+        if run is None or self._loss_step is None:
+            self._check_options()
+            self._check_rewards()
+            record = judge(int)
+        else:
+            window = Window(run.trainer.global_step, [self.is_filler], run.ranks)
+            record = run.ranks.each("evaluating rollouts", lambda: judge(window.max))
+        return statistics(record, self._rate_dtype(), is_objective=True)
+
+    def _prompts(self, batch: Any) -> PromptRows:
+        return read_prompts(self._as_mapping(batch), self.mask_token_id, self.vocab_size)
+
+    def _planner(self, batches: list[Any]) -> Any:
+        return ReplayPlanner(batches)
+
+    def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
+        if self._is_token_step(step_name):
+            self._prompts(batch)
+
+    def _plan_evaluation(self, batch: Any, step_name: str) -> Any:
+        """Read on the host, before a precision plugin can round what the rewards get."""
+        return self._prompts(batch) if self._is_token_step(step_name) else None
+
+    def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
+        return super()._full_precision_tensors(batch) + tensors_under(_RECORDED_FLOATS, batch)
+
+
+def _is_record(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and "reveal_step" in batch

@@ -1,0 +1,175 @@
+"""The options of GRPO, and their checks."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from torch import nn
+
+from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
+from lit_loss.mixins.diffusion import MaskedDiffusionMixin
+from lit_loss.mixins.diffusion.options import check_whole_number
+from lit_loss.mixins.diffusion.prediction import check_planner, has_planner
+from lit_loss.mixins.grpo.rewards import Reward
+
+Likelihood = Literal["trajectory", "one_pass"]
+
+
+class GRPOOptions(MaskedDiffusionMixin):
+    """Holds the options of ``DiffusionGRPOMixin``.
+
+    Args:
+        rewards: Each reward by name. It takes ``Rollouts``, and returns a number for each row.
+        reward_weights: The factors of the rewards that don't count once.
+        max_new_tokens: The positions that follow each prompt. By default ``canvas_length``. Mask ids in a prompt are
+            filled in too.
+        group_size: The rollouts of each prompt.
+        rollout_sampler: Chooses what each pass reveals, as in ``generate``.
+        rollout_block_size: Finish this many positions before the next. By default ``block_size``, or all at once.
+        temperature: Tokens are drawn and scored at it.
+        likelihood: ``"trajectory"`` is exact, with a ratio for each step. ``"one_pass"`` is diffu-GRPO's surrogate,
+            with one for each token.
+        prompt_mask_rate: The share of the prompt that ``"one_pass"`` hides.
+        scale_advantages: Divide each group's advantages by their standard deviation.
+        min_advantage: Advantages below this become 0. Their rows stay in the count.
+        clip_low: A ratio below 1 - this gains nothing more.
+        clip_high: Nor does one above 1 + this.
+        kl_coefficient: The weight of the KL divergence from ``reference_model()``.
+        updates_per_rollout: The optimizer steps on each window's rollouts.
+        warm_start_steps: In this many first updates, the planner only learns to imitate the threshold sampler.
+        warm_start_threshold: That sampler's threshold.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        rewards: dict[str, Reward] | None = None,
+        reward_weights: dict[str, float] | None = None,
+        max_new_tokens: int | None = None,
+        group_size: int = 8,
+        rollout_sampler: SamplerName = "planner",
+        rollout_block_size: int | None = None,
+        temperature: float = 1.0,
+        likelihood: Likelihood = "trajectory",
+        prompt_mask_rate: float = 0.15,
+        scale_advantages: bool = False,
+        min_advantage: float | None = None,
+        clip_low: float = 0.2,
+        clip_high: float = 0.2,
+        kl_coefficient: float = 0.0,
+        updates_per_rollout: int = 1,
+        warm_start_steps: int = 0,
+        warm_start_threshold: float = 0.9,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.rewards = {} if rewards is None else rewards
+        self.reward_weights = {} if reward_weights is None else reward_weights
+        self.max_new_tokens = max_new_tokens
+        self.group_size = group_size
+        self.rollout_sampler = rollout_sampler
+        self.rollout_block_size = rollout_block_size
+        self.temperature = temperature
+        self.likelihood = likelihood
+        self.prompt_mask_rate = prompt_mask_rate
+        self.scale_advantages = scale_advantages
+        self.min_advantage = min_advantage
+        self.clip_low = clip_low
+        self.clip_high = clip_high
+        self.kl_coefficient = kl_coefficient
+        self.updates_per_rollout = updates_per_rollout
+        self.warm_start_steps = warm_start_steps
+        self.warm_start_threshold = warm_start_threshold
+
+    def reference_model(self) -> nn.Module | None:
+        """The frozen module, with ``MaskedDiffusionMixin``, that ``kl_coefficient`` keeps this one near.
+
+        If it has no ``planner_logits``, only the tokens are compared.
+        """
+        return None
+
+    @property
+    def _window_uses(self) -> int:
+        return self.updates_per_rollout
+
+    def _unmasker(self, *, is_warm_start: bool = False) -> Unmasker:
+        schedule = self._training_estimator().schedule
+        if is_warm_start:
+            return Unmasker("threshold", schedule, threshold=self.warm_start_threshold)
+        return Unmasker(self.rollout_sampler, schedule)
+
+    def _set_up_loss(self) -> None:
+        super()._set_up_loss()
+        self._check_rewards()
+        if self.kl_coefficient and self.trainer.state.fn == "fit":
+            self._check_reference(self.reference_model())
+        if self._has_transfer_hooks:
+            raise ValueError(
+                "Rollouts are drawn before Lightning's batch-transfer hooks, which would then change only their "
+                "replay. Do the hooks' work in the collator or in `token_batch`."
+            )
+        if getattr(self.trainer.strategy, "sequence_parallel_size", 1) > 1:
+            raise ValueError("GRPO decodes whole rows, so it cannot slice them. Leave sequence_parallel_size at 1.")
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        for name, lowest in (("group_size", 2), ("updates_per_rollout", 1), ("warm_start_steps", 0)):
+            check_whole_number(name, getattr(self, name), lowest)
+        for name in ("max_new_tokens", "rollout_block_size"):
+            if getattr(self, name) is not None:
+                check_whole_number(name, getattr(self, name), 1)
+        ranges = {"prompt_mask_rate": 1, "warm_start_threshold": 1, "clip_low": 1, "clip_high": math.inf}
+        for name, highest in (ranges | {"kl_coefficient": math.inf}).items():
+            if not 0 <= getattr(self, name) <= highest:
+                raise ValueError(f"{name} must lie between 0 and {highest}, but is {getattr(self, name)}.")
+        if not 0 < self.temperature < math.inf:
+            raise ValueError(f"Rollouts must differ, so temperature must be above 0, but it is {self.temperature}.")
+        if self.min_advantage is not None and math.isnan(self.min_advantage):
+            raise ValueError("min_advantage must be a number or None, but is NaN.")
+        if self.label_smoothing or self.z_loss:
+            raise ValueError("GRPO scores tokens as they were drawn, so leave label_smoothing and z_loss at 0.")
+        self._check_sampler()
+
+    def _check_sampler(self) -> None:
+        if self.likelihood not in get_args(Likelihood):
+            raise ValueError(f"likelihood must be one of {get_args(Likelihood)}, but is {self.likelihood!r}.")
+        if self._unmasker().sampler == "planner":
+            check_planner(self)
+        elif self.likelihood == "trajectory" or self.warm_start_steps:
+            raise ValueError(
+                f'likelihood="trajectory" and warm_start_steps need rollout_sampler="planner", but it is '
+                f'{self.rollout_sampler!r}. Without a planner, set likelihood="one_pass".'
+            )
+        if self.warm_start_steps % self.updates_per_rollout:
+            raise ValueError(
+                f"warm_start_steps={self.warm_start_steps} would end between two updates on the same rollouts. "
+                f"Make it a multiple of updates_per_rollout={self.updates_per_rollout}."
+            )
+
+    def _check_rewards(self) -> None:
+        rewards = self.rewards
+        if not isinstance(rewards, Mapping) or not rewards or not all(map(callable, rewards.values())):
+            raise ValueError(f'rewards must map names to callables, such as {{"right": is_right}}, not {rewards!r}.')
+        for name, weight in self.reward_weights.items():
+            if name not in rewards or not math.isfinite(weight):
+                raise ValueError(f"reward_weights must hold finite numbers for {list(rewards)}, not {name}={weight}.")
+
+    def _check_reference(self, reference: Any) -> None:
+        if not isinstance(reference, MaskedDiffusionMixin) or reference is self:
+            raise ValueError(
+                "kl_coefficient needs a reference. Define `reference_model`, and return a second module that has "
+                "MaskedDiffusionMixin, such as the one that training starts from."
+            )
+        if trained := [name for name, parameter in reference.named_parameters() if parameter.requires_grad]:
+            raise ValueError(
+                f"The reference must be frozen, but its {trained[0]} requires a gradient. Give it weights of its own, "
+                "and call `requires_grad_(False)` on it."
+            )
+        for name in ("mask_token_id", "vocab_size", "block_size", "label_smoothing", "z_loss"):
+            if getattr(reference, name) != getattr(self, name):
+                raise ValueError(
+                    f"The reference has {name}={getattr(reference, name)}, but the policy {getattr(self, name)}. "
+                    "Give both the same."
+                )
+        if has_planner(reference):
+            check_planner(reference)

@@ -1,0 +1,73 @@
+"""What a reward is given, and what it must return."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Rollouts:
+    """n finished rows, on the host. The copies of a prompt are neighbours.
+
+    Attributes:
+        input_ids: ``[n, length]``: each prompt, then its new tokens, then padding.
+        attention_mask: ``[n, length]``, 0 at padding.
+        reveal_step: ``[n, length]``: the forward pass that revealed each position, from 0, and -1 where none did.
+        answers: The tokens that the batch's ``labels`` marked in each row, which the model has not seen.
+        batch: The batch's other tensors and lists, with an entry for each of the n rows.
+        device: Where the module is, for a reward that runs a model.
+    """
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    reveal_step: Tensor
+    answers: list[list[int]]
+    batch: Mapping[str, Any]
+    device: torch.device
+
+    @property
+    def completions(self) -> list[list[int]]:
+        """Each row's generated tokens."""
+        return [ids[steps >= 0].tolist() for ids, steps in zip(self.input_ids, self.reveal_step, strict=True)]
+
+    @property
+    def passes(self) -> Tensor:
+        """``[n]``: the forward passes that each row took."""
+        return self.reveal_step.amax(1) + 1
+
+
+Reward = Callable[[Rollouts], Any]
+
+
+def step_penalty(rollouts: Rollouts) -> Tensor:
+    """Minus the forward passes for each generated token: -1 for one token a pass, and near 0 for all at once."""
+    return -rollouts.passes.double() / (rollouts.reveal_step >= 0).sum(1)
+
+
+def checked_reward(name: str, reward: Reward, rollouts: Rollouts) -> Tensor:
+    """``[n]`` in float64, on the host."""
+    rows, given = len(rollouts.input_ids), copy.copy(rollouts)
+    for field in ("input_ids", "attention_mask", "reveal_step"):  # a reward that edits these must not edit the record
+        object.__setattr__(given, field, getattr(rollouts, field).clone())
+    try:
+        result = reward(given)
+    except Exception as error:
+        raise RuntimeError(f"The reward {name!r} raised {type(error).__name__} on {rows} rows: {error}") from error
+    wanted = f"The reward {name!r} must return one number for each of the {rows} rollouts"
+    try:
+        values = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{wanted}, but its {type(result).__name__} cannot be read as numbers: {error}") from None
+    if values.shape != (rows,):
+        raise ValueError(f"{wanted}, but gave shape {tuple(values.shape)}.")
+    if not values.isfinite().all():
+        row = int((~values.isfinite()).nonzero()[0])
+        raise ValueError(
+            f"The reward {name!r} gave {values[row]} for the completion {rollouts.completions[row]}. "
+            "Return a finite number for every rollout, such as 0 for one that cannot be judged."
+        )
+    return values

@@ -1,0 +1,130 @@
+"""Drawing rollouts, and turning them into a microbatch that can be replayed.
+
+Sharded weights are gathered in every forward pass, so the ranks agree before each whether there is another. An error on
+one rank reaches the others in that same collective.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_loss.functional.diffusion.planner import is_likeliest_alone, unmask_log_prob
+from lit_loss.functional.keys import key_of, uniform
+from lit_loss.functional.policy import group_advantages
+from lit_loss.functional.sampling import TokenSampler
+from lit_loss.mixins.diffusion.generation import Denoising
+from lit_loss.mixins.diffusion.prediction import has_planner
+from lit_loss.mixins.grpo.prompts import PromptRows
+from lit_loss.mixins.grpo.replay import Replay
+from lit_loss.mixins.grpo.rewards import Rollouts, checked_reward
+from lit_loss.mixins.inference import Prompts, move_to
+from lit_loss.window.attach import trainer_of
+
+Most = Callable[[int], int]  # the maximum over the ranks
+
+_PROMPT_MASK = -1  # apart from the keys of the sampler's own draws
+
+
+def model_inputs(module: Any, others: dict[str, Any]) -> dict[str, Tensor]:
+    """Those of a batch's other entries that the network gets."""
+    takes_all = module._user_calls_network(for_loss=True)
+    tensors = {key: values for key, values in others.items() if isinstance(values, Tensor) and key != "sample_id"}
+    return {key: values for key, values in tensors.items() if takes_all or module._forward_call.takes(key)}
+
+
+class Drawn:
+    """One rollout for each row of the prompts. Call it without gradients or dropout."""
+
+    def __init__(self, module: Any, prompts: PromptRows, most: Most, *, seed: int, is_warm_start: bool = False) -> None:
+        self._module, self._prompts, self._most, self._is_warm_start = module, prompts, most, is_warm_start
+        self._inputs = model_inputs(module, prompts.others)
+        if (trainer := trainer_of(module)) is not None:  # as a step's batch will be
+            self._inputs = trainer.precision_plugin.convert_input(self._inputs)
+        self._room = room = self._with_room(seed)
+        denoising = Denoising(module, room, self._inputs, module.rollout_block_size, skips_finished=True)
+        if prompts.count and not denoising.masked.any(1).all():
+            raise ValueError("A row has nothing to generate. Set max_new_tokens, or put the mask id in each prompt.")
+        unmasker, draw = module._unmasker(is_warm_start=is_warm_start), TokenSampler(module.temperature)
+
+        ids, left, passes = room.ids, denoising.masked, denoising.passes(unmasker, draw)
+        reveal_step = torch.full_like(ids, -1)
+        self._log_probs, self._is_forced = [], []
+        self._passes = 0
+        while most(int(left.any())):
+            if left.any():
+                ids, eligible, revealed, proposal = next(passes)
+                reveal_step[revealed], left = self._passes, left & ~revealed
+                if (logits := proposal.planner_logits) is not None:
+                    tokens = torch.zeros_like(ids).double().masked_scatter(eligible, proposal.log_probs.double())
+                    positions = unmask_log_prob(logits.double(), eligible, revealed)
+                    self._log_probs.append(torch.stack([(tokens * revealed).sum(1), positions]))
+                    self._is_forced.append(is_likeliest_alone(logits, eligible, revealed))
+            else:
+                denoising.idle(unmasker, draw)
+            self._passes += 1
+        self._rows = {"input_ids": ids, "attention_mask": room.kept.long(), "reveal_step": reveal_step}
+
+    def rollouts(self) -> Rollouts:
+        prompts, real = self._prompts, slice(self._prompts.count)
+        others = {key: values[real] for key, values in prompts.others.items()}
+        rows = {key: values[real] for key, values in self._rows.items()}
+        return Rollouts(**rows, answers=prompts.answers[real], batch=others, device=self._module.device)
+
+    def judged(self) -> dict[str, Any]:
+        """The rows, with each reward and their weighted sum."""
+        module, rollouts, rewards = self._module, self.rollouts(), {}
+        for name, reward in module.rewards.items():
+            values = checked_reward(name, reward, rollouts)
+            rewards[name] = values if len(values) else values.new_zeros(1)
+            self._most(0)  # the next reward may run a sharded model
+        total = sum(module.reward_weights.get(name, 1) * values for name, values in rewards.items())
+        return self._rows | {"rewards": rewards, "reward": total}
+
+    def microbatch(self) -> dict[str, Any]:
+        """All that an update needs, as plain values and tensors on the host, so that a checkpoint can hold it."""
+        module, record = self._module, self.judged()
+        size = module.group_size if self._prompts.count else 1
+        record["group_id"] = self._prompts.keys[::size].repeat_interleave(size)
+        record |= {"inputs": self._inputs, "is_warm_start": self._is_warm_start}
+        if self._is_warm_start:
+            return record
+        options = {"scale": module.scale_advantages and size > 1, "lowest": module.min_advantage}
+        record["advantages"] = group_advantages(record["reward"].view(-1, size), **options).flatten()
+        reference = module.reference_model() if module.kl_coefficient else None
+        if reference is not None:
+            move_to(reference, module.device)
+        return record | (self._by_step if module.likelihood == "trajectory" else self._by_token)(reference)
+
+    def _by_step(self, reference: Any) -> dict[str, Tensor]:
+        rows, passes = len(self._room.ids), max(self._passes, 1)
+        old = torch.zeros(2, rows, passes, dtype=torch.float64, device="cpu")
+        is_forced = torch.zeros_like(old[0], dtype=torch.bool)
+        for step, (log_probs, forced) in enumerate(zip(self._log_probs, self._is_forced, strict=True)):
+            old[:, :, step], is_forced[:, step] = log_probs, forced
+        found = {"old_log_probs": old.sum(0), "is_forced": is_forced}
+        if reference is None:
+            return found
+        steps = self._replay(reference).steps(passes, with_planner=has_planner(reference))
+        return found | {"reference_log_probs": steps.cpu().double().sum(0)}
+
+    def _by_token(self, reference: Any) -> dict[str, Tensor]:
+        is_prompt = self._room.kept & (self._rows["reveal_step"] < 0)
+        hidden = is_prompt & (uniform(key_of(self._room.keys, _PROMPT_MASK)) < self._module.prompt_mask_rate)
+        models = {"old_log_probs": self._module} | ({} if reference is None else {"reference_log_probs": reference})
+        found = {key: self._replay(model).one_pass(hidden).cpu().double() for key, model in models.items()}
+        return found | {"hidden_prompt": hidden}
+
+    def _replay(self, model: Any) -> Replay:
+        replay = Replay(self._module, model, self._rows, self._inputs)
+        self._most(0)  # it may have refused this rank's rows
+        return replay
+
+    def _with_room(self, seed: int) -> Prompts:
+        module, prompts = self._module, self._prompts
+        new_tokens = (module.max_new_tokens or module.canvas_length or 0) if prompts.count else 0
+        # As in `generate`: a model that has never seen a short block writes whole ones.
+        is_whole = new_tokens and module.end_token_id is not None and module.canvas_length is None
+        multiple = (module.block_size or 1) if is_whole else 1
+        return Prompts(prompts.ids, prompts.kept, new_tokens, module.mask_token_id, seed, prompts.keys, multiple)
