@@ -22,7 +22,7 @@ LOADERS = {
 }
 
 
-def train(layout, loader, *, folder=None, load=None):
+def train(layout, loader, *, folder=None, every=1, load=None):
     """Into a second epoch. Each has a window of 4 prompts and one of 1, which serve 2 updates each."""
 
     def script(trainer, rank):
@@ -30,7 +30,7 @@ def train(layout, loader, *, folder=None, load=None):
         options = {"updates_per_rollout": 2, "kl_coefficient": 0.3, "group_size": 2}
         trainer.fit(GRPO(options, learning_rate=0.1).module(), LOADERS[loader](), ckpt_path=load)
 
-    saving = [ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)] if folder else []
+    saving = [ModelCheckpoint(folder, "{step}", every_n_train_steps=every, save_top_k=-1)] if folder else []
     arguments = {"callbacks": saving, "enable_checkpointing": bool(saving), "max_epochs": 2, "max_steps": 5}
     return run(layout, script, accumulate_grad_batches=4 // layout.ranks, **arguments)[0]
 
@@ -40,14 +40,14 @@ def train(layout, loader, *, folder=None, load=None):
     [
         (ONE_DEVICE, "plain", [1, 2, 3, 4]),
         (ONE_DEVICE, "stateful", [1]),
-        (DDP, "skipping", [1]),
+        (DDP, "skipping", [3]),
         (ZERO_3, "plain", [3]),
         (FSDP, "stateful", [3]),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
 def test_it_ends_with_the_weights_of_an_unbroken_run(layout, loader, steps, tmp_path):
-    unbroken = train(layout, loader, folder=tmp_path)
+    unbroken = train(layout, loader, folder=tmp_path, every=steps[0])
     for step in steps:
         resumed = train(layout, loader, load=tmp_path / f"step={step}.ckpt")
         assert not resumed.warned("The checkpoint is")

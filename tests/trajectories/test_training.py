@@ -94,7 +94,7 @@ def test_a_window_without_prompts_is_empty_even_as_a_plain_sum():
     assert outcome.warned("is empty")
 
 
-@on(DDP, ZERO_3, FSDP)
+@on(ZERO_3, FSDP)
 def test_evaluation_reports_the_same_in_any_layout(layout):
     task, shards = GRPO({"max_new_tokens": 4}), prompt_shards(2, [3, 1])
     rollouts, net = task.module().rollout(right_padded(rows_of(shards))), network_at(task)

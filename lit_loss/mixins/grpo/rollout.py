@@ -28,10 +28,12 @@ _PROMPT_MASK = -1  # apart from the keys of the sampler's own draws
 
 
 def model_inputs(module: Any, others: dict[str, Any]) -> dict[str, Tensor]:
-    """Those of a batch's other entries that the network gets."""
+    """Those of a batch's other entries that the network gets, cast as a step's batch is."""
     takes_all = module._user_calls_network(for_loss=True)
     tensors = {key: values for key, values in others.items() if isinstance(values, Tensor) and key != "sample_id"}
-    return {key: values for key, values in tensors.items() if takes_all or module._forward_call.takes(key)}
+    inputs = {key: values for key, values in tensors.items() if takes_all or module._forward_call.takes(key)}
+    trainer = trainer_of(module)
+    return inputs if trainer is None else trainer.precision_plugin.convert_input(inputs)
 
 
 class Drawn:
@@ -40,8 +42,6 @@ class Drawn:
     def __init__(self, module: Any, prompts: PromptRows, most: Most, *, seed: int, is_warm_start: bool = False) -> None:
         self._module, self._prompts, self._most, self._is_warm_start = module, prompts, most, is_warm_start
         self._inputs = model_inputs(module, prompts.others)
-        if (trainer := trainer_of(module)) is not None:  # as a step's batch will be
-            self._inputs = trainer.precision_plugin.convert_input(self._inputs)
         self._room = room = self._with_room(seed)
         denoising = Denoising(module, room, self._inputs, module.rollout_block_size, skips_finished=True)
         if prompts.count and not denoising.masked.any(1).all():
