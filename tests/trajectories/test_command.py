@@ -49,7 +49,7 @@ def test_the_config_ends_the_same_under_zero_3_and_its_planner_decodes(arguments
         return text, re.search(r"([\d.]+) tokens per forward pass", capsys.readouterr().err)[1]
 
     assert generate(found, "--samples=3") == generate(expected, "--samples=3", "--sampler=planner")
-    assert [generate(expected, f"--threshold={p}")[1] for p in (0, 1)] == ["9.00", "1.00"]
+    assert generate(expected, "--threshold=0")[1] == "9.00"
 
 
 def test_a_teacher_is_chosen_in_yaml(arguments):

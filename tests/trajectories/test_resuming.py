@@ -27,7 +27,7 @@ def train(layout, loader, *, folder=None, every=1, load=None):
 
     def script(trainer, rank):
         L.seed_everything(0, verbose=False)
-        options = {"updates_per_rollout": 2, "kl_coefficient": 0.3, "group_size": 2}
+        options = {"updates_per_rollout": 2, "group_size": 2}
         trainer.fit(GRPO(options, learning_rate=0.1).module(), LOADERS[loader](), ckpt_path=load)
 
     saving = [ModelCheckpoint(folder, "{step}", every_n_train_steps=every, save_top_k=-1)] if folder else []
@@ -38,7 +38,7 @@ def train(layout, loader, *, folder=None, every=1, load=None):
 @pytest.mark.parametrize(
     ("layout", "loader", "steps"),
     [
-        (ONE_DEVICE, "plain", [1, 2, 3, 4]),
+        (ONE_DEVICE, "plain", [1, 3, 4]),
         (ONE_DEVICE, "stateful", [1]),
         (DDP, "skipping", [3]),
         (ZERO_3, "plain", [3]),

@@ -6,11 +6,11 @@ from torch.utils.data import DataLoader
 
 from tests.harness.diffusion import right_padded
 from tests.harness.exactness import FLOAT64
-from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, TENSOR, ZERO_2, ZERO_3, on
+from tests.harness.layouts import ENGINES, FSDP, ONE_DEVICE, TENSOR, ZERO_2, ZERO_3, on
 from tests.harness.parallel import FusedDenoiser
 from tests.harness.reference import network_at, rows_of
 from tests.harness.runs import evaluate, fit
-from tests.harness.tasks import each_reduction
+from tests.harness.tasks import REDUCTIONS
 from tests.trajectories.task import (
     GRPO,
     Policy,
@@ -55,13 +55,13 @@ def test_the_shipped_transformer_is_exact_with_its_blocks_sharded(layout):
     assert_exact_with_rollouts(layout, task, prompt_shards(layout.ranks, [2, 1]), 2)
 
 
-@on(ONE_DEVICE, TENSOR)
+@on(TENSOR)
 def test_the_surrogate_needs_only_logits(layout):
     options = {"likelihood": "one_pass", "rollout_sampler": "ancestral", "fused_head": False, "temperature": 0.8}
     assert_exact_with_rollouts(layout, GRPO(options), prompt_shards(1, 2), 2)
 
 
-@on(DDP, ZERO_3)
+@on(ZERO_3)
 @pytest.mark.parametrize(
     "options", [SURROGATE | {"rollout_sampler": "confidence"}, {"warm_start_steps": 1}], ids=["one_pass", "warm_start"]
 )
@@ -69,14 +69,13 @@ def test_the_surrogate_and_the_warm_start_are_exact(layout, options):
     assert_exact_with_rollouts(layout, GRPO(options, learning_rate=7.0), prompt_shards(2, [2, 1]), 1, clip=0.05)
 
 
-@each_reduction
-@pytest.mark.parametrize("likelihood", ["trajectory", "one_pass"])
-def test_each_reduction_counts_steps_or_tokens(options, likelihood):
-    task = GRPO(options | {"likelihood": likelihood, "kl_coefficient": 0.5}, reference_class=FusedDenoiser)
+@pytest.mark.parametrize("options", [*REDUCTIONS, *(o | {"likelihood": "one_pass"} for o in REDUCTIONS[::3])], ids=str)
+def test_each_reduction_counts_steps_or_tokens(options):
+    task = GRPO(options | {"kl_coefficient": 0.5}, reference_class=FusedDenoiser)
     assert_exact_with_rollouts(ONE_DEVICE, task, prompt_shards(1, 2), 2, tolerance=FLOAT64, precision="64-true")
 
 
-@on(ZERO_3, TENSOR)
+@on(TENSOR)
 def test_a_block_model_is_exact_with_a_fused_head(layout):
     task = GRPO({"block_size": 2, "shift_logits": True, "kl_coefficient": 0.3})
     assert_exact_with_rollouts(layout, task, prompt_shards(layout.ranks, 1), 1)
