@@ -3,6 +3,7 @@
 from lit_loss import functional
 from lit_loss.functional.terms import KeyedCount, LossTerm
 from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
+from lit_loss.mixins.grpo import DiffusionGRPOMixin, Rollouts, step_penalty
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import VocabShard
 from lit_loss.strategies import ExactDDPStrategy, ExactDeepSpeedStrategy, ExactModelParallelStrategy
@@ -10,6 +11,7 @@ from lit_loss.window.prepare import Window
 
 __all__ = [
     "BalanceLossMixin",
+    "DiffusionGRPOMixin",
     "ExactDDPStrategy",
     "ExactDeepSpeedStrategy",
     "ExactModelParallelStrategy",
@@ -17,9 +19,11 @@ __all__ = [
     "LossTerm",
     "MaskedDiffusionMixin",
     "NormalizedLossMixin",
+    "Rollouts",
     "SequenceSlice",
     "TokenLossMixin",
     "VocabShard",
     "Window",
     "functional",
+    "step_penalty",
 ]

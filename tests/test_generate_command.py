@@ -138,7 +138,7 @@ def test_a_checkpoint_from_a_python_program_needs_its_class_named(capsys):
         ("masked_diffusion", "--top_p=2", "top_p must be"),
         ("distilbert_diffusion", "--tokenizer_name=bytes", "but the tokenizer 257"),
         ("causal_lm", "--ckpt_path=absent.ckpt", "absent.ckpt"),
-        ("causal_lm", "--ckpt_path=.", "not a DeepSpeed or FSDP checkpoint"),
+        ("causal_lm", "--ckpt_path=.", "not a DeepSpeed checkpoint"),
         ("causal_lm", "--ckpt_path=text.txt", "is damaged"),
         ("causal_lm", "--config=text.txt", "not a run's config"),
     ],

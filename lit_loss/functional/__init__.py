@@ -2,6 +2,7 @@
 
 from lit_loss.functional.balance import balance_count, detailed_balance, subtrajectory_balance, trajectory_balance
 from lit_loss.functional.cross_entropy import token_cross_entropy
+from lit_loss.functional.diffusion.planner import unmask_log_prob
 from lit_loss.functional.linear import linear_cross_entropy, linear_log_probs
 from lit_loss.functional.vocabulary import padded_vocab_size
 
@@ -14,4 +15,5 @@ __all__ = [
     "subtrajectory_balance",
     "token_cross_entropy",
     "trajectory_balance",
+    "unmask_log_prob",
 ]

@@ -2,7 +2,19 @@
 
 from lit_loss.models.causal_lm import CausalLM
 from lit_loss.models.diffusion_lm import DiffusionLM
+from lit_loss.models.grpo_lm import DiffusionGRPOLM
+from lit_loss.models.planner import PlannerHead
 from lit_loss.models.pretrained_causal import PretrainedCausalLM
 from lit_loss.models.pretrained_masked import PretrainedDiffusionLM, PretrainedMaskedLM
+from lit_loss.models.teacher import TeacherReward
 
-__all__ = ["CausalLM", "DiffusionLM", "PretrainedCausalLM", "PretrainedDiffusionLM", "PretrainedMaskedLM"]
+__all__ = [
+    "CausalLM",
+    "DiffusionGRPOLM",
+    "DiffusionLM",
+    "PlannerHead",
+    "PretrainedCausalLM",
+    "PretrainedDiffusionLM",
+    "PretrainedMaskedLM",
+    "TeacherReward",
+]

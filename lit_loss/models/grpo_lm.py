@@ -25,7 +25,7 @@ class DiffusionGRPOLM(DiffusionGRPOMixin, DiffusionLM):
 
     def __init__(self, *, denoiser_path: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.save_hyperparameters()
+        self.save_hyperparameters(ignore="head_kernel")
         if any(map(callable, (self.hparams.get("rewards") or {}).values())):  # from Python; a config gives their names
             del self.hparams["rewards"], vars(self)["_hparams_initial"]["rewards"]
         self.denoiser_path = denoiser_path

@@ -1,5 +1,6 @@
 """Laying a module out over a device mesh with FSDP2 and DTensor, and calling it there."""
 
+import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from lit_loss.window.patches import Patches
 T = TypeVar("T")
 
 _ENTRY = "_call_gathered"
-_RUN_THE_NETWORK = ("generate", "log_likelihood", "token_logits")
+_RUN_THE_NETWORK = ("generate", "log_likelihood", "token_logits", "rollout", "trajectory_log_prob")
 
 
 @cache  # each mesh opens connections, which are never closed
@@ -52,7 +53,7 @@ def lay_out(module: Any, mesh: DeviceMesh, device: torch.device, ties: Ties) -> 
         setattr(unit, _ENTRY, lambda call: call())
         register_fsdp_forward_method(unit, _ENTRY)
     for name in _RUN_THE_NETWORK:
-        if hasattr(module, name):
+        if inspect.isfunction(getattr(type(module), name, None)):
             setattr(module, name, partial(call_gathered, module, getattr(module, name)))
 
 

@@ -23,6 +23,7 @@ class Position:
     world_size: int  # of data-parallel ranks
     loader_length: int | None  # of the longest rank
     accumulation: int
+    uses: int  # the updates that each window serves
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class RankPosition:
     random_at_start: dict[str, Any]  # of the epoch
     random: dict[str, Any]
     random_before_ahead: Tensor  # what a collator drew from for the next batch, which was read before the update
+    held: dict[str, Any] | None = None  # the prepared window, while it has further updates to serve
 
 
 class Progress(_BaseProgress):

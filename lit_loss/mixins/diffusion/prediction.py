@@ -12,6 +12,7 @@ from lit_loss.functional.cross_entropy import real_columns
 from lit_loss.functional.softmax import Softmax
 from lit_loss.functional.terms import widen
 from lit_loss.mixins.outputs import Outputs
+from lit_loss.parallel.head import marked_if_split
 from lit_loss.parallel.vocabulary import local_columns
 
 
@@ -80,7 +81,7 @@ class Prediction:
         softmax, values = self.outputs.softmax, self.outputs.values.flatten(0, 1).index_select(0, index)
         if self.outputs.head is None:
             return values, softmax
-        logits, shard = local_columns(self.outputs.head(values[None]), -1)
+        logits, shard = local_columns(marked_if_split(self.outputs.head(values[None]), self.outputs.head), -1)
         logits, cap = logits[0], softmax.softcap
         return logits if cap is None else cap * (widen(logits) / cap).tanh(), replace(
             softmax, softcap=None, shard=shard
