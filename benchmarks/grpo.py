@@ -16,7 +16,8 @@ from lit_loss.cli import main as lit_loss
 from lit_loss.models import DiffusionGRPOLM, DiffusionLM
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-THRESHOLDS = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.99)
+THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.9)
+BLOCK_SIZES = (None, 3, 4, 5, 6)
 SAMPLES = 4
 SLACK = 0.01  # the baseline may be this much less accurate
 
@@ -39,13 +40,15 @@ def measure(model, prompts, samples=1, **options):
     return Result(len(right) / len(rows), 1 + sum(unfinished) / len(rows), len(set(right)) / len(prompts))
 
 
-def tuned(model, prompts, accuracy, temperature):
-    """The threshold with the fewest passes that reaches this accuracy, or else the best that any reaches."""
-    results = {
-        t: measure(model, prompts, sampler="threshold", threshold=t, temperature=temperature) for t in THRESHOLDS
-    }
-    needed = min(accuracy, max(result.accuracy for result in results.values())) - SLACK
-    return min((t for t in THRESHOLDS if results[t].accuracy >= needed), key=lambda t: results[t].passes)
+def tuned(model, prompts, accuracy, temperature, block_sizes):
+    """The options with the fewest passes that reach this accuracy, or else the best that any reach."""
+    grid = [
+        {"sampler": "threshold", "threshold": threshold, "block_size": size, "temperature": temperature}
+        for size, threshold in itertools.product(block_sizes, THRESHOLDS)
+    ]
+    results = [(measure(model, prompts, **options), options) for options in grid]
+    needed = min(accuracy, max(result.accuracy for result, _ in results)) - SLACK
+    return min((pair for pair in results if pair[0].accuracy >= needed), key=lambda pair: pair[0].passes)[1]
 
 
 def train(seed, folder, arguments):
@@ -81,13 +84,16 @@ def main():
         decodings = {
             "planner after GRPO": (policy, {}),
             "denoiser, one token a pass": (denoiser, {"sampler": "confidence"}),
-            "denoiser, threshold 0.9": (denoiser, {"sampler": "threshold"}),
         }
-        accuracy, models = measure(policy, for_tuning).accuracy, {"denoiser": denoiser, "after GRPO": policy}
-        for (name, model), temperature in itertools.product(models.items(), (1, 0)):
-            threshold = tuned(model, for_tuning, accuracy, temperature)
-            found = {"sampler": "threshold", "threshold": threshold, "temperature": temperature}
-            decodings[f"{name}, temperature {temperature}, tuned threshold {threshold}"] = model, found
+        accuracy = measure(policy, for_tuning).accuracy
+        for name, model, temperature, block_sizes in (
+            ("denoiser", denoiser, 1, [None]),
+            ("denoiser, in blocks", denoiser, 1, BLOCK_SIZES),
+            ("denoiser, in blocks, greedy", denoiser, 0, BLOCK_SIZES),
+            ("after GRPO", policy, 1, [None]),
+        ):
+            found = tuned(model, for_tuning, accuracy, temperature, block_sizes)
+            decodings[f"{name}, tuned threshold {found['threshold']}, block_size {found['block_size']}"] = model, found
         print(f"| Decoding | Accuracy | Passes | Distinct right answers in {SAMPLES} |")
         for name, (model, found) in decodings.items():
             result = measure(model, for_results, SAMPLES, **found)

@@ -180,6 +180,20 @@ def test_a_shipped_module_caps_its_logits_fused_or_not_and_saves_no_kernel():
     assert "head_kernel" not in module.hparams
 
 
+def test_diffusion_samples_through_forward_and_its_arguments():
+    class Steered(FusedDiffusion.module_class):
+        def hidden_states(self, batch):
+            return super().hidden_states(batch)
+
+        def forward(self, input_ids, token):
+            return 100.0 * nn.functional.one_hot(torch.full_like(input_ids, token), 16)
+
+    module, prompt = FusedDiffusion(module_class=Steered).module(), torch.tensor([[1]])
+    assert module.generate(prompt, max_new_tokens=2, token=7).tolist() == [[1, 7, 7]]
+    with pytest.raises(ValueError, match="temprature"):
+        module.generate(prompt, max_new_tokens=2, token=7, temprature=0)
+
+
 def test_a_second_batch_in_a_step_is_scored_at_its_own_positions():
     class AlsoFlipped(FusedLM):
         def training_step(self, batch):

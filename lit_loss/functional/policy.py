@@ -38,7 +38,7 @@ def kl_estimate(log_probs: Tensor, old_log_probs: Tensor, reference_log_probs: T
     """r · (exp(d) - d - 1), with d = log reference - log policy and r the ratio of the policy to the old one.
 
     Its mean under the old policy is KL(policy ‖ reference) for any weights, so the mean of its gradient is that KL's
-    too. Without r, the gradient would be that of the opposite KL.
+    too. Without r, the gradient would be that of the opposite KL. Both hold for one draw from a given state.
     """
     difference = reference_log_probs - log_probs
     return (log_probs - old_log_probs).exp() * (difference.expm1() - difference)

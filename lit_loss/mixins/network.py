@@ -82,14 +82,19 @@ class NetworkMixin(NormalizedLossMixin):
         return logits if self.head_softcap is None else self.head_softcap * (logits / self.head_softcap).tanh()
 
     def _outputs(
-        self, batch: Mapping[str, Any], logits_of: Callable[[Mapping[str, Any]], Tensor], *, is_in_step: bool = True
+        self,
+        batch: Mapping[str, Any],
+        logits_of: Callable[[Mapping[str, Any]], Tensor],
+        *,
+        is_in_step: bool = True,
+        may_fuse: bool = True,
     ) -> Outputs:
         """Run the network: on this rank's slice, if the step's rows are shared, and up to the head, if it is fused."""
         mesh = self._loss_step.sequence_mesh if is_in_step and self._loss_step is not None else None
         part = None if mesh is None else SequenceSlice(batch, mesh)
         batch = batch if part is None else part._batch()
         module: Any = self
-        head = self._head()
+        head = self._head() if may_fuse else None
         softmax = self._softmax() if head is not None else replace(self._softmax(), softcap=None)
         values = logits_of(batch) if head is None else module.hidden_states(batch)
         if not isinstance(values, Tensor):

@@ -22,7 +22,7 @@ from lit_loss.window.precision import convert_input
 from lit_loss.window.progress import progress_of
 from lit_loss.window.randomness import random_state, set_random_state
 from lit_loss.window.ranks import Ranks
-from lit_loss.window.reuse import Reuse, uses_of
+from lit_loss.window.reuse import Reuse, interval_unchecked, uses_of
 from lit_loss.window.run import Run
 from lit_loss.window.sigterm import SigtermRelay
 from lit_loss.window.training import WindowReader
@@ -142,7 +142,9 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
     bookmark = Bookmark(run)
 
     def setup_data(original: Callable[[], None]) -> None:
-        if lengths := set_up_data(run, fit_loop, original):
+        with interval_unchecked(run):
+            lengths = set_up_data(run, fit_loop, original)
+        if lengths:
             reuse = Reuse.plan(run)
             fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader, lengths, bookmark, reuse)
             interval = getattr(trainer, "val_check_interval", None)  # absent when validation goes by the clock

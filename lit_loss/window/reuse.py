@@ -5,15 +5,28 @@ To Lightning each use is a window like any other, so its counters, hooks and sch
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from lit_loss.window.patches import Patches
 from lit_loss.window.run import Run
 
 
 def uses_of(run: Run) -> int:
     """The number of updates that each window serves."""
     return 1 if run.trainer.fast_dev_run else getattr(run.objective, "_window_uses", 1)
+
+
+@contextmanager
+def interval_unchecked(run: Run) -> Iterator[None]:
+    """Lightning would hold ``val_check_interval`` against the loader's length, before the epoch is lengthened."""
+    trainer = run.trainer
+    with Patches() as patches:
+        if uses_of(run) > 1 and isinstance(getattr(trainer, "val_check_interval", None), int):
+            patches.set(trainer, "check_val_every_n_epoch", None)
+        yield
 
 
 @dataclass(frozen=True)
@@ -32,8 +45,15 @@ class Reuse:
         if reuse.uses > 1 and 0 < reuse.loader_batches < math.inf:
             windows = math.ceil(reuse.loader_batches / reuse.accumulation)
             trainer.fit_loop.max_batches = windows * reuse.accumulation * reuse.uses
-            if isinstance(share := getattr(trainer, "val_check_interval", None), float):
-                trainer.val_check_batch = max(int(share * trainer.num_training_batches), 1)
+            interval, batches = getattr(trainer, "val_check_interval", None), trainer.num_training_batches
+            is_by_epoch = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches > 0
+            if isinstance(interval, float):
+                trainer.val_check_batch = max(int(interval * batches), 1)
+            elif isinstance(interval, int) and interval > batches and is_by_epoch:
+                raise ValueError(
+                    f"val_check_interval={interval}, but an epoch has {batches} microbatches, every use included. "
+                    "Lower it, or set check_val_every_n_epoch=None to count across epochs."
+                )
         return reuse
 
     def check_unchanged(self, run: Run) -> None:

@@ -100,4 +100,4 @@ def test_the_benchmark_reports_a_curve_and_each_decoding(monkeypatch, capsys):
     grpo.main()
     lines = capsys.readouterr().out.splitlines()
     assert lines[1].startswith("  1: 0.000 / ")
-    assert [line.split(" | ")[2] for line in lines[4:]] == ["9.00"] * 2 + ["1.00"] * 4
+    assert [line.split(" | ")[2] for line in lines[4:]] == ["9.00"] + ["1.00"] * 4

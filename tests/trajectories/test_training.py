@@ -1,12 +1,15 @@
 """Updates and reports equal those of one batch, rollouts included."""
 
+import copy
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.harness.diffusion import right_padded
 from tests.harness.exactness import FLOAT64
-from tests.harness.layouts import ENGINES, FSDP, ONE_DEVICE, TENSOR, ZERO_2, ZERO_3, on
+from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, TENSOR, ZERO_2, ZERO_3, on
 from tests.harness.parallel import FusedDenoiser
 from tests.harness.reference import network_at, rows_of
 from tests.harness.runs import evaluate, fit
@@ -61,7 +64,7 @@ def test_the_surrogate_needs_only_logits(layout):
     assert_exact_with_rollouts(layout, GRPO(options), prompt_shards(1, 2), 2)
 
 
-@on(ZERO_3)
+@on(DDP, ZERO_2, ZERO_3)
 @pytest.mark.parametrize(
     "options", [SURROGATE | {"rollout_sampler": "confidence"}, {"warm_start_steps": 1}], ids=["one_pass", "warm_start"]
 )
@@ -106,6 +109,60 @@ def test_evaluation_reports_the_same_in_any_layout(layout):
         assert {name: outcome.result[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("likelihood", ["trajectory", "one_pass"])
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_a_layer_that_checkpoints_itself_is_run_again_without_dropout(likelihood, is_reentrant):
+    class Drops(Policy):
+        def hidden_states(self, batch):
+            hidden = super().hidden_states(batch)
+            return checkpoint(lambda x: torch.dropout(x, 0.5, self.training), hidden, use_reentrant=is_reentrant)
+
+        def on_train_batch_end(self, *_):
+            assert self.training
+
+    assert_exact_with_rollouts(ONE_DEVICE, GRPO({"likelihood": likelihood}, module_class=Drops), prompt_shards(1, 2), 2)
+
+
+@pytest.mark.parametrize("targets", [torch.eye(4), list("abcd")], ids=["tensor", "strings"])
+def test_rows_that_differ_only_in_another_entry_keep_their_rollouts_in_any_order(targets):
+    def drawn(order):
+        chosen = targets[order] if isinstance(targets, torch.Tensor) else [targets[row] for row in order]
+        task = GRPO({"max_new_tokens": 4}, collate=lambda _: {"input_ids": torch.ones(4, 1).long(), "target": chosen})
+        ((record,),) = fit(ONE_DEVICE, task, [[[]]])[0].result
+        return dict(zip(order, record["input_ids"].view(4, -1).tolist(), strict=True))
+
+    assert drawn([0, 1, 2, 3]) == drawn([3, 0, 2, 1])
+
+
+def test_a_reward_that_edits_an_answer_edits_only_its_own():
+    def longer(rollouts):
+        for answer in rollouts.answers:
+            answer.append(0)
+        return [len(answer) for answer in rollouts.answers]
+
+    task = GRPO({"rewards": {"first": longer, "second": longer}}, collate=with_answers)
+    (update,) = fit(ONE_DEVICE, task, prompt_shards(1, 1))[0].updates
+    assert update["train_reward_first"] == update["train_reward_second"] == 2
+
+
+def test_a_reference_outside_the_module_takes_its_precision():
+    class Apart(Policy):
+        def setup(self, stage):
+            self.frozen[0].net = copy.deepcopy(self.frozen[0].net)
+
+        def on_train_end(self):
+            self.seen.append(self.frozen[0].net.head.weight.dtype)
+
+    task = GRPO({"kl_coefficient": 0.1}, module_class=Apart)
+    assert fit(ONE_DEVICE, task, prompt_shards(1, 1), precision="bf16-true")[0].result[-1] == torch.bfloat16
+
+
+def test_another_samplers_rollouts_have_no_trajectory_probability():
+    module = GRPO({"rollout_sampler": "confidence", "likelihood": "one_pass"}).module()
+    with pytest.raises(ValueError, match="rollout_sampler is 'confidence'"):
+        module.trajectory_log_prob(module.rollout({"input_ids": torch.tensor([[1]])}))
+
+
 class NotesRecord(Policy):
     def loss_terms(self, batch):
         self.seen.append((batch["old_log_probs"].dtype, batch["advantages"].dtype))
@@ -122,7 +179,12 @@ def test_old_log_probabilities_escape_half_precision(layout, precision):
 
 @pytest.mark.parametrize(
     ("arguments", "updates", "validated_after"),
-    [({}, 9, [9]), ({"limit_train_batches": 3}, 6, [6]), ({"val_check_interval": 1 / 3}, 9, [3, 6, 9])],
+    [
+        ({}, 9, [9]),
+        ({"limit_train_batches": 3}, 6, [6]),
+        ({"val_check_interval": 1 / 3}, 9, [3, 6, 9]),
+        ({"val_check_interval": 8}, 9, [4, 8]),
+    ],
     ids=str,
 )
 def test_with_reuse_the_step_plan_holds(arguments, updates, validated_after):

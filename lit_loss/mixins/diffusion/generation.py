@@ -24,13 +24,15 @@ def fill_masks(
     block_size: int | None,
 ) -> Iterator[Tensor]:
     """The ids after each forward pass of a module that has the diffusion mixin."""
-    return (done.ids for done in Denoising(module, prompts, inputs, block_size).passes(unmasker, draw))
+    denoising = Denoising(module, prompts, inputs, block_size, may_fuse=unmasker.sampler == "planner")
+    return (done.ids for done in denoising.passes(unmasker, draw))
 
 
 class Denoising:
     """A module's network on these prompts. The rows stay on the host, so a prediction reads nothing from the device.
 
     With ``skips_finished``, a pass leaves out the rows that want nothing, and each input must be a tensor of rows.
+    Without ``may_fuse``, a pass goes through ``denoise`` even where the module has ``hidden_states``.
     """
 
     def __init__(
@@ -41,14 +43,15 @@ class Denoising:
         block_size: int | None,
         *,
         skips_finished: bool = False,
+        may_fuse: bool = True,
         device: torch.device | None = None,
     ) -> None:
         self._module, self._prompts, self._skips_finished = module, prompts, skips_finished
-        self._device = device or module.device
+        self._device, self._may_fuse = device or module.device, may_fuse
         self.is_block_causal = module.block_size is not None
         self.masked = (prompts.ids == module.mask_token_id) & prompts.kept
         self.blocks = _blocks(prompts, self.masked, module.block_size, block_size)
-        self._batch_of = prompts.batcher(module, inputs, sees_padding=True, may_fuse=True, device=self._device)
+        self._batch_of = prompts.batcher(module, inputs, sees_padding=True, may_fuse=may_fuse, device=self._device)
         if module.shift_logits and self.masked[:, :1].any():
             raise ValueError(
                 "With shift_logits nothing predicts a row's first token. Start the prompt with a start token."
@@ -88,7 +91,10 @@ class Denoising:
         mask_rate = seen(rates.to(module._rate_dtype()))
         with_rate = batch | {"mask_rate": mask_rate}
         outputs = module._outputs(
-            with_rate, lambda _: module.denoise(batch["input_ids"], mask_rate, batch), is_in_step=False
+            with_rate,
+            lambda _: module.denoise(batch["input_ids"], mask_rate, batch),
+            is_in_step=False,
+            may_fuse=self._may_fuse,
         )
         outputs.check_shape((len(rows), length))
         return Prediction(module, with_rate, outputs, rows, ids.shape)

@@ -83,6 +83,10 @@ class DiffusionGRPOMixin(GRPOOptions):
     def trajectory_log_prob(self, rollouts: Rollouts) -> Tensor:
         """``[n]``: the log-probability that the planner and the tokens take these very steps, with its gradient."""
         check_planner(self)
+        if self.rollout_sampler != "planner":
+            raise ValueError(
+                f"Only a planner's steps have a known probability, but rollout_sampler is {self.rollout_sampler!r}."
+            )
         record = {key: getattr(rollouts, key).cpu() for key in ("input_ids", "attention_mask", "reveal_step")}
         replay = Replay(self, self, record, model_inputs(self, dict(rollouts.batch)))
         return replay.steps(passes_of(record)).sum((0, 2))

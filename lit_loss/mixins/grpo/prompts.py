@@ -1,5 +1,6 @@
 """Reading a batch as prompts, on the host."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +26,7 @@ class PromptRows:
     answers: list[list[int]]
     others: dict[str, Any]  # an entry for each row
     keys: Tensor  # [rows]: the same for any padding
-    tiebreaks: Tensor  # [rows]: these differ if the tokens do, answers included
+    tiebreaks: Tensor  # [rows]: these differ if the tokens, the answers or any other entries do
     count: int  # of real rows: all or none
 
     def repeated(self, keys: Tensor, copies: int) -> "PromptRows":
@@ -77,6 +78,8 @@ def read_prompts(batch: Mapping[str, Any], mask_token_id: int, vocab_size: int |
     answers = [row[chosen].tolist() for row, chosen in zip(targets.ids, is_answer, strict=True)]
     others = {k: _of_rows(k, v, len(ids)) for k, v in batch.items() if v is not None and k not in TOKEN_KEYS}
     others |= {} if sample_ids is None else {"sample_id": batch["sample_id"]}
+    for _, values in sorted(others.items()):  # or which of two such rows gets which noise would depend on their order
+        tiebreaks = key_of(tiebreaks, torch.tensor([_digest(value) for value in values], device="cpu"))
     prompts = PromptRows(ids, kept, answers, others, keys, tiebreaks, len(ids))
     if is_real.any():
         return prompts._taken(is_real.nonzero()[:, 0])
@@ -106,6 +109,15 @@ def _of_rows(key: str, values: Any, rows: int) -> Any:
             f"{rows} rows. Change or remove it, in the collator or in `token_batch`."
         )
     return values
+
+
+def _digest(value: Any) -> int:
+    """Of one row's entry. Zeros that pad it at its end change nothing."""
+    if isinstance(value, Tensor):
+        value = value.detach().double().numpy() if value.is_floating_point() else value.numpy()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return zlib.crc32(np.trim_zeros(value.ravel(), "b").tobytes())
+    return zlib.crc32(repr(value).encode())
 
 
 def _take(values: Any, rows: Tensor) -> Any:

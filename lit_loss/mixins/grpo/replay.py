@@ -1,13 +1,14 @@
 """Scoring recorded rollouts: each step on the very rows that it saw, or all tokens in one pass."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import Variable
 from torch.utils.checkpoint import checkpoint
 
 from lit_loss.functional.diffusion.planner import draw_log_prob, unmask_log_prob
@@ -73,7 +74,8 @@ class Replay:
         ids = self._ids.masked_fill(generated | hidden_prompt, self._mask_id)
         with _without_dropout(self._module):
             prediction = self._denoising.predict(ids, torch.ones_like(ids), generated)
-            return prediction.log_probs(self._ids, generated, self._temperature)
+            log_probs = prediction.log_probs(self._ids, generated, self._temperature)
+        return _without_dropout_in_backward(self._module, log_probs)
 
     def _predict(self, step: int) -> tuple[Prediction, Tensor, Tensor]:
         denoising, masked = self._denoising, self._reveal_step >= step
@@ -91,12 +93,27 @@ class Replay:
             # Stopping a recomputation early would skip the hooks in which an engine releases gathered weights.
             run = partial(checkpoint, run, use_reentrant=False, early_stop=False)
         anchor = torch.empty(0, device=self._device)  # tells `checkpoint` whose autocast and generator to restore
-        return torch.stack([run(step, anchor) for step in range(passes)], -1)
+        return _without_dropout_in_backward(
+            self._module, torch.stack([run(step, anchor) for step in range(passes)], -1)
+        )
 
 
 def fitted(by_step: Tensor, passes: int) -> Tensor:
     """``[rows, steps]`` with zeros added to ``passes`` columns. Only a filler has more, and is cut."""
     return F.pad(by_step, (0, passes))[:, :passes]
+
+
+def _without_dropout_in_backward(module: nn.Module, result: Tensor) -> Tensor:
+    """A network that checkpoints its own layers runs them again in the result's backward pass."""
+
+    def until_backward_ends(_: Tensor) -> None:
+        stack = ExitStack()
+        stack.enter_context(_without_dropout(module))
+        Variable._execution_engine.queue_callback(stack.close)
+
+    if result.requires_grad:
+        result.register_hook(until_backward_ends)
+    return result
 
 
 @contextmanager

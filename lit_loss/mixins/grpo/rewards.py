@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,9 +50,7 @@ def step_penalty(rollouts: Rollouts) -> Tensor:
 
 def checked_reward(name: str, reward: Reward, rollouts: Rollouts) -> Tensor:
     """``[n]`` in float64, on the host."""
-    rows, given = len(rollouts.input_ids), copy.copy(rollouts)
-    for field in ("input_ids", "attention_mask", "reveal_step"):  # a reward that edits these must not edit the record
-        object.__setattr__(given, field, getattr(rollouts, field).clone())
+    rows, given = len(rollouts.input_ids), _own_copy(rollouts)
     try:
         result = reward(given)
     except Exception as error:
@@ -71,3 +69,15 @@ def checked_reward(name: str, reward: Reward, rollouts: Rollouts) -> Tensor:
             "Return a finite number for every rollout, such as 0 for one that cannot be judged."
         )
     return values
+
+
+def _own_copy(rollouts: Rollouts) -> Rollouts:
+    """A reward that edits a row must edit neither the record nor the prompt's other copies."""
+
+    def copied(values: Any) -> Any:
+        return values.clone() if isinstance(values, Tensor) else [copy.copy(value) for value in values]
+
+    fields = {
+        name: copied(getattr(rollouts, name)) for name in ("input_ids", "attention_mask", "reveal_step", "answers")
+    }
+    return replace(rollouts, **fields, batch={key: copied(values) for key, values in rollouts.batch.items()})

@@ -95,6 +95,8 @@ class Drawn:
         reference = module.reference_model() if module.kl_coefficient else None
         if reference is not None:
             move_to(reference, module.device)
+            if (trainer := trainer_of(module)) is not None and _dtype(reference) != _dtype(module):
+                trainer.precision_plugin.convert_module(reference)  # as the policy was, under a "-true" precision
         return record | (self._by_step if module.likelihood == "trajectory" else self._by_token)(reference)
 
     def _by_step(self, reference: Any) -> dict[str, Tensor]:
@@ -128,3 +130,7 @@ class Drawn:
         is_whole = new_tokens and module.end_token_id is not None and module.canvas_length is None
         multiple = (module.block_size or 1) if is_whole else 1
         return Prompts(prompts.ids, prompts.kept, new_tokens, module.mask_token_id, seed, prompts.keys, multiple)
+
+
+def _dtype(model: Any) -> torch.dtype | None:
+    return next((parameter.dtype for parameter in model.parameters()), None)
