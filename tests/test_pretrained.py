@@ -207,7 +207,7 @@ def test_an_export_loads_in_transformers_with_its_own_dropout_and_leaves_the_mod
     assert AutoTokenizer.from_pretrained("exported").chat_template
 
 
-@pytest.mark.parametrize("overlay", [None, "zero3"])
+@pytest.mark.parametrize("overlay", [None, "zero3", "fsdp"])
 def test_the_sft_config_learns_an_answer_and_its_checkpoint_chats_and_exports(overlay, tmp_path):
     from peft import PeftModel
 
