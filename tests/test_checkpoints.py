@@ -118,7 +118,7 @@ def test_the_stored_format():
     stored = checkpoint["loops"]["fit_loop"]["lit_loss"]
     (own,) = stored["position"].pop("ranks")
     position = {"epoch": 1, "batches": 0, "updates": 0, "total_batches": 2}
-    position |= {"world_size": 1, "loader_length": 2, "accumulation": 2, "plateau_metrics": {}}
+    position |= {"world_size": 1, "loader_length": 2, "accumulation": 2, "uses": 1, "plateau_metrics": {}}
     assert stored == {"tokens_seen": 8, "position": position, "format_version": 1}
     assert set(own) == {
         "loader_states",
@@ -127,6 +127,7 @@ def test_the_stored_format():
         "random_at_start",
         "random",
         "random_before_ahead",
+        "held",
     }
 
 
