@@ -99,6 +99,11 @@ class Softmax:
         return _OfLogits.apply(self, logits, targets, torch.is_grad_enabled() and logits.requires_grad)
 
 
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    """``softcap · tanh(logits / softcap)``, or the logits as they are without a cap."""
+    return logits if softcap is None else softcap * (logits / softcap).tanh()
+
+
 class _OfLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, softmax: Softmax, logits: Tensor, targets: Tensor, is_trained: bool) -> tuple[Tensor, Tensor]:

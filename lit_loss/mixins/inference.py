@@ -27,11 +27,14 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             child.training = mode
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether ZeRO-3, FSDP or tensor parallelism has spread any of its weights over the ranks."""
+    return any(hasattr(parameter, "ds_id") or isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
 def move_to(model: nn.Module, device: torch.device) -> None:
     """Bring along a frozen model that the Trainer does not know of. One that an engine has sharded is left alone."""
-    parameters = list(model.parameters())
-    is_sharded = any(hasattr(parameter, "ds_id") or isinstance(parameter, DTensor) for parameter in parameters)
-    if not is_sharded and any(parameter.device != device for parameter in parameters):
+    if not is_sharded(model) and any(parameter.device != device for parameter in model.parameters()):
         with torch.inference_mode(False):  # or validation would leave it with weights that training cannot use
             model.to(device)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lit_loss.functional.linear import Kernel, check_kernel
-from lit_loss.functional.softmax import Softmax
+from lit_loss.functional.softmax import Softmax, capped
 from lit_loss.mixins.forward_call import ForwardCall
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.outputs import Outputs
@@ -79,7 +79,7 @@ class NetworkMixin(NormalizedLossMixin):
         return marked_if_split(logits, module.output_head()) if self._has_head else logits
 
     def _capped(self, logits: Tensor) -> Tensor:
-        return logits if self.head_softcap is None else self.head_softcap * (logits / self.head_softcap).tanh()
+        return capped(logits, self.head_softcap)
 
     def _outputs(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_loss.functional.softmax import capped
 from lit_loss.mixins.inference import evaluating
 from lit_loss.window.patches import Patches
 
@@ -56,6 +57,6 @@ def is_head_separable(net: Any) -> bool:
                 expected = net(**inputs).logits.double()
     except Exception:  # any model that needs its head for more, or cannot run here, keeps its full logits
         return False
-    found = stretched(plain).double() if cap is None else cap * (stretched(plain).double() / cap).tanh()
+    found = capped(stretched(plain).double(), cap)
     tolerance = max(4 * torch.finfo(plain.dtype).eps, 1e-5)
     return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch.distributed.tensor import DTensor
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.tokenizer import import_extra
+from lit_loss.mixins.inference import is_sharded
 from lit_loss.models.hugging_face_head import is_head_separable, softcap_of, without_head
 from lit_loss.models.optimizer import adamw_with_cosine
 
@@ -93,7 +93,7 @@ class PretrainedModule(LightningModule):
 
         Call it on one rank. With ``merge_lora=False``, only the adapters are written, for PEFT.
         """
-        if any(hasattr(parameter, "ds_id") or isinstance(parameter, DTensor) for parameter in self.parameters()):
+        if is_sharded(self):
             raise RuntimeError(
                 "Under ZeRO-3 or FSDP no rank has the weights. Save a checkpoint, and run `lit-loss export`."
             )

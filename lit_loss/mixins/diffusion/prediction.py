@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_loss.functional.cross_entropy import real_columns
-from lit_loss.functional.softmax import Softmax
+from lit_loss.functional.softmax import Softmax, capped
 from lit_loss.functional.terms import widen
 from lit_loss.mixins.outputs import Outputs
 from lit_loss.parallel.head import marked_if_split
@@ -82,7 +82,5 @@ class Prediction:
         if self.outputs.head is None:
             return values, softmax
         logits, shard = local_columns(marked_if_split(self.outputs.head(values[None]), self.outputs.head), -1)
-        logits, cap = logits[0], softmax.softcap
-        return logits if cap is None else cap * (widen(logits) / cap).tanh(), replace(
-            softmax, softcap=None, shard=shard
-        )
+        logits = logits[0] if softmax.softcap is None else capped(widen(logits[0]), softmax.softcap)
+        return logits, replace(softmax, softcap=None, shard=shard)
