@@ -1,0 +1,83 @@
+"""The notebooks run as committed in a real kernel, and what their prose claims holds."""
+
+import inspect
+import re
+
+import nbformat
+import pytest
+
+from scripts.refresh_notebooks import METADATA, NOTEBOOKS, PICTURE, ROOT, execute, pictures, plots
+
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def accumulation(train_rows, BATCH, UPDATES, SPLITS, Stock, Exact, models, curves, distance, reported):
+    lengths = [len(row) for row in train_rows[:BATCH]]
+    assert max(lengths) > 5 * min(lengths)
+    assert len(train_rows) >= BATCH * UPDATES
+
+    one_batch, wanted = models[Stock][1], curves[Stock][1]
+    assert wanted[UPDATES] < 0.9 * wanted[min(wanted)]
+    for split in SPLITS:
+        assert curves[Exact][split] == pytest.approx(wanted, rel=1e-4)
+        assert distance(models[Exact][split], one_batch) < 1e-4
+        assert split == 1 or distance(models[Stock][split], one_batch) > 0.05
+    finals = [curves[Stock][split][UPDATES] for split in SPLITS]
+    assert finals == sorted(finals)
+    assert finals[-1] > 1.03 * finals[0]
+
+    assert list(reported[Exact].values()) == pytest.approx([wanted[UPDATES]] * 3, rel=1e-5)
+    assert reported[Stock][128] == pytest.approx(wanted[UPDATES], rel=1e-5)
+    assert reported[Stock][1] != pytest.approx(wanted[UPDATES], rel=0.01)
+
+
+# Each runs in its notebook's kernel as a last cell, and gets the variables that it names.
+CLAIMS = {claims.__name__: claims for claims in (accumulation,)}
+
+
+def cell_of(claims):
+    call = f"{claims.__name__}({', '.join(inspect.signature(claims).parameters)})"
+    return nbformat.v4.new_code_cell(f"import pytest\n{inspect.getsource(claims)}\n{call}")
+
+
+def assert_clean_outputs(notebook):
+    assert plots(notebook.cells)
+    assert max(map(len, plots(notebook.cells))) < 80_000
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
+        assert output.output_type != "error", output
+        assert output.get("name") != "stderr", output.text
+        assert not re.search(r"(?<!\w)/\w+/|\x1b|\r", output.get("text") or output.data["text/plain"])
+
+
+@each_notebook
+def test_it_runs_and_its_claims_hold(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    committed_plots = len(plots(notebook.cells))
+    notebook.cells.append(cell_of(CLAIMS[path.stem]))
+    execute(notebook, tmp_path)
+    assert_clean_outputs(notebook)
+    assert len(plots(notebook.cells)) == committed_plots
+    assert not list(tmp_path.iterdir())
+
+
+@each_notebook
+def test_it_is_committed_with_the_outputs_of_one_clean_run(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert_clean_outputs(notebook)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1))
+    assert notebook.metadata == METADATA
+    assert all(set(cell.metadata) <= {"tags"} for cell in notebook.cells)
+
+
+@each_notebook
+def test_its_links_lead_to_a_file(path):
+    prose = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "markdown")
+    links = re.findall(r"\]\(([\w./-]+)", prose)
+    assert links
+    assert [link for link in links if not (path.parent / link).is_file()] == []
+
+
+def test_the_readme_picture_is_the_notebooks_figure():
+    assert pictures(nbformat.read(ROOT / "notebooks" / "accumulation.ipynb", as_version=4)) == [PICTURE.read_bytes()]
