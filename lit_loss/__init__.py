@@ -7,6 +7,7 @@ from lit_loss.mixins.grpo import DiffusionGRPOMixin, Rollouts, step_penalty
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import VocabShard
 from lit_loss.strategies import ExactDDPStrategy, ExactDeepSpeedStrategy, ExactModelParallelStrategy
+from lit_loss.verification import verify
 from lit_loss.window.prepare import Window
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "Window",
     "functional",
     "step_penalty",
+    "verify",
 ]

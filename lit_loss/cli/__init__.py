@@ -5,12 +5,15 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from lit_loss.cli import export, generate
+from lit_loss.cli import export, generate, verify
 from lit_loss.cli.trainer_commands import TrainerCLI
 
 _NOT_THE_USERS_DOING = (".*`tensorboardX` has been removed", r".*`isinstance\(treespec, LeafSpec\)` is deprecated")
-_ABOUT = "Trains and evaluates a model. For a checkpoint there are also `lit-loss generate` and `lit-loss export`."
-_CHECKPOINT_COMMANDS = {"generate": generate.main, "export": export.main}
+_ABOUT = (
+    "Trains and evaluates a model. `lit-loss verify` checks a run against one batch. "
+    "For a checkpoint there are also `lit-loss generate` and `lit-loss export`."
+)
+_OWN_COMMANDS = {"verify": verify.main, "generate": generate.main, "export": export.main}
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -20,7 +23,7 @@ def main(args: Sequence[str] | None = None) -> None:
     for message in _NOT_THE_USERS_DOING:
         warnings.filterwarnings("ignore", message)
     args = list(sys.argv[1:] if args is None else args)
-    if args and args[0] in _CHECKPOINT_COMMANDS:
-        _CHECKPOINT_COMMANDS[args[0]](args[1:])
+    if args and args[0] in _OWN_COMMANDS:
+        _OWN_COMMANDS[args[0]](args[1:])
     else:
         TrainerCLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss", "description": _ABOUT})

@@ -1,0 +1,76 @@
+"""Checking a user's own set-up against one process on one batch. Start reading at ``comparison``."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lit_loss.verification.comparison import TIMEOUT_SECONDS, Comparison
+from lit_loss.verification.inputs import independent, sampled_rows
+from lit_loss.verification.processes import on_new_ranks
+from lit_loss.verification.report import Report
+from lit_loss.verification.rows import VALIDATION_LENGTH, short_length
+from lit_loss.verification.subject import Subject, devices_of
+
+
+def verify(
+    make_module: Callable[[], Any],
+    dataset: Any,
+    *,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    batch_size: int,
+    accumulate_grad_batches: int,
+    devices: int | str | list[int] = 1,
+    strategy: Any = "auto",
+    val_dataset: Any = None,
+    metrics: Sequence[str] | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+    timeout: float = TIMEOUT_SECONDS,
+    **trainer_arguments: Any,
+) -> Report:
+    """Train on a full window and a short one in this layout, and compare with the same rows as one batch.
+
+    It compares the update that reaches the weights under a large SGD step with dropout off, and the validation values.
+    Several devices get processes of their own, so it can be called from a script, a notebook or a test.
+
+    Args:
+        make_module: Builds the LightningModule, with or without a mixin. It is called several times.
+        dataset: The rows, of which it takes two windows' worth.
+        collate_fn: Makes a batch of rows, as for a DataLoader.
+        batch_size: The rows in a microbatch.
+        accumulate_grad_batches: As for the Trainer.
+        devices: As for the Trainer.
+        strategy: As for the Trainer: any name or object.
+        val_dataset: The rows to validate on. By default, those of ``dataset``.
+        metrics: The validation values to compare. By default, all that are logged.
+        tolerance: The largest relative error that passes. By default it follows the precision.
+        seed: Decides the weights and the rows.
+        timeout: The seconds that the ranks may take.
+        **trainer_arguments: Others of the Trainer, such as ``accelerator``, ``precision`` and ``callbacks``.
+    """
+    for name, value in {"batch_size": batch_size, "accumulate_grad_batches": accumulate_grad_batches}.items():
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{name} must be an integer of at least 1, but is {value!r}.")
+    if isinstance(dataset, DataLoader):
+        raise TypeError("verify batches the rows itself. Give it the loader's `dataset` and `collate_fn`.")
+    make_module = independent(make_module)
+    arguments = trainer_arguments | {"devices": devices, "strategy": strategy}
+    arguments["accumulate_grad_batches"] = accumulate_grad_batches
+    per_round = batch_size * len(devices_of(arguments))
+
+    def rows_for(source: Any, rounds: int) -> Any:
+        """One row too few, so that the last microbatch is small and the ranks' shares are unequal."""
+        is_stream = isinstance(source, IterableDataset)
+        return source if is_stream else sampled_rows(source, rounds * per_round - (per_round > 1), seed)
+
+    rows = {
+        "train_dataloaders": rows_for(dataset, accumulate_grad_batches + short_length(accumulate_grad_batches)),
+        "val_dataloaders": rows_for(dataset if val_dataset is None else val_dataset, VALIDATION_LENGTH),
+    }
+
+    def build() -> Subject:
+        loaders = {name: DataLoader(given, batch_size, collate_fn=collate_fn) for name, given in rows.items()}
+        return Subject(make_module(), loaders, arguments)
+
+    return Comparison(build, seed, tolerance, metrics, timeout).run(on_new_ranks)

@@ -1,0 +1,172 @@
+"""Holding a layout's result against one batch, and finding the fault that explains a difference."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from lit_loss.verification import diagnoses
+from lit_loss.verification.diagnoses import Diagnosis
+from lit_loss.verification.layout import LayoutResult
+from lit_loss.verification.references import References
+from lit_loss.verification.report import Check, ParameterError
+from lit_loss.verification.rows import Pooled
+from lit_loss.verification.trial import Outcome
+from lit_loss.verification.weights import Weights, distance, dot, norm
+
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+_LOGGED_TOLERANCE = 1e-6  # Lightning keeps logged values in float32
+_MOST_ROUNDING = 100  # times the tolerance
+_ROUNDING_MARGIN = 3
+_WORST_PARAMETERS = 3
+
+
+def compared(name: str, found: Weights, expected: Weights, *, rows: int, tolerance: float) -> Check:
+    error = _relative_error(found, expected)
+    is_ok = error <= tolerance
+    by_share = sorted(expected, key=lambda name: -_or_infinite(distance({name: found[name]}, expected)))
+    worst = [
+        ParameterError(name, _relative_error(*pair), _norm_ratio(*pair))
+        for name in by_share[:_WORST_PARAMETERS]
+        for pair in [({name: found[name]}, {name: expected[name]})]
+    ]
+    verdict = "ok" if is_ok else "failed"
+    return Check(name, verdict, rows, error, _norm_ratio(found, expected), tolerance, worst_parameters=tuple(worst))
+
+
+class Judge:
+    """Makes the checks of one trial."""
+
+    def __init__(self, result: LayoutResult, references: References, tolerance: float | None) -> None:
+        self._result, self._references = result, references
+        dtypes = result.first.dtype, references.one_batch.dtype
+        self._may_widen = tolerance is None and min(dtype.itemsize for dtype in dtypes) >= 4
+        self.tolerance = max(TOLERANCES[dtype] for dtype in dtypes) if tolerance is None else tolerance
+        self.scale: float | None = None  # of the update, where nothing else is wrong with it but known faults
+
+    def update(self, name: str, *, full_scale: float | None = None) -> Check:
+        """``full_scale`` is the full window's :attr:`scale`, for the short one."""
+        result, expected = self._result, self._references.one_batch.update
+        found = {name: result.first.update.get(name, 0 * change) for name, change in expected.items()}
+        rows = sum(len(pooled.distinct) for pooled in result.window.values())
+        check = compared(name, found, expected, rows=rows, tolerance=self.tolerance)
+        if self._may_widen and self.tolerance < check.relative_error <= _MOST_ROUNDING * self.tolerance:
+            rounding = _ROUNDING_MARGIN * _relative_error(self._references.other_rounding.update, expected)
+            self.tolerance = min(max(self.tolerance, rounding), _MOST_ROUNDING * self.tolerance)
+            check = compared(name, found, expected, rows=rows, tolerance=self.tolerance)
+
+        faults = _duplicates(result.window.values())
+        own, *others = ({"norms": torch.tensor(norms, dtype=torch.float64)} for norms in result.update_norms)
+        if norm(own) < math.inf and any(_relative_error(other, own) > self.tolerance for other in others):
+            faults |= diagnoses.RANKS_DIVERGE
+        if result.first.has_overflowed or self._references.one_batch.has_overflowed:
+            return _with(check, diagnoses.OVERFLOW | faults, void=True)
+        if not 0 < norm(expected) < math.inf:
+            return _with(check, diagnoses.NO_REFERENCE | faults, void=True)
+        if check.verdict == "ok":
+            self.scale = 1.0
+        elif void := self._void(_relative_error(self._references.other_seed.update, expected)):
+            return _with(check, void | faults, void=True)
+        else:
+            faults = self._explain_update(found, full_scale, is_explained=bool(faults)) | faults
+        return _with(check, faults)
+
+    def validation(self, name: str) -> Check:
+        result, expected = self._result, self._references.one_batch.validation.get(name)
+        rows = sum(len(pooled.distinct) for pooled in result.validation.values())
+        tolerance = max(self.tolerance, _LOGGED_TOLERANCE)
+        values = [logged[name] for logged in result.validations if name in logged]
+        if expected is None or not values:
+            return Check(name, "failed", rows, math.inf, math.nan, tolerance, diagnoses.NOT_LOGGED)
+
+        def error_of(value: float) -> float:
+            return _relative_error(_number(value), _number(expected))
+
+        def value_in(outcome: Outcome) -> float:
+            return outcome.validation.get(name, math.nan)
+
+        def differ(first: float, second: float) -> bool:
+            return _relative_error(_number(first), _number(second)) > tolerance
+
+        found = max(values, key=error_of)
+        check = compared(name, _number(found), _number(expected), rows=rows, tolerance=tolerance)
+        check, faults = replace(check, worst_parameters=()), _duplicates(result.validation.values())
+        if not math.isfinite(expected):
+            return _with(check, diagnoses.NO_REFERENCE | faults, void=True)
+        if check.verdict == "ok":
+            return _with(check, faults)
+        if void := self._void(error_of(value_in(self._references.other_seed)), tolerance):
+            return _with(check, void | faults, void=True)
+        if not math.isfinite(found):
+            return _with(check, diagnoses.NOT_FINITE | faults)
+        as_served = value_in(self._references.with_duplicates) if faults else expected
+        if any(differ(value, found) for value in values):
+            faults = diagnoses.RANKS_LOG_APART | faults
+        if differ(value_in(self._references.mean_of_means), as_served):
+            faults = diagnoses.LOGGED_MEAN_OF_MEANS | faults
+        if not faults and expected and found / expected > 0:
+            faults = diagnoses.factor(found / expected, result.first.accumulation, result.ranks, tolerance)
+        return _with(check, faults)
+
+    def _void(self, error_under_other_seed: float, tolerance: float | None = None) -> Diagnosis:
+        layers = self._result.first.batch_norms
+        is_random = error_under_other_seed > (tolerance or self.tolerance)
+        return (diagnoses.batch_norm(layers) if layers else {}) | (diagnoses.RANDOMNESS if is_random else {})
+
+    def _explain_update(self, found: Weights, full_scale: float | None, *, is_explained: bool) -> Diagnosis:
+        result, is_short = self._result, self._result.trial.is_short
+        if not norm(found) < math.inf:
+            return diagnoses.NOT_FINITE
+        if not norm(found):
+            return diagnoses.SHORT_WINDOW_LOST if is_short and full_scale else diagnoses.NO_UPDATE
+        faults = self._fit(found)
+        if self.scale is None:
+            return diagnoses.SHORT_WINDOW_DIFFERS if is_short and full_scale == 1 and not is_explained else {}
+        sizes = result.first.accumulation, result.ranks
+        shared_scale = full_scale if is_short and full_scale else self.scale
+        if not math.isclose(shared_scale, 1, rel_tol=self.tolerance):
+            faults = faults | diagnoses.factor(shared_scale, *sizes, self.tolerance)
+        if not math.isclose(self.scale, shared_scale, rel_tol=self.tolerance):
+            microbatches = max(len(pooled.microbatches) for pooled in result.window.values())
+            faults = faults | diagnoses.short_window(self.scale / shared_scale, microbatches, math.prod(sizes))
+        return faults
+
+    def _fit(self, found: Weights) -> Diagnosis:
+        """Set :attr:`scale` if the update is a multiple of the right one, or of that of a known fault."""
+        has_duplicates = any(pooled.duplicates for pooled in self._result.window.values())
+        for name in ("one_batch", *["with_duplicates"] * has_duplicates, "mean_of_means"):
+            update = getattr(self._references, name).update
+            scale = dot(found, update) / (dot(update, update) or math.inf)
+            if distance(found, update, scale) <= self.tolerance * norm(found):
+                self.scale = scale
+                return diagnoses.MEAN_OF_MEANS if name == "mean_of_means" else {}
+        return {}
+
+
+def _with(check: Check, faults: Diagnosis, *, void: bool = False) -> Check:
+    return replace(check, verdict="void" if void else "failed" if faults else check.verdict, diagnoses=dict(faults))
+
+
+def _duplicates(parts: Iterable[Pooled]) -> Diagnosis:
+    counts = [(pooled.duplicates, len(pooled.served)) for pooled in parts if pooled.duplicates]
+    return diagnoses.duplicated_rows(*counts[0]) if counts else {}
+
+
+def _number(value: float) -> Weights:
+    return {"value": torch.tensor(value, dtype=torch.float64)}
+
+
+def _relative_error(found: Weights, expected: Weights) -> float:
+    """Infinite where it is undefined, so that it never passes."""
+    error, size = distance(found, expected), norm(expected)
+    return _or_infinite(error / size) if size else 0.0 if error == 0 else math.inf
+
+
+def _norm_ratio(found: Weights, expected: Weights) -> float:
+    return norm(found) / size if (size := norm(expected)) else 1.0 if norm(found) == 0 else math.inf
+
+
+def _or_infinite(value: float) -> float:
+    return value if math.isfinite(value) else math.inf

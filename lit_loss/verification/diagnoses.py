@@ -1,0 +1,77 @@
+"""The faults that verification can name, each with its cause and its fix."""
+
+import math
+
+Diagnosis = dict[str, str]
+
+_USE_OURS = "Use one of lit_loss's mixins and, on several devices, an exact_ strategy."
+
+MEAN_OF_MEANS = {
+    "mean of means": "Each microbatch is averaged on its own, so a token in a small one weighs more than a token in a "
+    f"large one. (A loss that compares a batch's rows with each other looks the same.) {_USE_OURS}"
+}
+LOGGED_MEAN_OF_MEANS = {
+    "logged mean of means": "`self.log` averages the batches' values, and not by what each has counted. Report the "
+    "values that a mixin logs, or keep a sum and a count in a torchmetrics Metric."
+}
+RANKS_LOG_APART = {
+    "ranks log apart": "Each rank reports the value of its own rows. Report the values that a mixin logs, or keep a "
+    "sum and a count in a torchmetrics Metric."
+}
+RANKS_DIVERGE = {
+    "ranks diverge": "The ranks' weights get different updates. Some gradients are not reduced, or are changed "
+    "afterwards on one rank."
+}
+NOT_LOGGED = {"not logged": "Only one of the two runs logs this value."}
+NO_UPDATE = {"no update": "The window's gradient never reached the weights."}
+NOT_FINITE = {"not finite": "The layout's result is NaN or infinite, and that of one batch is not."}
+SHORT_WINDOW_LOST = {"short window": f"An epoch's last, short window never reached the weights. {_USE_OURS}"}
+SHORT_WINDOW_DIFFERS = {"short window": "Full windows are exact, but an epoch's last, short one is not."}
+
+RANDOMNESS = {
+    "randomness": "With dropout off, one batch still gives another result under another seed, so the module or the "
+    "collator draws noise. Switch it off, draw it in the dataset, or key it by the row."
+}
+OVERFLOW = {"overflow": "float16 overflows at every loss scale, so the step is skipped. Verify in float32."}
+NO_REFERENCE = {
+    "no reference": "One batch gives a result that is zero or not finite. Check that these rows have something to "
+    "score, and that the module steps its optimizer after one batch."
+}
+
+
+def batch_norm(layers: list[str]) -> Diagnosis:
+    return {
+        "BatchNorm": f"{layers[0]} normalizes by its microbatch's statistics, so no split can equal one batch. "
+        "To check the rest, put such layers in eval mode."
+    }
+
+
+def duplicated_rows(duplicates: int, served: int) -> Diagnosis:
+    return {
+        "duplicated rows": f"{duplicates} of {served} rows repeat those of another rank. A stock DistributedSampler "
+        "pads with repeats, which the exact_ strategies don't. A loader that is not sharded repeats every row."
+    }
+
+
+def short_window(ratio: float, microbatches: int, of: int) -> Diagnosis:
+    return {
+        "short window": f"An epoch's last window has {microbatches} of {of} microbatches, and gets {ratio:.3g} times "
+        f"the weight that it should. {_USE_OURS}"
+    }
+
+
+def factor(ratio: float, accumulation: int, ranks: int, tolerance: float) -> Diagnosis:
+    """Named after K or W where it equals one."""
+    sizes = {"K": accumulation, "W": ranks} | ({"K*W": accumulation * ranks} if min(accumulation, ranks) > 1 else {})
+    known = {name: float(size) for name, size in sizes.items() if size > 1}
+    known |= {f"1/({name})" if "*" in name else f"1/{name}": 1 / size for name, size in known.items()}
+    names = [name for name, value in known.items() if math.isclose(ratio, value, rel_tol=tolerance)]
+    cause = (
+        f"Something divides by the accumulation K = {accumulation} or the ranks W = {ranks} once too often or too "
+        "seldom, or a sum is averaged."
+        if names
+        else "Look for a constant or a count that depends on the split."
+    )
+    digits = max(4, 2 - math.floor(math.log10(abs(ratio - 1) or 1)))
+    shown = f"{ratio:.{digits}g}"
+    return {f"factor of {' or '.join(names) or shown}": f"The result is {shown} times what it should be. {cause}"}

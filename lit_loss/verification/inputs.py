@@ -1,0 +1,50 @@
+"""Making what a caller gives safe to train on several times, and small enough to send."""
+
+import copy
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lit_loss.verification.controls import undisturbed
+from lit_loss.verification.rows import copied
+from lit_loss.window.attach import trainer_of
+
+
+def independent(make_module: Callable[[], Any]) -> Callable[[], Any]:
+    """A maker whose modules share no weight with the caller's, since each takes a large step."""
+    if isinstance(make_module, nn.Module) or not callable(make_module):
+        raise TypeError(
+            f"make_module must be a class or function that builds the module, not a {type(make_module).__name__}. "
+            "For one that exists already, give `lambda: module`; it is copied."
+        )
+    with undisturbed():
+        first, second = make_module(), make_module()
+    if not hasattr(first, "automatic_optimization"):
+        raise TypeError(f"make_module must return a LightningModule, but gave a {type(first).__name__}.")
+    if _storages(first).isdisjoint(_storages(second)):
+        return make_module
+    return partial(_copy_of, make_module)
+
+
+def sampled_rows(dataset: Any, count: int, seed: int) -> list[Any]:
+    """At random, since neighbours in a sorted dataset are alike. A small dataset is gone through several times."""
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
+        raise ValueError(f"The dataset must have rows that can be indexed, as a list has, but is {dataset!r:.80}.")
+    rng, indices = random.Random(seed), list[int]()
+    while len(indices) < count:
+        indices += rng.sample(range(len(dataset)), min(count - len(indices), len(dataset)))
+    with undisturbed():
+        return copied([dataset[index] for index in indices])
+
+
+def _storages(module: nn.Module) -> set[int]:
+    tensors = (*module.parameters(), *module.buffers())
+    return {id(module)} | {t.data_ptr() or id(t) for t in tensors if not t.is_sparse}
+
+
+def _copy_of(make_module: Callable[[], Any]) -> Any:
+    module = make_module()
+    return copy.deepcopy(module, {id(trainer_of(module)): None})

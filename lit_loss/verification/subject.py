@@ -1,0 +1,109 @@
+"""What is verified, and a Trainer for it that writes nothing."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lit_loss.verification.controls import undisturbed
+from lit_loss.window.packages import package_of
+
+_EPOCHS, _STEPS = 1000, 100_000  # never reached; schedulers are built from them
+_OVERRIDES = {
+    **dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False),
+    **dict.fromkeys(["min_epochs", "min_steps", "max_time", "profiler", "limit_train_batches"], None),
+    **dict.fromkeys(["num_sanity_val_steps", "overfit_batches", "reload_dataloaders_every_n_epochs"], 0),
+    **{"fast_dev_run": False, "barebones": False, "num_nodes": 1, "max_epochs": _EPOCHS, "max_steps": _STEPS},
+    **{"val_check_interval": None, "check_val_every_n_epoch": 1},
+}
+# These save, stop, display, or change what verification sets itself.
+_LEFT_OUT = {
+    *("Checkpoint", "BasePredictionWriter", "SaveConfigCallback", "EarlyStopping", "Timer"),
+    *("ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor"),
+    *("BatchSizeFinder", "LearningRateFinder", "GradientAccumulationScheduler"),
+    *("StochasticWeightAveraging", "WeightAveraging"),
+}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A run as the user would start it: ``Trainer(**trainer_arguments).fit(module, **data)``."""
+
+    module: Any
+    data: dict[str, Any]
+    trainer_arguments: dict[str, Any]
+
+    def on_one_device(self, *, with_mesh: bool) -> "Subject":
+        """Without accumulation or an engine, unless the module needs a device mesh to build itself."""
+        arguments, strategies = dict(self.trainer_arguments), self.part("strategies")
+        strategy, devices = arguments.pop("strategy", None), devices_of(arguments)
+        if with_mesh:
+            is_object = isinstance(strategy, strategies.Strategy)
+            arguments["strategy"] = type(strategy)() if is_object else strategy
+        else:
+            of_engines = (self.part("plugins").DeepSpeedPrecision, self.part("plugins").FSDPPrecision)
+            arguments["plugins"] = [p for p in _listed(arguments.get("plugins")) if not isinstance(p, of_engines)]
+        first = 1 if devices[0].index is None else [devices[0].index]
+        arguments |= {"devices": first, "accumulate_grad_batches": 1, "sync_batchnorm": False}
+        if 0 < (vars(self.data.get("datamodule", self)).get("batch_size") or 1) < 1:  # a share of a sliced row
+            self.data["datamodule"].batch_size = 1
+        arguments["callbacks"] = self._kept(arguments.get("callbacks"))
+        return replace(self, trainer_arguments=arguments)
+
+    def trainer(self, callback: Any, folder: str) -> Any:
+        arguments, module = copy.deepcopy(self._without("logger", "profiler")), self.module
+        for given in _listed(arguments.get("callbacks")):
+            if isinstance(given, self.part("callbacks").GradientAccumulationScheduler):
+                arguments["accumulate_grad_batches"] = max(given.scheduling.values())
+        of_clusters = self.part("plugins.environments").ClusterEnvironment
+        arguments |= {
+            "callbacks": [callback, *self._kept(arguments.get("callbacks"))],
+            "plugins": [plugin for plugin in _listed(arguments.get("plugins")) if not isinstance(plugin, of_clusters)],
+            "logger": self.part("loggers.logger").DummyLogger(),  # for modules that call `self.logger.experiment`
+            "limit_val_batches": 0 if arguments.get("limit_val_batches") == 0 else None,
+            "default_root_dir": folder,
+        }
+        trainer = package_of(module).Trainer(**arguments | _OVERRIDES)
+        trainer.save_checkpoint = lambda *args, **kwargs: None
+        trainer.strategy._launcher = None  # the ranks are running already
+        own_callbacks = module.configure_callbacks
+        vars(module)["configure_callbacks"] = lambda: self._kept(own_callbacks())
+        return trainer
+
+    def part(self, name: str) -> Any:
+        """A part of the Lightning package that the module was built on."""
+        return import_module(f"{package_of(self.module).__name__}.{name}")
+
+    def _without(self, *names: str) -> dict[str, Any]:
+        return {name: value for name, value in self.trainer_arguments.items() if name not in names}
+
+    def _kept(self, callbacks: Any) -> list[Any]:
+        package = package_of(self.module).__name__
+        return [
+            callback
+            for callback in _listed(callbacks)
+            if not any(
+                base.__name__ in _LEFT_OUT and base.__module__.startswith(package) for base in type(callback).__mro__
+            )
+        ]
+
+
+Builder = Callable[[], Subject]
+
+
+def devices_of(trainer_arguments: dict[str, Any]) -> list[Any]:
+    """Asked of a Trainer with Lightning's own choice of strategy, which it can build in a notebook too."""
+    given = {name: value for name, value in trainer_arguments.items() if name in ("accelerator", "devices")}
+    if not isinstance(accelerator := given.get("accelerator", "auto"), str):
+        given["accelerator"] = accelerator.name()  # the object may be of the other Lightning package
+    options: dict[str, Any] = given | _OVERRIDES | {"logger": False}
+    with undisturbed():
+        strategy = Trainer(**options).strategy
+    return getattr(strategy, "parallel_devices", None) or [strategy.root_device]
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Sequence) else [] if given is None else [given]

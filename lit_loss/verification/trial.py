@@ -1,0 +1,201 @@
+"""One short ``fit`` of a new module, and what it did to the weights."""
+
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import seed_everything
+from lightning.fabric.utilities.data import sized_len
+
+from lit_loss.verification import controls
+from lit_loss.verification.rows import VALIDATION_LENGTH, Microbatch, Served, excerpt, short_length
+from lit_loss.verification.subject import Builder
+from lit_loss.verification.weights import Weights, read_weights, trainable_names, write_weights
+from lit_loss.window.attach import current_run
+from lit_loss.window.loaders import longest
+from lit_loss.window.packages import package_of
+from lit_loss.window.patches import Patches
+from lit_loss.window.reuse import uses_of
+
+Rows = dict[tuple[str, int], list[Microbatch]]  # by "train" or "val", and the loader's index
+
+_LOSS_SCALE_POWERS = (15, 10, 5, 0)
+_HALVES = {"bf16": torch.bfloat16, "16": torch.float16, "transformer": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Measures a full window or, if ``is_short``, the short one after a full window at rate 0 and a validation."""
+
+    seed: int
+    learning_rate: float = 1.0
+    is_short: bool = False
+    clip: float | None = None
+    # The rest makes it a reference: one device, no accumulation, and the layout's rows and weights.
+    rows: Rows | None = None
+    start: Weights | None = None
+    with_mesh: bool = False
+    averages: bool = False  # the mean of the microbatches' own updates, after a validation
+    noise_seed: int = 0
+
+
+@dataclass
+class Outcome:
+    """What one rank saw."""
+
+    start: Weights = field(default_factory=dict)
+    update: Weights = field(default_factory=dict)
+    validation: dict[str, float] = field(default_factory=dict)
+    rows: Rows = field(default_factory=dict)
+    strategy: str = ""
+    data_rank: int = 0
+    accumulation: int = 1
+    dtype: torch.dtype = torch.float64  # the coarsest in use
+    clipping: str | None = None  # the user's algorithm, if the run would clip
+    batch_norms: list[str] = field(default_factory=list)
+    needs_mesh: bool = False  # whether the module may shard itself
+    has_overflowed: bool = False
+
+
+def run_trial(build: Builder, trial: Trial) -> Outcome:
+    """On every rank. A float16 step that overflows is skipped, so it is tried again at a lower loss scale."""
+    for power in _LOSS_SCALE_POWERS:
+        if not (outcome := _fit(build, trial, power)).has_overflowed:
+            break
+    return outcome
+
+
+def gathered(value: Any) -> list[Any]:
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+class _Finished(Exception):
+    """Ends the run before its closing hooks, which tend to save things."""
+
+
+def _fit(build: Builder, trial: Trial, loss_scale_power: int) -> Outcome:
+    with controls.undisturbed(), Patches() as patches, tempfile.TemporaryDirectory() as folder:
+        seed_everything(trial.seed, verbose=False)
+        subject = build()
+        if trial.rows is not None:
+            subject = subject.on_one_device(with_mesh=trial.with_mesh)
+        probe = type("Probe", (_Probe, package_of(subject.module).Callback), {})(trial, patches)
+        trainer = subject.trainer(probe, folder)
+        probe.install(trainer, subject.module, loss_scale_power)
+        with suppress(_Finished):
+            trainer.fit(subject.module, **subject.data)
+    if not probe.outcome.start:
+        raise ValueError(
+            f"{type(subject.module).__name__} did not train. It needs a `training_step` and training data."
+        )
+    return probe.outcome
+
+
+class _Probe:
+    """A callback of either Lightning package."""
+
+    def __init__(self, trial: Trial, patches: Patches) -> None:
+        self.outcome = Outcome()
+        self._trial, self._patches = trial, patches
+        self._sgd = controls.PlainSGD(averages=trial.averages)
+        self._loaders: Counter[str] = Counter()
+        self._earlier_metrics: dict[str, Any] = {}
+        self._loss_scale = 1
+        self._first_step: int | None = None
+
+    def install(self, trainer: Any, module: Any, loss_scale_power: int) -> None:
+        trial, config = self._trial, getattr(trainer.strategy, "config", None) or {}  # DeepSpeed's
+        if any([config.pop("gradient_clipping", None), trainer.gradient_clip_val]):
+            self.outcome.clipping = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
+        trainer.gradient_clip_val = trial.clip
+        if trial.clip is None:
+            controls.switch_clipping_off(module, self._patches)
+        if not (trial.is_short if trial.rows is None else ("val", 0) in trial.rows):
+            trainer.limit_val_batches = 0
+        self._loss_scale = 2**loss_scale_power
+        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+            scaler._init_scale = float(self._loss_scale)
+        if config:
+            trainer.strategy.initial_scale_power = config.get("fp16", {})["initial_scale_power"] = loss_scale_power
+        self._patches.wrap(trainer.strategy, "process_dataloader", partial(self._serve, trainer))
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        for callback in trainer.callbacks:
+            callback.on_exception = lambda *args: None
+        self._sgd.replace_steps(trainer)
+        controls.switch_dropout_off(module, self._patches)
+        if self._trial.start is not None:
+            write_weights(module, self._trial.start)
+        if self._trial.noise_seed:
+            controls.reseed(module, self._trial.noise_seed)
+        self.outcome.start = read_weights(trainer.strategy)
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        run = current_run(trainer)
+        uses = 1 if run is None else uses_of(run)
+        if index == (self.outcome.accumulation * uses if self._trial.is_short else 0):
+            self._sgd.learning_rate, self._first_step = self._trial.learning_rate, trainer.global_step
+        elif uses > 1 and trainer.global_step != self._first_step:  # later uses would start from the large step
+            self._sgd.learning_rate = 0.0
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._earlier_metrics = dict(trainer.callback_metrics)
+        trainer.callback_metrics.clear()
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        metrics = trainer.callback_metrics
+        self.outcome.validation = {name: float(value) for name, value in metrics.items()}
+        metrics.update(self._earlier_metrics | metrics)
+        trainer.limit_val_batches = 0
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        strategy, outcome = trainer.strategy, self.outcome
+        self._sgd.apply_mean(len(outcome.rows["train", 0]))
+        end = read_weights(strategy)
+        for name in trainable_names(strategy):
+            wide = torch.promote_types(end[name].dtype, torch.float32)
+            outcome.update[name] = end[name].to(wide) - outcome.start[name].to(wide)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        has_shrunk = scaler is not None and scaler.is_enabled() and scaler.get_scale() < self._loss_scale
+        outcome.has_overflowed = has_shrunk or getattr(strategy.model, "skipped_steps", 0) > 0
+        outcome.strategy = type(strategy).__name__
+        has_own_layout = type(module).configure_model is not package_of(module).LightningModule.configure_model
+        outcome.needs_mesh = has_own_layout and hasattr(strategy, "device_mesh")
+        outcome.data_rank = (getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("rank", 0)
+        outcome.batch_norms = controls.training_batch_norms(module)
+        dtypes = [parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()]
+        dtypes += [_HALVES.get(str(trainer.precision).split("-")[0], torch.float64)]
+        outcome.dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        raise _Finished
+
+    def _serve(self, trainer: Any, original: Any, loader: Any) -> Served:
+        loader, stage = original(loader), "train" if trainer.training else "val"
+        key = stage, self._loaders[stage]
+        self._loaders[stage] += 1
+        if self._trial.rows is not None:
+            trainer.accumulate_grad_batches = 1  # a DataModule may have derived another
+            self.outcome.rows[key] = self._trial.rows[key]
+        else:
+            self.outcome.rows[key] = self._excerpt(trainer, loader, stage)
+        self.outcome.accumulation = trainer.val_check_interval = trainer.accumulate_grad_batches
+        return Served(loader, self.outcome.rows[key])
+
+    def _excerpt(self, trainer: Any, loader: Any, stage: str) -> list[Microbatch]:
+        length, accumulation = longest(gathered(sized_len(loader))), trainer.accumulate_grad_batches
+        if stage == "val":
+            return excerpt(loader, head=VALIDATION_LENGTH - 1, tail=1, longest=length)
+        rows = excerpt(loader, head=accumulation, tail=short_length(accumulation), longest=length)
+        if (found := max(gathered(len(rows)))) <= accumulation:
+            raise ValueError(
+                f"A full window and a short one take more than {accumulation} microbatches on a rank, but the training "
+                f"data gives {found}. Add data, or lower the batch size or the accumulation."
+            )
+        return rows if self._trial.is_short else rows[:accumulation]
