@@ -170,17 +170,6 @@ def test_labels_under_another_name_are_warned_of(shift, key, is_warned):
     assert run(ONE_DEVICE, script)[0].warned("has no `labels`") == is_warned
 
 
-def test_the_other_lightning_package_is_refused():
-    import pytorch_lightning as pl
-
-    class Other(TokenLossMixin, pl.LightningModule):
-        def configure_optimizers(self):
-            return None
-
-    with pytest.raises(TypeError, match=r"import lightning\.pytorch as pl"):
-        pl.Trainer(accelerator="cpu", logger=False).fit(Other(shift=True), loader_of([]))
-
-
 @on(*SOME)
 def test_manual_optimization_is_refused(layout):
     class Manual(LM):

@@ -12,7 +12,7 @@ from tests.harness.launch import ROOT, launch
 
 # A layer may import those after it.
 LAYERS = [
-    *("__main__", "cli", "testing", "verification", "models", "data"),
+    *("__main__", "cli", "pytorch_lightning", "testing", "verification", "models", "data"),
     *("mixins", "strategies", "parallel", "window", "metrics", "functional"),
 ]
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "lit_loss").rglob("*.py"))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -16,6 +15,7 @@ from lit_loss.mixins.outputs import Outputs
 from lit_loss.parallel.head import has_users_hooks, marked_if_split
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import local_columns
+from lit_loss.window.packages import is_lightning_module, package_of
 
 _LIBRARY = "lit_loss."
 _LOGIT_HOOKS = ("forward", "token_logits", "denoise")
@@ -56,7 +56,7 @@ class NetworkMixin(NormalizedLossMixin):
         self.head_kernel = head_kernel
         self._forward_call = ForwardCall(self.forward)
         self._has_head, self._can_fuse = _has_head(type(self)), _can_fuse(type(self))
-        self._has_forward = type(self).forward is not LightningModule.forward or not self._has_head
+        self._has_forward = type(self).forward is not package_of(self).LightningModule.forward or not self._has_head
 
     def token_logits(self, batch: Mapping[str, Any]) -> Tensor:
         """Run the model on what :meth:`token_batch` gave, and return ``[rows, length, columns]`` logits.
@@ -160,7 +160,7 @@ def _can_fuse(kind: type) -> bool:
         if "hidden_states" in vars(base):
             return True
         if any(name in vars(base) and not _is_ours(vars(base)[name]) for name in _LOGIT_HOOKS):
-            return base is LightningModule
+            return is_lightning_module(base)
     return False
 
 

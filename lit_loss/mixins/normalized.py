@@ -1,6 +1,7 @@
 """The mixin for any loss that is made of totals and counts."""
 
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.attach import trainer_of
+from lit_loss.window.packages import is_lightning_module
 from lit_loss.window.precision import tensors_under
 from lit_loss.window.prepare import Window
 from lit_loss.window.step import Planner, Step, attached_zero
@@ -46,11 +48,8 @@ class NormalizedLossMixin(_Base):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        order = cls.__mro__
-        if LightningModule in order and order.index(LightningModule) < order.index(NormalizedLossMixin):
-            mixin = next(
-                base for base in order[order.index(LightningModule) :] if issubclass(base, NormalizedLossMixin)
-            )
+        hidden = dropwhile(lambda base: not is_lightning_module(base), cls.__mro__)
+        if mixin := next((base for base in hidden if issubclass(base, NormalizedLossMixin)), None):
             raise TypeError(
                 f"{cls.__name__} lists {mixin.__name__} after LightningModule, which hides the mixin's hooks. "
                 f"List it first: class {cls.__name__}({mixin.__name__}, LightningModule)."

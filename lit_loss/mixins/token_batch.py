@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any, get_args
 
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lit_loss.functional.reductions import Reduction, group_totals, reduction_count, reduction_factors
@@ -15,6 +14,7 @@ from lit_loss.mixins.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_
 from lit_loss.mixins.network import NetworkMixin
 from lit_loss.mixins.outputs import Outputs, Scores
 from lit_loss.window.attach import trainer_of
+from lit_loss.window.packages import package_of
 from lit_loss.window.precision import tensors_under
 from lit_loss.window.progress import progress_of
 from lit_loss.window.ranks import replicas_of
@@ -155,6 +155,7 @@ class TokenBatchMixin(NetworkMixin):
         super()._set_up_loss()
         self._leaks = None if has_hugging_face_model(self) else False
         owners = (self, getattr(self.trainer, "datamodule", None))
+        is_overridden = package_of(self).utilities.model_helpers.is_overridden
         self._has_transfer_hooks = any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)
         self._shares_rows = replicas_of(self.trainer.strategy) > 1
         self._steps_see_host_batch = not (self._has_transfer_hooks or self._overrides("loss_terms"))

@@ -6,17 +6,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import (
-    DDPStrategy,
-    DeepSpeedStrategy,
-    FSDPStrategy,
-    ModelParallelStrategy,
-    SingleDeviceStrategy,
-    Strategy,
-)
+from lightning.pytorch.strategies import Strategy
 
 from lit_loss.window.attach import attach, current_run, is_starting, trainer_of
 from lit_loss.window.engine import Engine
+from lit_loss.window.packages import STANDALONE, package_of
 from lit_loss.window.run import Run
 
 if TYPE_CHECKING:
@@ -32,6 +26,12 @@ class ExactStrategy(_Base):
 
     _engine_class: ClassVar[type[Engine]]
     _wrapped_trainable: dict[int, str]  # an engine reduces only what was trainable when it was built
+
+    def __repr__(self) -> str:
+        # A Trainer of the other package refuses the strategy before it calls any other method, and shows this.
+        package = package_of(self).__name__
+        twin = "lit_loss" if package == STANDALONE else f"lit_loss.{STANDALONE}"
+        return f"<{type(self).__name__} for {package}; the other Lightning package needs the class from {twin}>"
 
     @property
     def is_filler(self) -> bool:
@@ -77,19 +77,16 @@ def attach_for_mixin(trainer: Trainer | None, module: LightningModule) -> None:
     """Give a mixin its window on one device, and refuse a stock strategy that would split it inexactly."""
     if trainer is None or not is_starting(trainer, module) or isinstance(trainer.strategy, ExactStrategy):
         return
-    if not isinstance(trainer, Trainer):
-        raise TypeError(
-            "lit_loss works with `lightning.pytorch`, whose classes are not those of `pytorch_lightning`. "
-            "Change your imports to `import lightning.pytorch as pl`."
-        )
-    strategy = trainer.strategy
-    is_deepspeed = isinstance(strategy, DeepSpeedStrategy)
-    if trainer.world_size > 1 or is_deepspeed or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
-        advice = 'strategy="exact_ddp" ("exact_ddp_notebook" in a notebook), or lit_loss.ExactDDPStrategy(...)'
+    strategy, package = trainer.strategy, package_of(trainer)
+    stock, ours = package.strategies, f"lit_loss.{STANDALONE}" if package.__name__ == STANDALONE else "lit_loss"
+    is_deepspeed = isinstance(strategy, stock.DeepSpeedStrategy)
+    is_plain = isinstance(strategy, stock.SingleDeviceStrategy | stock.DDPStrategy) and not is_deepspeed
+    if trainer.world_size > 1 or not is_plain:
+        advice = f'strategy="exact_ddp" ("exact_ddp_notebook" in a notebook), or {ours}.ExactDDPStrategy(...)'
         if is_deepspeed:
-            advice = 'strategy="exact_deepspeed_stage_2" (or another stage), or lit_loss.ExactDeepSpeedStrategy(...)'
-        elif isinstance(strategy, FSDPStrategy | ModelParallelStrategy):
-            advice = 'strategy="exact_fsdp", or lit_loss.ExactModelParallelStrategy(...)'
+            advice = f'strategy="exact_deepspeed_stage_2" (or another stage), or {ours}.ExactDeepSpeedStrategy(...)'
+        elif isinstance(strategy, stock.FSDPStrategy | stock.ModelParallelStrategy):
+            advice = f'strategy="exact_fsdp", or {ours}.ExactModelParallelStrategy(...)'
         raise ValueError(
             f"{type(module).__name__} normalizes its loss over all ranks, which the stock {type(strategy).__name__} "
             f"cannot do exactly. Select {advice}."

@@ -1,7 +1,7 @@
 """Exact DistributedDataParallel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
@@ -10,6 +10,11 @@ from torch import Tensor
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.window.engine import Engine
 from lit_loss.window.step import attached_zero
+
+if TYPE_CHECKING:
+    _Base = DDPStrategy
+else:
+    _Base = object
 
 
 class _DDPEngine(Engine):
@@ -86,14 +91,18 @@ def _leaves(loss: Tensor) -> set[int]:
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
-class ExactDDPStrategy(ExactStrategy, DDPStrategy):
-    """Lightning's ``DDPStrategy``, with the same arguments, made exact for any split of a window.
-
-    Registered as ``exact_ddp``, and as ``exact_`` plus each other stock DDP name.
-    """
+class ExactDDP(ExactStrategy, _Base):
+    """What ``ExactDDPStrategy`` adds to the ``DDPStrategy`` of either Lightning package."""
 
     _engine_class = _DDPEngine
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
         self._wrapped_trainable = self._trainable()
+
+
+class ExactDDPStrategy(ExactDDP, DDPStrategy):
+    """Lightning's ``DDPStrategy``, with the same arguments, made exact for any split of a window.
+
+    Registered as ``exact_ddp``, and as ``exact_`` plus each other stock DDP name.
+    """

@@ -7,15 +7,12 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.accelerators import CPUAccelerator
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.deepspeed_checkpoint import load_without_optimizer
@@ -23,18 +20,17 @@ from lit_loss.strategies.deepspeed_config import read_config, settle_config
 from lit_loss.strategies.deepspeed_engine import DeepSpeedEngine
 from lit_loss.strategies.folders import save_whole
 from lit_loss.window.attach import current_run
+from lit_loss.window.packages import package_of
 from lit_loss.window.patches import Patches
 
+if TYPE_CHECKING:
+    _Base = DeepSpeedStrategy
+else:
+    _Base = object
 
-class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
-    """Lightning's ``DeepSpeedStrategy``, with the same arguments, made exact for any split of a window.
 
-    It runs ZeRO 0 to 3 on CUDA or CPU ranks. Registered as ``exact_`` plus each stock DeepSpeed name.
-
-    Args:
-        find_unused_parameters: Lets ranks use different parameters under ZeRO-2, which then holds a whole gradient on
-            each rank. ZeRO-0 and 1 always allow it, and ZeRO-3 cannot.
-    """
+class ExactDeepSpeed(ExactStrategy, _Base):
+    """What ``ExactDeepSpeedStrategy`` adds to the ``DeepSpeedStrategy`` of either Lightning package."""
 
     _engine_class = DeepSpeedEngine
 
@@ -69,7 +65,7 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
             super().setup_environment()
         else:
             _use_plain_gloo()
-            DDPStrategy.setup_environment(self)  # Lightning's DeepSpeedStrategy would insist on CUDA
+            package_of(self).strategies.DDPStrategy.setup_environment(self)  # DeepSpeed's would insist on CUDA
         # Early, so that `setup` hooks see an accumulation that came from the config.
         self._config_initialized = False
         self._init_config_if_needed()
@@ -100,7 +96,7 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
 
     @property
     def _is_on_cpu(self) -> bool:
-        return isinstance(self.accelerator, CPUAccelerator)
+        return isinstance(self.accelerator, package_of(self).accelerators.CPUAccelerator)
 
     @contextmanager
     def _numbered_devices(self) -> Iterator[None]:
@@ -111,16 +107,16 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
             yield
 
     def _adapt_to_hooks(self, trainer: Any) -> None:
-        run = current_run(trainer)
+        run, package = current_run(trainer), package_of(self)
         if run is None or not trainer.training:
             return
-        if is_overridden("configure_gradient_clipping", run.module):
+        if package.utilities.model_helpers.is_overridden("configure_gradient_clipping", run.module):
             raise ValueError(
                 "DeepSpeed clips inside its own step, so your `configure_gradient_clipping` would have no effect. "
                 "Remove it and set Trainer(gradient_clip_val=...)."
             )
         for callback in trainer.callbacks:
-            if isinstance(callback, GradientAccumulationScheduler):
+            if isinstance(callback, package.callbacks.GradientAccumulationScheduler):
                 run.patches.wrap(callback, "on_train_start", _allow_scheduled_accumulation)
 
     def _load_config(self, config: str | Path | dict[str, Any] | None) -> dict[str, Any] | None:
@@ -141,6 +137,17 @@ class ExactDeepSpeedStrategy(ExactStrategy, DeepSpeedStrategy):
         assert self.config is not None
         if self.lightning_module is not None:
             settle_config(self.config, self.lightning_module.trainer)
+
+
+class ExactDeepSpeedStrategy(ExactDeepSpeed, DeepSpeedStrategy):
+    """Lightning's ``DeepSpeedStrategy``, with the same arguments, made exact for any split of a window.
+
+    It runs ZeRO 0 to 3 on CUDA or CPU ranks. Registered as ``exact_`` plus each stock DeepSpeed name.
+
+    Args:
+        find_unused_parameters: Lets ranks use different parameters under ZeRO-2, which then holds a whole gradient on
+            each rank. ZeRO-0 and 1 always allow it, and ZeRO-3 cannot.
+    """
 
 
 def _use_plain_gloo() -> None:

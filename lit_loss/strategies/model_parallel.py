@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
@@ -21,24 +21,18 @@ from lit_loss.strategies.sharded_engine import ShardedEngine
 from lit_loss.strategies.sharding import align_replicas, call_gathered, is_laid_out, lay_out, mesh_of, step_gathered
 from lit_loss.strategies.tensor_parallel import ties_of
 from lit_loss.window.attach import current_run, trainer_of
+from lit_loss.window.packages import package_of
 from lit_loss.window.patches import Patches
 from lit_loss.window.randomness import random_state, set_random_state
 
+if TYPE_CHECKING:
+    _Base = ModelParallelStrategy
+else:
+    _Base = object
 
-class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
-    """Lightning's ``ModelParallelStrategy``, made exact for any split of a window. Registered as ``exact_fsdp``.
 
-    It shards the module with FSDP2, as far as ``configure_model`` has not. The three sizes multiply to the number of
-    ranks. Ranks that are tensor or sequence parallel get the same rows, which count once.
-
-    Args:
-        data_parallel_size: The number of ranks that get different rows. By default, all that are left.
-        tensor_parallel_size: The number of ranks that share each layer. ``"auto"`` takes the rest of a node.
-        save_distributed_checkpoint: Whether a checkpoint is a folder of shards, or one ordinary file.
-        process_group_backend: By default, NCCL on CUDA and gloo on a CPU.
-        timeout: How long a collective may take.
-        sequence_parallel_size: The number of ranks that each hold a slice of the same rows.
-    """
+class ExactModelParallel(ExactStrategy, _Base):
+    """What ``ExactModelParallelStrategy`` adds to the ``ModelParallelStrategy`` of either Lightning package."""
 
     _engine_class = ShardedEngine
 
@@ -147,7 +141,7 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
         return self._module.state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return Strategy.optimizer_state(self, optimizer)
+        return self._plain.optimizer_state(self, optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self._save_distributed_checkpoint:
@@ -159,12 +153,12 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
         checkpoint = sharded_checkpoint.gathered(checkpoint)
         if self.is_global_zero and sharded_checkpoint.is_sharded_folder(filepath):
             shutil.rmtree(filepath)
-        Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
+        self._plain.save_checkpoint(self, checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         path = self.broadcast(checkpoint_path)
         if not sharded_checkpoint.is_sharded_folder(path):
-            return Strategy.load_checkpoint(self, path, weights_only)
+            return self._plain.load_checkpoint(self, path, weights_only)
         is_fitting = self._module.trainer.state.fn == TrainerFn.FITTING
         return sharded_checkpoint.read_folder(
             Path(path), self._module, with_optimizers=is_fitting, weights_only=weights_only
@@ -179,11 +173,16 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         states = map(sharded_checkpoint.optimizer_state_like, checkpoint["optimizer_states"], self.optimizers)
-        Strategy.load_optimizer_state_dict(self, {"optimizer_states": list(states)})
+        self._plain.load_optimizer_state_dict(self, {"optimizer_states": list(states)})
 
     @property
     def _module(self) -> Any:
         return self.lightning_module
+
+    @property
+    def _plain(self) -> Any:
+        """The base class of all strategies, whose checkpoints are ordinary files."""
+        return package_of(self).strategies.Strategy
 
     def _configure_launcher(self) -> None:
         """The Trainer calls this when it is built, so wrong sizes launch no rank."""
@@ -208,3 +207,19 @@ class ExactModelParallelStrategy(ExactStrategy, ModelParallelStrategy):
 
     def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         sharded_gradients.clip_by_value(list(self.precision_plugin.main_params(optimizer)), clip_val)
+
+
+class ExactModelParallelStrategy(ExactModelParallel, ModelParallelStrategy):
+    """Lightning's ``ModelParallelStrategy``, made exact for any split of a window. Registered as ``exact_fsdp``.
+
+    It shards the module with FSDP2, as far as ``configure_model`` has not. The three sizes multiply to the number of
+    ranks. Ranks that are tensor or sequence parallel get the same rows, which count once.
+
+    Args:
+        data_parallel_size: The number of ranks that get different rows. By default, all that are left.
+        tensor_parallel_size: The number of ranks that share each layer. ``"auto"`` takes the rest of a node.
+        save_distributed_checkpoint: Whether a checkpoint is a folder of shards, or one ordinary file.
+        process_group_backend: By default, NCCL on CUDA and gloo on a CPU.
+        timeout: How long a collective may take.
+        sequence_parallel_size: The number of ranks that each hold a slice of the same rows.
+    """

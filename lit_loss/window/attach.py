@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from lit_loss.window.bookmark import Bookmark
@@ -17,6 +17,7 @@ from lit_loss.window.evaluation import EvaluationReader
 from lit_loss.window.fillers import FillerGuard
 from lit_loss.window.loaders import set_up_data, without_fetching
 from lit_loss.window.logs import Logs
+from lit_loss.window.packages import package_of, refuse_other_package
 from lit_loss.window.patches import Patches
 from lit_loss.window.precision import convert_input
 from lit_loss.window.progress import progress_of
@@ -27,6 +28,7 @@ from lit_loss.window.run import Run
 from lit_loss.window.sigterm import SigtermRelay
 from lit_loss.window.training import WindowReader
 from lit_loss.window.update import Updater
+from lit_loss.window.versions import check_version
 
 _RUN_ATTRIBUTE = "_lit_loss_run"
 
@@ -55,6 +57,8 @@ def attach(engine: Engine) -> Run:
     """Make the engine's trainer read and update by windows until its teardown."""
     trainer: Any = engine.trainer
     module = trainer.lightning_module
+    check_version(package_of(trainer))
+    _refuse_mixed_packages(trainer)
     _refuse_what_cannot_be_counted(trainer, module)
     objective = module if hasattr(module, "_loss_step") else None
     patches, sigterm = Patches(), SigtermRelay(trainer)
@@ -80,6 +84,12 @@ def attach(engine: Engine) -> Run:
     else:
         _attach_to_evaluation(run, trainer.test_loop, "test", "test_step")
     return run
+
+
+def _refuse_mixed_packages(trainer: Any) -> None:
+    loops = trainer.fit_loop, trainer.validate_loop, trainer.test_loop
+    sources = [loop._data_source.instance for loop in loops]
+    refuse_other_package(trainer, [trainer.lightning_module, *sources, *trainer.callbacks, *trainer.loggers])
 
 
 def _refuse_what_cannot_be_counted(trainer: Any, module: Any) -> None:
@@ -111,6 +121,7 @@ def _teardown(patches: Patches, original: Callable[[], None]) -> None:
 
 def _setup(run: Run, original: Callable[[Any], None], trainer: Any) -> None:
     """Runs after the user's ``setup`` hook, which is as long as options may be changed."""
+    _refuse_mixed_packages(trainer)  # `configure_callbacks` has run by now
     _refuse_what_cannot_be_counted(trainer, run.module)
     if run.objective is not None:
         run.objective._set_up_loss()
@@ -129,7 +140,7 @@ def _hide_unused_validation_step(run: Run) -> None:
     """Lightning takes a mixin's own step for the user's wish to validate: it warns, and its Tuner demands a loader."""
     is_provided = getattr(run.module.validation_step, "is_default", False)
     if is_provided and not run.trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined():
-        run.patches.wrap(run.module, "validation_step", LightningModule.validation_step)
+        run.patches.wrap(run.module, "validation_step", package_of(run.trainer).LightningModule.validation_step)
 
 
 def _guard_logged_values(run: Run, results: Any) -> None:

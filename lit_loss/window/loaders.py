@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.trainer.connectors.data_connector import _worker_check
 from lightning.pytorch.utilities import CombinedLoader
 
+from lit_loss.window.packages import package_of, refuse_other_package
 from lit_loss.window.patches import Patches
 from lit_loss.window.run import Run
 from lit_loss.window.samplers import shard_loader
@@ -55,13 +55,15 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> list[int
         return run.ranks.each(f"calling {source.name}", original)
 
     def shard(loader: Any, shuffle: bool, mode: Any) -> Any:
-        may_inject = trainer._accelerator_connector.use_distributed_sampler
-        options = {"index": next(indices), "may_inject": may_inject}
-        return run.ranks.each("sharding", lambda: shard_loader(loader, mode, run.ranks, run.patches, **options))
+        def own_share() -> Any:
+            refuse_other_package(trainer, [loader])
+            return shard_loader(loader, mode, trainer, run.ranks, run.patches, index=next(indices))
+
+        return run.ranks.each("sharding", own_share)
 
     def stand_in(original: Callable[[Any], Any], loader: Any) -> StandInLoader:
         loader = original(loader)
-        _worker_check(trainer, loader, source.name)
+        package_of(trainer).trainer.connectors.data_connector._worker_check(trainer, loader, source.name)
         lengths = run.ranks.gather(f"measuring {source.name}", lambda: sized_len(loader))
         agreed.append(longest(lengths))
         return type(type(loader).__name__, (StandInLoader,), {})(loader, agreed[-1])  # Lightning's warnings name it

@@ -1,12 +1,14 @@
 """What lit_loss adds to a checkpoint. It lives beside ``global_step``, and is saved and restored with it."""
 
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch.loops.progress import _BaseProgress
 from torch import Tensor
 
+from lit_loss.window.packages import package_of
 from lit_loss.window.ranks import replicas_of
 
 FORMAT_VERSION = 1
@@ -39,12 +41,15 @@ class RankPosition:
     held: dict[str, Any] | None = None  # the prepared window, while it has further updates to serve
 
 
-class Progress(_BaseProgress):
+class Progress:
     """Stored at ``checkpoint["loops"]["fit_loop"]["lit_loss"]``, which stock Lightning ignores."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.reset()
+
+    def __reduce__(self) -> Any:
+        return _new_progress, (package_of(self).__name__,), vars(self)
 
     def reset(self) -> None:
         self.tokens_seen = 0
@@ -89,5 +94,15 @@ class Progress(_BaseProgress):
 def progress_of(trainer: Any) -> Progress:
     """The trainer's own. It outlives a run, so that a checkpoint saved after ``fit`` has it too."""
     if "lit_loss" not in vars(trainer.fit_loop):
-        trainer.fit_loop.lit_loss = Progress(trainer)
+        trainer.fit_loop.lit_loss = _new_progress(package_of(trainer).__name__, trainer)
     return trainer.fit_loop.lit_loss
+
+
+def _new_progress(package: str, trainer: Any = None) -> Progress:
+    return _progress_class(package)(trainer)
+
+
+@cache
+def _progress_class(package: str) -> type[Progress]:
+    """A loop saves and restores only what derives from its own package's base class."""
+    return type("Progress", (Progress, import_module(f"{package}.loops.progress")._BaseProgress), {})

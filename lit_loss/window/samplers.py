@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.data import _update_dataloader
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import (
     BatchSampler,
@@ -23,6 +22,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lit_loss.window.packages import package_of
 from lit_loss.window.patches import Patches
 from lit_loss.window.ranks import Ranks
 
@@ -73,15 +73,14 @@ class ShardSampler(Sampler[Any]):
         return iter(order[self.rank :: self.size])
 
 
-def shard_loader(
-    loader: Any, stage: RunningStage, ranks: Ranks, patches: Patches, *, index: int, may_inject: bool
-) -> Any:
+def shard_loader(loader: Any, stage: RunningStage, trainer: Any, ranks: Ranks, patches: Patches, *, index: int) -> Any:
     """The loader as this rank should read it. The user's own is left as it was, once ``patches`` are undone.
 
     ``index`` is its place among the stage's loaders, each of which shuffles in its own way.
     """
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
+    may_inject = trainer._accelerator_connector.use_distributed_sampler
     if (sampler := own_sampler(loader)) is not None:
         _tell_ranks(sampler, ranks, patches, may_inject=may_inject)
         return loader
@@ -100,7 +99,9 @@ def shard_loader(
 
     seed = int(os.getenv(_SEED_VARIABLE, 0)) + (index << 32)  # Lightning's seeds have 32 bits
     sampler = ShardSampler(source, rank=ranks.rank, size=ranks.size, seed=seed)
-    return _with_sampler(loader, sampler) if _is_plain(loader) else _update_dataloader(loader, sampler, mode=stage)
+    if _is_plain(loader):
+        return _with_sampler(loader, sampler)
+    return package_of(trainer).utilities.data._update_dataloader(loader, sampler, mode=stage)
 
 
 def own_sampler(loader: Any) -> Any:

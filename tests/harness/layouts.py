@@ -1,12 +1,14 @@
 """Where a task is trained: on how many ranks, and by which engine."""
 
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 
 import pytest
 from lightning.pytorch.strategies import DDPStrategy
 
 from lit_loss import ExactDDPStrategy, ExactDeepSpeedStrategy, ExactModelParallelStrategy
 from tests.harness.pool import on_ranks
+from tests.harness.porting import ported
 
 SMALL_BUCKETS = {"allgather_bucket_size": 500, "reduce_bucket_size": 500, "sub_group_size": 10_000}
 
@@ -18,6 +20,7 @@ class Layout:
     strategy: type | None = None
     options: dict = field(default_factory=dict)
     accelerator: str = "cpu"
+    is_standalone: bool = False  # whether everything is from `pytorch_lightning`
 
     @property
     def is_deepspeed(self):
@@ -27,8 +30,17 @@ class Layout:
     def replicas(self):
         return self.options.get("tensor_parallel_size", 1) * self.options.get("sequence_parallel_size", 1)
 
+    def own(self, kind):
+        """A class that is built on Lightning, in this layout's package."""
+        if self.is_standalone and kind.__module__.startswith("lit_loss.strategies."):
+            return getattr(import_module("lit_loss.pytorch_lightning"), kind.__name__)
+        return ported(kind) if self.is_standalone else kind
+
+    def module_of(self, task):
+        return ported(task.module_class)(task) if self.is_standalone else task.module()
+
     def trainer_arguments(self):
-        strategy = "auto" if self.strategy is None else self.strategy(**self.options)
+        strategy = "auto" if self.strategy is None else self.own(self.strategy)(**self.options)
         return {"accelerator": self.accelerator, "devices": self.ranks * self.replicas, "strategy": strategy}
 
     def call(self, function):
@@ -54,6 +66,10 @@ def model_parallel(name, *, data=1, tensor=1, sequence=1):
 
 def deepspeed_config(config):
     return Layout("config", 2, ExactDeepSpeedStrategy, {"config": config})
+
+
+def standalone(*layouts):
+    return [replace(layout, is_standalone=True) for layout in layouts]
 
 
 def on(*layouts):

@@ -11,7 +11,6 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
@@ -72,7 +71,7 @@ class Recorder(L.Callback):
             self.outcome.global_step = trainer.global_step
             self.outcome.weights.append(flat_weights(module))
             self.outcome.updates.append(_numbers(trainer.callback_metrics))
-        if isinstance(trainer.strategy, DeepSpeedStrategy):
+        if hasattr(trainer.strategy, "deepspeed_engine"):
             self.outcome.engine_steps = trainer.strategy.model.global_steps
 
     def on_validation_end(self, trainer, module):
@@ -126,12 +125,12 @@ def run(layout, script, *, may_fail=False, **trainer_arguments):
     def on_rank(rank):
         outcome = Outcome()
         arguments = QUIET | {"max_epochs": 1, "num_sanity_val_steps": 0, "log_every_n_steps": 1}
-        arguments |= {"logger": _MemoryLogger(outcome.logged)} | trainer_arguments
-        arguments["callbacks"] = [*arguments.get("callbacks", []), Recorder(outcome)]
+        arguments |= {"logger": layout.own(_MemoryLogger)(outcome.logged)} | trainer_arguments
+        arguments["callbacks"] = [*arguments.get("callbacks", []), layout.own(Recorder)(outcome)]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                outcome.result = script(L.Trainer(**layout.trainer_arguments() | arguments), rank)
+                outcome.result = script(layout.own(L.Trainer)(**layout.trainer_arguments() | arguments), rank)
             except Exception as error:
                 if not may_fail:
                     raise
@@ -147,7 +146,7 @@ def fit(layout, task, shards, *, validation=None, as_loader=loader_of, **argumen
     """Train on ``shards[rank][microbatch][row]``, exactly as they are given."""
 
     def script(trainer, rank):
-        module = task.module()
+        module = layout.module_of(task)
         loaders = [None if s is None else as_loader(map(task.collate, s[rank])) for s in (shards, validation)]
         trainer.fit(module, *loaders)
         return task.result(module)
@@ -159,7 +158,9 @@ def evaluate(layout, task, shards, *, stage="validate", as_loader=loader_of, **a
     """Validate or test on ``shards[rank][microbatch][row]``. Each outcome's result is the logged values."""
 
     def script(trainer, rank):
-        results = getattr(trainer, stage)(task.module(), as_loader(map(task.collate, shards[rank])), verbose=False)
+        results = getattr(trainer, stage)(
+            layout.module_of(task), as_loader(map(task.collate, shards[rank])), verbose=False
+        )
         return results[0] if results else {}
 
     return run(layout, script, use_distributed_sampler=False, **arguments)
