@@ -1,0 +1,357 @@
+"""Every block of Python in the README and the manual is run, and every function in it is called.
+
+A test that is marked ``@runs("page#heading")`` supplies what that block needs, and checks what the page says of it.
+A block that no test names must be a whole program.
+"""
+
+import re
+from difflib import SequenceMatcher
+from fractions import Fraction
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lit_loss import NormalizedLossMixin, TokenLossMixin
+from lit_loss.data import collate_padded
+from tests.harness.docs import Block, blocks_in
+from tests.harness.exactness import FLOAT32, assert_exact, relative_error
+from tests.harness.launch import ROOT, launch
+from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, SEQUENCE, TENSOR, on
+from tests.harness.pool import on_ranks
+from tests.harness.pretrained import save_decoder
+from tests.harness.runs import flat_weights, flatten, loader_of, run
+from tests.harness.tasks import Tokens, ragged_shards
+
+PYTHON, DIFFS = blocks_in("python"), blocks_in("diff")
+PLAIN = PYTHON["moving#moving-a-module-over"]
+FIVE_LINES, IN_PLACE, IN_README = "moving#in-five-lines", "moving#in-place", "README#lit_loss"
+ROWS = [torch.randint(5, 60, (n,), generator=torch.Generator().manual_seed(n)) for n in (2, 12, 3, 9, 4, 15)]
+_named = set()
+
+
+def runs(name):
+    """Hand the test this block as ``block``."""
+    _named.add(name)
+    return pytest.mark.parametrize("block", [name], indirect=True)
+
+
+@pytest.fixture
+def block(request, tmp_path):
+    watched = PYTHON[request.param].watched(tmp_path / "calls")
+    torch.manual_seed(0)
+    yield watched
+    assert not watched.uncalled(), f"Nothing calls these functions of {watched.name}. Write a test that @runs it."
+
+
+def token_mean(logits_of, rows=ROWS):
+    """The next token's cross-entropy in plain PyTorch, one unpadded row at a time."""
+    total = sum(F.cross_entropy(logits_of(row[None, :-1])[0], row[1:], reduction="sum") for row in rows)
+    return total / sum(len(row) - 1 for row in rows)
+
+
+def sgd_change(module, objective):
+    return -flatten(torch.autograd.grad(objective(module), list(module.parameters()), materialize_grads=True))
+
+
+def assert_one_window_follows(objective, make_module, shards, layout=ONE_DEVICE):
+    """An SGD step on ``shards[rank][microbatch]`` is that of ``objective(module)``. Returns what it logged."""
+
+    def module():
+        torch.manual_seed(0)
+        made = make_module()
+        made.configure_optimizers = lambda: torch.optim.SGD(made.parameters(), lr=1.0)
+        return made
+
+    def script(trainer, rank):
+        trainer.fit(module(), loader_of(shards[rank]))
+
+    outcome = run(layout, script, accumulate_grad_batches=len(shards[0]), use_distributed_sampler=False)[0]
+    before, after = outcome.weights
+    assert relative_error(after - before, sgd_change(module(), objective)) <= FLOAT32
+    return outcome.updates[0]
+
+
+def in_pairs(collate=collate_padded):
+    return [[collate(ROWS[i : i + 2]) for i in range(0, len(ROWS), 2)]]
+
+
+def changed_lines(old, new):
+    """Each line that is added, changed or deleted, once. Blank ones are left out."""
+    old, new = ([line for line in block.code.splitlines() if line.strip()] for block in (old, new))
+    edits = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    return sum(max(old_end - i, new_end - j) for kind, i, old_end, j, new_end in edits if kind != "equal")
+
+
+def errors_on_two_ranks(program):
+    """The relative errors of a GPT program's one update, and of its validation loss."""
+
+    def on_rank(rank):
+        ran = program.run()
+        return flat_weights(ran.model), ran.trainer.callback_metrics["val_loss"].item(), ran.rows
+
+    (after, val_loss, rows), _ = on_ranks(2, on_rank)
+    plain = PLAIN.definitions()
+    torch.manual_seed(0)
+    net = plain.GPT().double()
+    before, expected = flat_weights(net), sgd_change(net, lambda net: token_mean(net, rows[::2]))
+    assert expected.norm() >= 0.01 * before.norm(), "The step is too small to show an error."
+    torch.nn.utils.vector_to_parameters(after, net.parameters())
+    return relative_error(after - before, expected), abs(val_loss / token_mean(net, rows[1::2]).item() - 1)
+
+
+@pytest.fixture
+def moved():
+    return PLAIN.patched(DIFFS[FIVE_LINES]).definitions()
+
+
+@runs(PLAIN.name)
+def test_the_plain_gpt_is_not_exact(block):
+    assert "lit_loss" not in block.code
+    assert min(errors_on_two_ranks(block)) > 1000 * FLOAT32
+
+
+@pytest.mark.parametrize(("diff", "lines"), [(FIVE_LINES, 5), (IN_PLACE, 4 + 9)])
+def test_the_moved_gpt_is_exact_and_differs_by_so_many_lines(diff, lines):
+    program = PLAIN.patched(DIFFS[diff])
+    assert changed_lines(PLAIN, program) == lines
+    assert max(errors_on_two_ranks(program)) <= FLOAT32
+
+
+def test_the_readme_shows_the_five_lines_and_no_diff_is_left_out():
+    def edits(name):
+        return [line for line in DIFFS[name].code.splitlines() if line[:1] in "+-" and line[1:]]
+
+    assert edits(IN_README) == edits(FIVE_LINES)
+    assert set(DIFFS) == {FIVE_LINES, IN_PLACE, IN_README}
+
+
+def test_a_subclass_loses_the_names_that_the_page_warns_of(moved):
+    assert moved.ExactGPT(shift=True, vocab_size=512).head.out_features == 128
+
+    class Own(moved.GPT):
+        def __init__(self):
+            super().__init__()
+            self.vocab_size = 128
+
+        def generate(self): ...
+
+    exact = type("Exact", (TokenLossMixin, Own), {})
+    assert exact(shift=True).vocab_size is None
+    assert exact.generate is TokenLossMixin.generate
+    assert PLAIN.patched(DIFFS[IN_PLACE]).definitions().GPT(vocab_size=512).head.out_features == 512
+
+
+@runs("moving#tuple-batches")
+def test_shifted_tuples_take_six_lines(block, moved):
+    def collate(rows):
+        batch = moved.collate(rows)
+        return batch["input_ids"][:, :-1], batch["labels"][:, 1:]
+
+    gpt = block.as_methods_of(moved.ExactGPT)
+    assert_one_window_follows(token_mean, lambda: gpt(shift=False), in_pairs(collate))
+    code = PLAIN.patched(DIFFS[FIVE_LINES]).code.replace("pass\n", block.code)
+    assert changed_lines(PLAIN, Block("tuples", "python", code)) == 6
+
+
+@runs("moving#a-hugging-face-model")
+@pytest.mark.parametrize("has_forward", [False, True])
+def test_a_hugging_face_model_gets_its_own_loss_of_one_batch(block, has_forward):
+    from transformers import AutoModelForCausalLM
+
+    class Wrapper(TokenLossMixin, L.LightningModule):
+        def __init__(self):
+            super().__init__(shift=True)
+            self.model = AutoModelForCausalLM.from_pretrained(folder).train()
+
+        def forward(self, **inputs):
+            return self.model(**inputs)
+
+    def loss(module):
+        return module.model(**collate_padded(ROWS)).loss
+
+    folder, by_logits = save_decoder("llama"), block.as_methods_of(Wrapper)
+    batch = collate_padded(ROWS)
+    assert torch.equal(by_logits().token_logits(batch), Wrapper().token_logits(batch))
+    assert_one_window_follows(loss, Wrapper if has_forward else by_logits, in_pairs())
+
+
+@runs("moving#a-penalty")
+def test_a_penalty_keeps_its_scale(block, moved):
+    gpt = block.as_methods_of(moved.ExactGPT)
+    assert_one_window_follows(
+        lambda net: token_mean(net) + 0.01 * net.head.weight.square().sum(), lambda: gpt(shift=True), in_pairs()
+    )
+
+
+@runs("moving#logged-names")
+def test_logged_values_are_renamed_or_silenced(block, moved):
+    gpt = block.as_methods_of(moved.ExactGPT)(shift=True)
+    (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.validate(gpt, loader_of(in_pairs()[0]), verbose=False))
+    assert set(outcome.result[0]) == {"val/loss", "val/perplexity"}
+
+
+@runs("moving#old-checkpoints")
+def test_checkpoints_move_both_ways(block, moved):
+    def train(module, save, epochs, load=None):
+        def script(trainer, _):
+            trainer.fit(module, loader_of(in_pairs()[0]), ckpt_path=load)
+            trainer.save_checkpoint(save)
+
+        return run(ONE_DEVICE, script, max_epochs=epochs)[0]
+
+    old = train(moved.GPT(), "old.ckpt", 1)
+    assert torch.equal(flat_weights(block.run(ExactGPT=moved.ExactGPT).model), old.weights[-1])
+    new = train(moved.ExactGPT(shift=True), "new.ckpt", 2, load="old.ckpt")
+    assert torch.equal(new.weights[0], old.weights[-1])
+    assert (old.global_step, new.global_step) == (3, 6)
+    assert torch.equal(flat_weights(moved.GPT.load_from_checkpoint("new.ckpt")), new.weights[-1])
+
+
+def test_the_reductions_give_the_lone_token_the_weights_of_the_table():
+    class Table(TokenLossMixin, L.LightningModule):
+        def forward(self, input_ids):
+            return logits
+
+    text = (ROOT / "docs/reductions.md").read_text("utf-8").partition("## An example")[2]
+    names, _, weights = (re.findall(r"[\w/]+", row) for row in re.findall(r"^\|.*", text, re.MULTILINE)[:3])
+    labels = torch.where(torch.arange(10) < torch.tensor([[1], [3], [6], [10]]), 0, -100)
+    batch = {"input_ids": labels.clamp(min=0), "labels": labels, "group_id": torch.tensor([0, 0, 1, 1])}
+    assert len(names) == 6
+    for name, weight in zip(names, weights, strict=True):
+        logits = torch.zeros(4, 10, 2, requires_grad=True)
+        module = Table(shift=False, reduction=name, fixed_length=16 if name == "fixed_length" else None)
+        module.training_step(batch).backward()
+        assert 2 * logits.grad[0, 0, 1].item() == pytest.approx(float(Fraction(weight)))
+
+
+def fused_token_mean(lm):
+    return token_mean(lambda ids: lm.head(lm.body(ids)))
+
+
+@runs("output-layer#the-fused-output-layer")
+def test_the_fused_output_layer_gives_the_update_of_full_logits(block):
+    assert_one_window_follows(fused_token_mean, block.run().LM, in_pairs())
+
+
+@runs("output-layer#another-kernel")
+def test_another_kernel_gives_the_update_of_full_logits(block):
+    earlier = vars(PYTHON["output-layer#the-fused-output-layer"].run())
+    assert_one_window_follows(fused_token_mean, lambda: block.run(**earlier).module, in_pairs())
+
+
+@runs("own-loss#a-model-that-returns-a-mean")
+def test_a_mean_becomes_that_of_one_batch(block):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    class Translator(NormalizedLossMixin, L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            sizes = {"vocab_size": 60, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+            self.t5 = T5ForConditionalGeneration(T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0))
+
+    translator = block.as_methods_of(Translator, **vars(PYTHON["own-loss#your-own-loss"].definitions()))
+    assert_one_window_follows(lambda module: module.t5(**collate_padded(ROWS)).loss, translator, in_pairs())
+
+
+@runs("own-loss#preparing-a-window")
+def test_rewards_are_centred_over_the_window_without_its_fillers(block):
+    class Bigram(TokenLossMixin, L.LightningModule):
+        def __init__(self):
+            super().__init__(shift=True, reduction="sequence_mean")
+            self.net = nn.Embedding(60, 60)
+
+        def forward(self, input_ids):
+            return self.net(input_ids)
+
+    def objective(module):
+        return sum(token_mean(module, [row]) * a for row, a in zip(ROWS, rewards - rewards.mean(), strict=True)) / 6
+
+    rewards = torch.tensor([1.0, 0.0, 5.0, 2.0, 0.0, 9.0])
+    batches = [batch | {"reward": pair} for batch, pair in zip(in_pairs()[0], rewards.split(2), strict=True)]
+    assert_one_window_follows(objective, block.as_methods_of(Bigram), [batches[:2], batches[2:]], DDP)
+
+
+@runs("diffusion#the-batch")
+def test_a_time_conditioned_network_gets_one_time_a_row(block):
+    class Timed(nn.Embedding):
+        def forward(self, ids, time, attention_mask):
+            seen.append(time)
+            return super().forward(ids) * time[:, None, None]
+
+    seen, module = [], block.as_methods_of(PYTHON["diffusion#masked-diffusion"].definitions().Denoiser)()
+    module.net = Timed(258, 257)
+    (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader_of(in_pairs()[0])))
+    assert len(outcome.updates) == 3
+    assert [time.shape for time in seen] == [(2,)] * 3
+    assert all(((time > 0) & (time <= 1)).all() for time in seen)
+
+
+@runs("likelihood#scoring-text")
+def test_the_likelihood_of_short_rows_is_enumerated(block):
+    model = PYTHON["diffusion#masked-diffusion"].definitions().Denoiser()
+    batch = collate_padded([ROWS[2], ROWS[3]])  # 128 draws try every mask of 3 tokens, but not of 9
+    ran = block.run(model=model, **batch)
+    torch.testing.assert_close(ran.value[:1], model.log_likelihood(ROWS[2][None], draws="exact").value)
+    assert ran.stderr[0] < 1e-6 < 1e-3 < ran.stderr[1]
+
+
+@runs("model-parallel#tensor-parallelism")
+def test_the_tensor_parallel_plan_is_exact(block):
+    class Layers(TokenLossMixin, L.LightningModule):
+        def __init__(self):
+            super().__init__(shift=True)
+            self.embedding, self.head = nn.Embedding(60, 8), nn.Linear(8, 60)
+            self.blocks = nn.ModuleList([nn.Sequential()])
+            for name, layer in {"up": nn.Linear(8, 16), "gelu": nn.GELU(), "down": nn.Linear(16, 8)}.items():
+                self.blocks[0].add_module(name, layer)
+
+        def hidden_states(self, batch):
+            return self.blocks[0](self.embedding(batch["input_ids"]))
+
+        def output_head(self):
+            return self.head
+
+    def objective(module):
+        return token_mean(lambda ids: module.head(module.hidden_states({"input_ids": ids})))
+
+    assert_one_window_follows(objective, lambda: block.as_methods_of(Layers)(), in_pairs(), TENSOR)
+
+
+@runs("model-parallel#sequence-parallelism")
+def test_attention_through_the_slices_is_exact(block):
+    class Attention(TokenLossMixin, L.LightningModule):
+        def __init__(self):
+            super().__init__(shift=True)
+            self.embedding, self.qkv, self.head, self.heads = nn.Embedding(60, 8), nn.Linear(8, 24), nn.Linear(8, 60), 2
+
+    assert_one_window_follows(token_mean, lambda: block.as_methods_of(Attention)(), in_pairs(), SEQUENCE)
+
+
+@runs("development#the-harness")
+def test_the_test_of_a_new_objective_passes_for_the_token_loss(block):
+    names = {"on": on, "ENGINES": ENGINES, "assert_exact": assert_exact, "ragged_shards": ragged_shards}
+    block.run(MyTask=Tokens, **names).test_it_is_exact(DDP)
+
+
+def test_a_function_that_is_only_defined_is_noticed(tmp_path):
+    block = Block("page#heading", "python", "def used(): ...\nclass A:\n    def unused(self): ...\nused()\nA()\n")
+    watched = block.watched(tmp_path / "calls")
+    watched.run()
+    assert watched.uncalled() == ["unused"]
+
+
+@pytest.mark.parametrize("block", [name for name in PYTHON if name not in _named], indirect=True)
+def test_a_program_runs(block):
+    if re.search(r"^def test_", block.code, re.MULTILINE):
+        Path("test_program.py").write_text(block.source(), "utf-8")
+        launch(["-m", "pytest", "-p", "no:cacheprovider", "test_program.py"])
+    elif re.search(r"devices=(?!1\b)", block.code):  # its ranks must not be started from pytest's process
+        Path("program.py").write_text(block.source(), "utf-8")
+        launch(["program.py"])
+    else:
+        block.run()
+    assert ".fit(" not in block.code or list(Path().glob("lightning_logs/*/checkpoints/*.ckpt"))
