@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 import lit_loss
+from lit_loss.verification.report import Check, Report
 
-MODULES = ("lit_loss", "lit_loss.functional", "lit_loss.data", "lit_loss.models")
+MODULES = ("lit_loss", "lit_loss.functional", "lit_loss.data", "lit_loss.models", "lit_loss.testing")
 INTRODUCTION = """# API reference
 
 Every public name, with its signature. The linked pages say what the arguments mean, and `help()` adds their types.
@@ -42,8 +43,9 @@ OPTIONAL_METHODS = {
     "MaskedDiffusionMixin": _NETWORK | {"planner_logits(hidden, batch)": "`[rows, length]`: a planner's logits."},
 }
 # Users are handed these, and don't build them.
+RETURNED = {"lit_loss": {"Report": Report, "Check": Check}}
 ATTRIBUTES = {
-    "Rollouts": [field.name for field in dataclasses.fields(lit_loss.Rollouts)],
+    **{kind.__name__: [f.name for f in dataclasses.fields(kind)] for kind in (lit_loss.Rollouts, Report, Check)},
     "SequenceSlice": ["whole", "start", "width", "length"],
     "Window": ["index", "rank", "is_filler"],
 }
@@ -135,15 +137,18 @@ def page():
     public = [getattr(module, name) for module in modules.values() for name in module.__all__]
     parts = [INTRODUCTION.strip()]
     for title, module in modules.items():
-        named = {name: getattr(module, name) for name in module.__all__}
+        named = {name: getattr(module, name) for name in module.__all__} | RETURNED.get(title, {})
         functions, classes = [], []
         for name, thing in named.items():
             if inspect.isclass(thing):
                 classes += class_section(name, thing, public)
             elif inspect.ismodule(thing):
                 functions.append(f"- [`{name}`](#{thing.__name__.replace('.', '')}): {summary(thing)}")
-            else:
+            elif callable(thing):
                 functions.append(f"- {call(name, parameters_of(thing))}: {described(name, thing)}")
+            else:  # a constant, whose docstring is in the source alone
+                (text,) = re.findall(rf'^{name}\b.*\n"""(.*)"""$', inspect.getsource(module), re.MULTILINE)
+                functions.append(f"- `{name}`: {text}")
         listed = "\n".join(wrapped(function, "  ") for function in functions)
         parts += [f"## {title}", *[listed] * bool(listed), *classes]
     return "\n\n".join(parts) + "\n"

@@ -129,6 +129,12 @@ def test_the_readme_shows_the_five_lines_and_no_diff_is_left_out():
     assert set(DIFFS) == {FIVE_LINES, IN_PLACE, IN_README}
 
 
+@runs("README#check-your-own-set-up")
+def test_verify_finds_the_plain_gpts_mean_of_means(block, moved, capsys):
+    block.run(GPT=moved.GPT, rows=ROWS * 4, collate=moved.collate)
+    assert "failed: mean of means" in capsys.readouterr().out
+
+
 def test_a_subclass_loses_the_names_that_the_page_warns_of(moved):
     assert moved.ExactGPT(shift=True, vocab_size=512).head.out_features == 128
 
