@@ -44,8 +44,8 @@ def commands():
     return sorted({shlex.join(line[1:]) for line in words if Path(line[0]).name == "lit-loss"})
 
 
-class Parsed(Exception):
-    pass
+class Parsed(BaseException):
+    """No Exception, since the commands turn those into an exit status."""
 
 
 @pytest.fixture
@@ -73,6 +73,12 @@ def parse(monkeypatch):
 @pytest.mark.parametrize("command", commands())
 def test_a_command_parses(command, parse):
     parse(*shlex.split(command))
+
+
+@pytest.mark.parametrize("command", ["fit", "verify", "generate --ckpt_path run.ckpt"])
+def test_an_unknown_flag_would_be_noticed(command, parse):
+    with pytest.raises(SystemExit):
+        parse(*command.split(), "--data.rows=1")
 
 
 @pytest.mark.parametrize("name", blocks_in("yaml"))
