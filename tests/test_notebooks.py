@@ -31,8 +31,46 @@ def accumulation(train_rows, BATCH, UPDATES, SPLITS, Stock, Exact, models, curve
     assert reported[Stock][1] != pytest.approx(wanted[UPDATES], rel=0.01)
 
 
+def masked_diffusion(
+    sentences,
+    candidates,
+    true_log_prob,
+    true_perplexity,
+    points,
+    by_split,
+    scores,
+    passes,
+    MASK,
+    decode,
+    filled,
+    samplers,
+):
+    assert len(set(sentences)) == len(sentences)
+    (_, first, _), (_, last, error) = points[0], points[-1]
+    assert first > 1.3 * true_perplexity
+    assert true_perplexity - 3 * error < last < 1.05 * true_perplexity
+    assert by_split[4] == pytest.approx(by_split[1], rel=1e-4)
+
+    assert candidates["held out"] in sentences[:256]
+    assert [sentence in sentences for sentence in candidates.values()] == [True, False, False, False]
+    value, stderr = scores[512]
+    assert stderr[0] < scores[16].stderr[0] / 3
+    assert value[0].item() == pytest.approx(true_log_prob, rel=0.1)
+    assert (value[1:] + 5 * stderr[1:] < value[0]).all()
+
+    assert [row.count(MASK) for row in passes] == list(range(13, -1, -1))
+    assert all(" so seven " in sentence and sentence.endswith("wolves howl") for sentence in filled)
+    assert sum(sentence in sentences for sentence in [decode(passes[-1]), *filled]) >= 4
+
+    shares = [correct for _, correct in samplers.values()]
+    assert shares[:5] == sorted(shares[:5])
+    assert shares[0] < 0.1
+    assert min(shares[4:]) > 0.9
+    assert samplers["threshold"][0] < 0.8 * samplers["one a pass"][0]
+
+
 # Each runs in its notebook's kernel as a last cell, and gets the variables that it names.
-CLAIMS = {claims.__name__: claims for claims in (accumulation,)}
+CLAIMS = {claims.__name__: claims for claims in (accumulation, masked_diffusion)}
 
 
 def cell_of(claims):
