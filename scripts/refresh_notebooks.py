@@ -47,10 +47,10 @@ def pictures(notebook):
     return plots(cell for cell in notebook.cells if "readme-picture" in cell.metadata.get("tags", []))
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("notebooks", nargs="*", type=Path, default=NOTEBOOKS, help="by default, all")
-    for path in parser.parse_args().notebooks:
+    for path in parser.parse_args(arguments).notebooks:
         notebook = nbformat.read(path, as_version=4)
         for cell in notebook.cells:  # editors add timings and view settings
             cell.metadata = {key: value for key, value in cell.metadata.items() if key == "tags"}

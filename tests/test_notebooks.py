@@ -6,7 +6,7 @@ import re
 import nbformat
 import pytest
 
-from scripts.refresh_notebooks import METADATA, NOTEBOOKS, PICTURE, ROOT, execute, pictures, plots
+from scripts.refresh_notebooks import METADATA, NOTEBOOKS, PICTURE, ROOT, execute, main, pictures, plots
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -69,8 +69,24 @@ def masked_diffusion(
     assert samplers["threshold"][0] < 0.8 * samplers["one a pass"][0]
 
 
+def own_loss(before, after, SPLITS, Usual, Exact, fits, scores):
+    assert not before.ok
+    assert before.relative_error > 0.1
+    assert "mean of means" in before.diagnoses
+    assert after.ok
+    assert after.relative_error < 1e-5
+
+    for split in SPLITS:
+        assert (fits[Exact][split] - fits[Usual][1]).abs().max() < 1e-4
+        assert scores[Exact][split] == pytest.approx(scores[Usual][1], rel=1e-4)
+    lab, sensor = ([scores[Usual][split][name] for split in SPLITS] for name in ("val_lab", "val_sensor"))
+    assert lab == sorted(lab)
+    assert sensor == sorted(sensor, reverse=True)
+    assert lab[0] < 0.05 < 0.2 < lab[-1]
+
+
 # Each runs in its notebook's kernel as a last cell, and gets the variables that it names.
-CLAIMS = {claims.__name__: claims for claims in (accumulation, masked_diffusion)}
+CLAIMS = {claims.__name__: claims for claims in (accumulation, masked_diffusion, own_loss)}
 
 
 def cell_of(claims):
@@ -119,3 +135,13 @@ def test_its_links_lead_to_a_file(path):
 
 def test_the_readme_picture_is_the_notebooks_figure():
     assert pictures(nbformat.read(ROOT / "notebooks" / "accumulation.ipynb", as_version=4)) == [PICTURE.read_bytes()]
+
+
+def test_refreshing_stores_outputs_and_drops_what_an_editor_added(tmp_path):
+    cell = nbformat.v4.new_code_cell("print(6 * 7)", metadata={"tags": ["kept"], "execution": {"started": "noon"}})
+    path = tmp_path / "edited.ipynb"
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata={"editor": "some"}), path)
+    main([str(path)])
+    notebook = nbformat.read(path, as_version=4)
+    assert notebook.metadata == METADATA
+    assert [(cell.metadata, cell.outputs[0].text) for cell in notebook.cells] == [({"tags": ["kept"]}, "42\n")]
