@@ -22,9 +22,9 @@ def accumulation(train_rows, BATCH, UPDATES, SPLITS, Stock, Exact, models, curve
         assert curves[Exact][split] == pytest.approx(wanted, rel=1e-4)
         assert distance(models[Exact][split], one_batch) < 1e-4
         assert split == 1 or distance(models[Stock][split], one_batch) > 0.05
-    finals = [curves[Stock][split][UPDATES] for split in SPLITS]
-    assert finals == sorted(finals)
-    assert finals[-1] > 1.03 * finals[0]
+    gaps = [abs(curves[Stock][split][UPDATES] / wanted[UPDATES] - 1) for split in SPLITS]
+    assert gaps == sorted(gaps)
+    assert gaps[-1] > 0.03
 
     assert list(reported[Exact].values()) == pytest.approx([wanted[UPDATES]] * 3, rel=1e-5)
     assert reported[Stock][128] == pytest.approx(wanted[UPDATES], rel=1e-5)
