@@ -16,6 +16,8 @@ INTRODUCTION = """# API reference
 
 Every public name, with its signature. The linked pages say what the arguments mean, and `help()` adds their types.
 A class also has the methods of the one that it builds on. `python scripts/api_reference.py` writes this page.
+
+`lit_loss.pytorch_lightning` has the three strategy classes for a Trainer of `pytorch_lightning`, with equal arguments.
 """
 GUIDES = {
     "balance.md": "BalanceLossMixin balance_count detailed_balance subtrajectory_balance trajectory_balance",

@@ -87,20 +87,22 @@ def changed_lines(old, new):
 
 
 def errors_on_two_ranks(program):
-    """The relative errors of a GPT program's one update, and of its validation loss."""
+    """The relative errors of a GPT program's one update, and of the two losses that it logs."""
 
     def on_rank(rank):
         ran = program.run()
-        return flat_weights(ran.model), ran.trainer.callback_metrics["val_loss"].item(), ran.rows
+        return flat_weights(ran.model), {k: v.item() for k, v in ran.trainer.callback_metrics.items()}, ran.rows
 
-    (after, val_loss, rows), _ = on_ranks(2, on_rank)
+    (after, logged, rows), _ = on_ranks(2, on_rank)
     plain = PLAIN.definitions()
     torch.manual_seed(0)
     net = plain.GPT().double()
     before, expected = flat_weights(net), sgd_change(net, lambda net: token_mean(net, rows[::2]))
     assert expected.norm() >= 0.01 * before.norm(), "The step is too small to show an error."
+    losses = {"train_loss": token_mean(net, rows[::2]).item()}
     torch.nn.utils.vector_to_parameters(after, net.parameters())
-    return relative_error(after - before, expected), abs(val_loss / token_mean(net, rows[1::2]).item() - 1)
+    losses["val_loss"] = token_mean(net, rows[1::2]).item()
+    return relative_error(after - before, expected), *(abs(logged[name] / loss - 1) for name, loss in losses.items())
 
 
 @pytest.fixture
