@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import diffusion_variance, fine_tuning, output_layer, packing, perplexity, step_time, throughput
+from benchmarks import diffusion_variance, errors, fine_tuning, output_layer, packing, perplexity, step_time, throughput
+from benchmarks.errors_reference import Fault, row_weights
+from benchmarks.errors_task import ONE_DEVICE, ragged_rows
 from lit_loss.data.files import python_manual
 from tests.harness.launch import launch
 from tests.harness.pretrained import save_decoder, save_encoder
@@ -72,3 +74,43 @@ def test_the_output_layers_memory_is_flat_and_its_peers_agree(lines_of):
 def test_the_fine_tuning_benchmark_reports_each_trainer(lines_of):
     lines = lines_of(fine_tuning, "text.txt", "--global-batch=2", f"--model={save_decoder('model')}")
     assert [line.count("|") for line in lines[-4:]] == [4] * 4
+
+
+def test_on_one_device_stock_lightning_errs_everywhere_and_trainer_only_in_perplexity(lines_of):
+    table = [line.strip("| ").split(" | ") for line in lines_of(errors, "--max-ranks=1") if "One device" in line]
+    ours, stock, trainer = (cells[2:5] for cells in table)
+    assert [cells[0] for cells in table] == ["lit_loss", "Stock Lightning", "Hugging Face's Trainer"]
+    assert all(float(cell) < 1e-5 for cell in ours + trainer[:2])
+    figures, causes = zip(*(cell.replace("*", "").split(" ", 1) for cell in stock), strict=True)
+    assert all(float(figure) > 0.01 for figure in figures)
+    assert causes == ("(a)", "(a, b)", "(d)")
+    assert trainer[2] == stock[2]
+
+
+def test_a_result_that_no_fault_gives_is_called_unexplained():
+    def off_by_a_thousandth(*arguments):
+        record = errors.run_ours(*arguments)
+        record.perplexity *= 1.001
+        return record
+
+    try:
+        result = errors.measure(off_by_a_thousandth, ONE_DEVICE, *ragged_rows())
+    finally:
+        logging.disable(logging.NOTSET)
+    assert errors.cell(result.perplexity) == "**0.0010** (unexplained)"
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        ((), [1 / 7, 1 / 7, 1 / 7]),
+        ((Fault.REPEATS,), [2 / 8, 1 / 8, 1 / 8]),
+        ((Fault.MEAN_OF_MEANS, Fault.SHORT_WINDOW), [1 / 24, 1 / 24, 1 / 32]),
+        ((Fault.REPEATS, Fault.BATCH_MEANS), [1 / 6 + 1 / 10, 1 / 6, 1 / 10]),
+        ((Fault.REPEATS, Fault.STEP_MEANS), [1 / 6 + 1 / 12, 1 / 6, 1 / 12]),
+    ],
+)
+def test_each_fault_weighs_the_rows_of_two_ranks_as_it_says(faults, expected):
+    one, two, four = rows = [(0,) * (tokens + 1) for tokens in (1, 2, 4)]
+    weights = row_weights([([one, two], [four, one])], faults, accumulation=4)
+    assert [weights[row] for row in rows] == pytest.approx(expected)
