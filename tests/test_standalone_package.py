@@ -83,6 +83,7 @@ def test_a_checkpoint_resumes_in_the_other_package(layout, other, tmp_path):
     resuming.assert_same_end(train(other, load=tmp_path / "saved.ckpt"), train(layout))
 
 
+@pytest.mark.fsdp
 def test_fsdp_saves_one_ordinary_file(tmp_path):
     (layout,) = standalone(FSDP.with_options(save_distributed_checkpoint=False))
     train(layout, max_steps=4, save=tmp_path / "saved.ckpt")

@@ -11,6 +11,7 @@ from torch import Tensor
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.attach import trainer_of
+from lit_loss.window.internals import unexpected
 from lit_loss.window.packages import is_lightning_module
 from lit_loss.window.precision import tensors_under
 from lit_loss.window.prepare import Window
@@ -139,6 +140,10 @@ class NormalizedLossMixin(_Base):
                 f"{type(self).__name__} is nested in {type(trainer.lightning_module).__name__}, so its loss would be "
                 "averaged per microbatch. Give the outer module the mixin, and call its `normalized_loss`."
             )
+        # Lightning leaves the name of the hook behind when a step raises, hence the other conditions.
+        is_running = trainer is not None and trainer.training and trainer.state.status == "running"
+        if is_running and self._current_fx_name == "training_step" and torch.is_grad_enabled():
+            raise unexpected("Lightning ran `training_step` outside a window")
 
     def _set_up_loss(self) -> None:
         """Check the options, which may be changed until ``setup``."""

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import Strategy
 
 from lit_loss.window.attach import attach, current_run, is_starting, trainer_of
 from lit_loss.window.engine import Engine
+from lit_loss.window.internals import expect, not_called
 from lit_loss.window.packages import STANDALONE, package_of
 from lit_loss.window.run import Run
 
@@ -25,6 +26,7 @@ class ExactStrategy(_Base):
     """Attaches the window when a run starts. Listed before the Lightning strategy that it makes exact."""
 
     _engine_class: ClassVar[type[Engine]]
+    _stock_internals: ClassVar[tuple[str, ...]] = ()  # of the package's `strategies`, as `expect` takes them
     _wrapped_trainable: dict[int, str]  # an engine reduces only what was trainable when it was built
 
     def __repr__(self) -> str:
@@ -44,6 +46,12 @@ class ExactStrategy(_Base):
         trainer = trainer_of(model)
         if trainer is not None and is_starting(trainer, model):
             _evaluate_without_inference_mode(attach(self._engine_class(trainer)))
+            expect(package_of(self).strategies, self._stock_internals)
+
+    def on_train_start(self) -> None:
+        if current_run(trainer_of(self.lightning_module)) is None:
+            raise not_called(self, "connect")
+        super().on_train_start()
 
     def teardown(self) -> None:
         if dist.is_initialized() and "gloo" in dist.get_backend():

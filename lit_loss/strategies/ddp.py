@@ -9,12 +9,15 @@ from torch import Tensor
 
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.window.engine import Engine
+from lit_loss.window.internals import expect
 from lit_loss.window.step import attached_zero
 
 if TYPE_CHECKING:
     _Base = DDPStrategy
 else:
     _Base = object
+
+_OF_WRAPPER = ("_check_reducer_finalized()", "_remove_autograd_hooks()", "require_backward_grad_sync")
 
 
 class _DDPEngine(Engine):
@@ -95,9 +98,11 @@ class ExactDDP(ExactStrategy, _Base):
     """What ``ExactDDPStrategy`` adds to the ``DDPStrategy`` of either Lightning package."""
 
     _engine_class = _DDPEngine
+    _stock_internals = ("DDPStrategy.configure_ddp()",)
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
+        expect(self.model, _OF_WRAPPER)
         self._wrapped_trainable = self._trainable()
 
 

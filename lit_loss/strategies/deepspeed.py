@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,11 +18,13 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.deepspeed_checkpoint import load_without_optimizer
 from lit_loss.strategies.deepspeed_config import read_config, settle_config
-from lit_loss.strategies.deepspeed_engine import DeepSpeedEngine
+from lit_loss.strategies.deepspeed_engine import OF_ENGINE, DeepSpeedEngine
 from lit_loss.strategies.folders import save_whole
 from lit_loss.window.attach import current_run
+from lit_loss.window.internals import expect, not_called
 from lit_loss.window.packages import package_of
 from lit_loss.window.patches import Patches
+from lit_loss.window.versions import check_version
 
 if TYPE_CHECKING:
     _Base = DeepSpeedStrategy
@@ -33,6 +36,14 @@ class ExactDeepSpeed(ExactStrategy, _Base):
     """What ``ExactDeepSpeedStrategy`` adds to the ``DeepSpeedStrategy`` of either Lightning package."""
 
     _engine_class = DeepSpeedEngine
+    _stock_internals = (
+        "DeepSpeedStrategy._format_batch_size_and_grad_accum_config()",
+        "DeepSpeedStrategy._format_config()",
+        "DeepSpeedStrategy._init_config_if_needed()",
+        "DeepSpeedStrategy._load_config(config)",
+        "DeepSpeedStrategy.handles_gradient_accumulation",
+        "DeepSpeedStrategy.init_deepspeed()",
+    )
 
     def __init__(self, *args: Any, find_unused_parameters: bool = False, **kwargs: Any) -> None:
         if find_spec("deepspeed") is None:
@@ -40,6 +51,7 @@ class ExactDeepSpeed(ExactStrategy, _Base):
                 "ExactDeepSpeedStrategy needs DeepSpeed, which is not installed. Install lit_loss with its "
                 '[deepspeed] extra, or run pip install "deepspeed==0.20.*". Or select strategy="exact_ddp".'
             )
+        check_version(import_module("deepspeed"))
         super().__init__(*args, **kwargs)
         if find_unused_parameters and self.zero_stage_3:
             raise ValueError(
@@ -67,8 +79,11 @@ class ExactDeepSpeed(ExactStrategy, _Base):
             _use_plain_gloo()
             package_of(self).strategies.DDPStrategy.setup_environment(self)  # DeepSpeed's would insist on CUDA
         # Early, so that `setup` hooks see an accumulation that came from the config.
-        self._config_initialized = False
+        expect(self, ["_config_initialized"])
+        self._config_initialized = self._is_settled = False
         self._init_config_if_needed()
+        if not self._is_settled:  # DeepSpeed would clip at a norm of 1
+            raise not_called(self, "_format_batch_size_and_grad_accum_config")
 
     def setup_distributed(self) -> None:
         with self._numbered_devices():
@@ -77,6 +92,7 @@ class ExactDeepSpeed(ExactStrategy, _Base):
     def init_deepspeed(self) -> None:
         with self._numbered_devices():
             super().init_deepspeed()
+        expect(self.model, OF_ENGINE)
         self._wrapped_trainable = self._trainable()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
@@ -137,6 +153,7 @@ class ExactDeepSpeed(ExactStrategy, _Base):
         assert self.config is not None
         if self.lightning_module is not None:
             settle_config(self.config, self.lightning_module.trainer)
+            self._is_settled = True
 
 
 class ExactDeepSpeedStrategy(ExactDeepSpeed, DeepSpeedStrategy):

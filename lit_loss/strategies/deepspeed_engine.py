@@ -8,8 +8,20 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lit_loss.window.engine import Engine
+from lit_loss.window.internals import not_called, require, unexpected
 from lit_loss.window.patches import Patches
 from lit_loss.window.step import attached_zero
+
+OF_ENGINE = (
+    "_load_zero_checkpoint",
+    "backward(loss, retain_graph, scale_wrt_gas)",
+    "basic_optimizer",
+    "coalesce_grad_reduction()",
+    "is_gradient_accumulation_boundary()",
+    "set_gradient_accumulation_boundary(is_boundary)",
+    "torch_autocast_z0_gradscaler",
+)
+_REDUCE = "reduce_ready_partitions_and_remove_grads"
 
 
 class DeepSpeedEngine(Engine):
@@ -45,10 +57,11 @@ class DeepSpeedEngine(Engine):
         self._window_patches.close()
         optimizer = self._engine.optimizer
         # ZeRO reduces gradients in the order that backward produces them, and assumes it is the same on every rank.
-        reduces_as_it_goes = hasattr(optimizer, "_coalesce_grad_reduction")
+        reduces_as_it_goes = self._stage > 1 or hasattr(optimizer, _REDUCE)  # ZeRO-1 may have a plain bfloat16 one
         self._reduction_order = 0
         if reduces_as_it_goes:
-            self._window_patches.wrap(optimizer, "reduce_ready_partitions_and_remove_grads", self._note_reduction)
+            require(optimizer, "_coalesce_grad_reduction")
+            self._window_patches.wrap(optimizer, _REDUCE, self._note_reduction)
         # ZeRO-1 would lose what the last microbatch does not use, and it holds the whole gradient anyway.
         may_differ = self._stage == 1 or terms_differ or self._strategy.find_unused_parameters
         self._is_coalescing = reduces_as_it_goes and may_differ and self._stage < 3
@@ -69,9 +82,13 @@ class DeepSpeedEngine(Engine):
         # Lightning has divided by the accumulation already.
         result = backward(loss * self._missing_loss_scale(), scale_wrt_gas=False)
         if is_last:
+            if self._stage > 1 and not self._is_coalescing and not self._reduction_order:
+                raise not_called(self._engine.optimizer, _REDUCE)
             self._window_patches.close()
             self._engine.set_gradient_accumulation_boundary(True)
         elif not self._is_coalescing:
+            if self._engine.is_gradient_accumulation_boundary():
+                raise unexpected("DeepSpeed is about to step inside a window")
             self._engine.step()  # off the boundary this only counts the microbatch
         return result
 

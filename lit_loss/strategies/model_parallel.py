@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import LightningModule, Trainer
@@ -21,9 +22,11 @@ from lit_loss.strategies.sharded_engine import ShardedEngine
 from lit_loss.strategies.sharding import align_replicas, call_gathered, is_laid_out, lay_out, mesh_of, step_gathered
 from lit_loss.strategies.tensor_parallel import ties_of
 from lit_loss.window.attach import current_run, trainer_of
+from lit_loss.window.internals import expect
 from lit_loss.window.packages import package_of
 from lit_loss.window.patches import Patches
 from lit_loss.window.randomness import random_state, set_random_state
+from lit_loss.window.versions import FSDP_RANGE, check_version
 
 if TYPE_CHECKING:
     _Base = ModelParallelStrategy
@@ -35,6 +38,7 @@ class ExactModelParallel(ExactStrategy, _Base):
     """What ``ExactModelParallelStrategy`` adds to the ``ModelParallelStrategy`` of either Lightning package."""
 
     _engine_class = ShardedEngine
+    _stock_internals = ("ModelParallelStrategy._configure_launcher()", "ModelParallelStrategy._setup_distributed()")
 
     def __init__(
         self,
@@ -49,6 +53,7 @@ class ExactModelParallel(ExactStrategy, _Base):
         super().__init__(
             data_parallel_size, tensor_parallel_size, save_distributed_checkpoint, process_group_backend, timeout
         )
+        expect(self, ["_data_parallel_size", "_tensor_parallel_size", "_save_distributed_checkpoint", "_device_mesh"])
         sizes = {"data": data_parallel_size, "tensor": tensor_parallel_size, "sequence": sequence_parallel_size}
         for name, size in sizes.items():
             if not (type(size) is int and size >= 1) and (size != "auto" or name == "sequence"):
@@ -79,6 +84,8 @@ class ExactModelParallel(ExactStrategy, _Base):
         return True
 
     def connect(self, model: LightningModule) -> None:
+        check_version(torch, FSDP_RANGE, user="exact_fsdp")
+        expect(model, ["_device_mesh"])
         if self.sequence_parallel_size > 1 and not hasattr(model, "token_batch"):
             raise ValueError(
                 f"Only TokenLossMixin and MaskedDiffusionMixin split rows into slices, and {type(model).__name__} has "

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_loss.parallel.head import drop_hooks
 from lit_loss.strategies.tensor_parallel import Ties, is_split_by, ranks_of, split, ties_of
+from lit_loss.window.internals import require
 from lit_loss.window.patches import Patches
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ def lay_out(module: Any, mesh: DeviceMesh, device: torch.device, ties: Ties) -> 
     module.set_reduce_scatter_unused_params(True)
     _check_reduced_over(data, module)
     for unit in _units(module):
+        require(unit, "_get_fsdp_state")
         setattr(unit, _ENTRY, lambda call: call())
         register_fsdp_forward_method(unit, _ENTRY)
     for name in _RUN_THE_NETWORK:

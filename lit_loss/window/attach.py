@@ -15,6 +15,7 @@ from lit_loss.window.bookmark import Bookmark
 from lit_loss.window.engine import Engine
 from lit_loss.window.evaluation import EvaluationReader
 from lit_loss.window.fillers import FillerGuard
+from lit_loss.window.internals import OF_PACKAGE, OF_TRAINER, expect, not_called, require
 from lit_loss.window.loaders import set_up_data, without_fetching
 from lit_loss.window.logs import Logs
 from lit_loss.window.packages import package_of, refuse_other_package
@@ -46,7 +47,7 @@ def is_starting(trainer: Trainer | None, module: Any) -> bool:
 
 def trainer_of(module: Any) -> Trainer | None:
     """``module.trainer``, or None where that would raise."""
-    return module._trainer
+    return require(module, "_trainer")
 
 
 def current_run(trainer: Trainer | None) -> Run | None:
@@ -57,7 +58,7 @@ def attach(engine: Engine) -> Run:
     """Make the engine's trainer read and update by windows until its teardown."""
     trainer: Any = engine.trainer
     module = trainer.lightning_module
-    check_version(package_of(trainer))
+    _check_upstream(trainer)
     _refuse_mixed_packages(trainer)
     _refuse_what_cannot_be_counted(trainer, module)
     objective = module if hasattr(module, "_loss_step") else None
@@ -71,8 +72,8 @@ def attach(engine: Engine) -> Run:
     patches.wrap(trainer, "_teardown", partial(_teardown, patches))
     for name in ("fit", "validate", "test", "predict"):
         patches.wrap(trainer, name, _refuse_nested_run)
-    patches.wrap(trainer.strategy, "setup", partial(_setup, run))
-    patches.wrap(trainer._logger_connector, "on_batch_end", partial(_end_batch, run))
+    patches.watch(trainer.strategy, "setup", partial(_setup, run))
+    patches.watch(trainer._logger_connector, "on_batch_end", partial(_end_batch, run))
     if not ranks.is_alone:
         sigterm.install(patches)
     if trainer.state.fn == TrainerFn.FITTING:
@@ -84,6 +85,14 @@ def attach(engine: Engine) -> Run:
     else:
         _attach_to_evaluation(run, trainer.test_loop, "test", "test_step")
     return run
+
+
+def _check_upstream(trainer: Any) -> None:
+    package = package_of(trainer)
+    check_version(package)
+    check_version(torch)
+    expect(package, OF_PACKAGE)
+    expect(trainer, OF_TRAINER)
 
 
 def _refuse_mixed_packages(trainer: Any) -> None:
@@ -156,6 +165,8 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
         with interval_unchecked(run):
             lengths = set_up_data(run, fit_loop, original)
         if lengths:
+            if trainer.num_training_batches:
+                require(trainer, "val_check_batch")
             reuse = Reuse.plan(run)
             fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader, lengths, bookmark, reuse)
             interval = getattr(trainer, "val_check_interval", None)  # absent when validation goes by the clock
@@ -193,11 +204,11 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
     updater = Updater(run, bookmark)
     patches.wrap(fit_loop, "setup_data", setup_data)
     patches.wrap(fit_loop, "on_save_checkpoint", bookmark.save_loop)
-    patches.wrap(fit_loop, "load_state_dict", bookmark.load_loops)
+    patches.watch(fit_loop, "load_state_dict", bookmark.load_loops)
     patches.wrap(fit_loop, "on_advance_end", bookmark.leave_epoch)
-    patches.wrap(epoch_loop, "reset", bookmark.enter_epoch)
-    patches.wrap(epoch_loop, "_num_ready_batches_reached", is_epoch_over)
-    patches.wrap(epoch_loop, "_should_check_val_fx", should_validate)
+    patches.watch(epoch_loop, "reset", bookmark.enter_epoch)
+    patches.watch(epoch_loop, "_num_ready_batches_reached", is_epoch_over)
+    patches.watch(epoch_loop, "_should_check_val_fx", should_validate)
     patches.wrap(epoch_loop.val_loop, "run", validate)
     patches.wrap(epoch_loop.automatic_optimization, "_optimizer_step", updater.run_optimizer_hook)
     patches.wrap(trainer.strategy, "training_step", updater.training_step)
@@ -210,10 +221,17 @@ def _attach_to_evaluation(run: Run, loop: Any, stage: str, step_name: str) -> No
     logs = Logs(run, stage)
 
     def reset(original: Callable[[], None]) -> None:
+        run.patches.require_call(run.trainer.strategy, "setup")
+        run.patches.require_call(loop, "setup_data")
         without_fetching(loop._combined_loader, original)
         loop._data_fetcher = EvaluationReader(run, loop, logs, stage, step_name)
 
-    run.patches.wrap(loop, "setup_data", lambda original: set_up_data(run, loop, original))
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if not isinstance(loop._data_fetcher, EvaluationReader):
+            raise not_called(loop, "reset")
+        return loop._data_fetcher.step(*args, **kwargs)
+
+    run.patches.watch(loop, "setup_data", lambda original: set_up_data(run, loop, original))
     run.patches.wrap(loop, "reset", reset)
-    run.patches.wrap(run.trainer.strategy, step_name, lambda *args, **kwargs: loop._data_fetcher.step(*args, **kwargs))
+    run.patches.wrap(run.trainer.strategy, step_name, step)
     _guard_logged_values(run, loop._results)

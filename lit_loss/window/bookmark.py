@@ -101,6 +101,9 @@ class Bookmark:
     def open_stream(self, served: int) -> Stream:
         """This rank's batches of the epoch, after the first ``served``."""
         loaders, device = self._loaders, self._trainer.strategy.root_device
+        self._run.patches.require_call(self._trainer.fit_loop.epoch_loop, "reset")
+        if self._progress.loaded is not None:
+            self._run.patches.require_call(self._trainer.fit_loop, "load_state_dict")
         own = self._own_loaded_position()
         is_loaded = self._progress.loaded is None or (own is not None and bool(own.loader_states))
         has_state = self._is_stateful and is_loaded

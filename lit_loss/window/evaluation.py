@@ -8,6 +8,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.window.fillers import make_fillers
+from lit_loss.window.internals import not_called
 from lit_loss.window.loaders import batches_of
 from lit_loss.window.logs import Logs
 from lit_loss.window.reader import Reader
@@ -30,13 +31,21 @@ class EvaluationReader(Reader):
         self._stage, self._step_name = stage, step_name
         self._tally = Tally()
         self._plan: Any = None
+        self._awaits_step = False
         self._batches = self._read_all()
 
     def __next__(self) -> tuple[Any, int, int]:
-        return next(self._batches)
+        if self._awaits_step:
+            raise not_called(self._run.trainer.strategy, self._step_name)
+        served = next(self._batches)
+        self._awaits_step = True
+        return served
 
     def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wraps the strategy's ``validation_step`` or ``test_step``."""
+        if not self._awaits_step:
+            raise not_called(self, "__next__")
+        self._awaits_step = False
         step = Step(scales=None, plan=self._plan)
         output = self._run.call_step(step, original, *args, **kwargs)
         if not self._run.fillers.is_filler:

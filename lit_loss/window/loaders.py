@@ -1,12 +1,12 @@
 """Letting Lightning plan an epoch that is equally long on every rank, without touching the data."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import CombinedLoader
 
+from lit_loss.window.internals import not_called, require
 from lit_loss.window.packages import package_of, refuse_other_package
 from lit_loss.window.patches import Patches
 from lit_loss.window.run import Run
@@ -48,7 +48,8 @@ class StandInLoader:
 
 def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> list[int | None]:
     """Run a loop's ``setup_data`` on sharded stand-ins. Returns each new loader's length, on its longest rank."""
-    trainer, source, indices = run.trainer, loop._data_source, itertools.count()
+    trainer, source, before = run.trainer, loop._data_source, loop._combined_loader
+    sharded: list[Any] = []
     agreed: list[int | None] = []
 
     def request(original: Callable[[], Any]) -> Any:
@@ -57,9 +58,10 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> list[int
     def shard(loader: Any, shuffle: bool, mode: Any) -> Any:
         def own_share() -> Any:
             refuse_other_package(trainer, [loader])
-            return shard_loader(loader, mode, trainer, run.ranks, run.patches, index=next(indices))
+            return shard_loader(loader, mode, trainer, run.ranks, run.patches, index=len(sharded))
 
-        return run.ranks.each("sharding", own_share)
+        sharded.append(run.ranks.each("sharding", own_share))
+        return sharded[-1]
 
     def stand_in(original: Callable[[Any], Any], loader: Any) -> StandInLoader:
         loader = original(loader)
@@ -77,6 +79,12 @@ def set_up_data(run: Run, loop: Any, setup_data: Callable[[], None]) -> list[int
         finally:
             if loop._combined_loader is not None:
                 _restore_loaders(loop._combined_loader)
+    if loop._combined_loader is not before or agreed or sharded:
+        require(loop._combined_loader, "_mode")
+        if len(sharded) != len(loop._combined_loader.flattened):
+            raise not_called(trainer._data_connector, "_prepare_dataloader")
+        if len(agreed) != len(sharded):
+            raise not_called(trainer.strategy, "process_dataloader")
     return agreed
 
 

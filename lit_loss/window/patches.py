@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from lit_loss.window.internals import not_called, require
+
 
 class _Wrapped(partial):
     place: tuple[Any, str]
@@ -24,9 +26,13 @@ class NoneWhenPickled:
 class Patches(ExitStack):
     """Instance attributes that are set now and put back on ``close()``, or at the end of a ``with`` block."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._called: set[tuple[int, str]] = set()
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute that the owner or its class already has."""
-        _require(owner, name)
+        require(owner, name)
         attributes = vars(owner)
         if name in attributes:
             self.callback(attributes.__setitem__, name, attributes[name])
@@ -36,15 +42,20 @@ class Patches(ExitStack):
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of a method to ``wrapper``, with the original method as its first argument."""
-        _require(owner, name)
-        wrapped = _Wrapped(wrapper, getattr(owner, name))
+        wrapped = _Wrapped(wrapper, require(owner, name))
         wrapped.place = owner, name
         self.set(owner, name, wrapped)
 
+    def watch(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """:meth:`wrap` a method that :meth:`require_call` will ask about."""
 
-def _require(owner: Any, name: str) -> None:
-    if not hasattr(owner, name):
-        raise RuntimeError(
-            f"lit_loss relies on `{type(owner).__name__}.{name}`, which the installed version does not have. "
-            "Install the Lightning and DeepSpeed versions that lit_loss declares."
-        )
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            self._called.add((id(owner), name))
+            return wrapper(*args, **kwargs)
+
+        self.wrap(owner, name, noting)
+
+    def require_call(self, owner: Any, name: str) -> None:
+        """Raise unless a watched method has been called by now."""
+        if (id(owner), name) not in self._called:
+            raise not_called(owner, name)

@@ -146,7 +146,8 @@ class Ranks:
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
         own = self._on_device(data, size)
         gathered = own.new_empty(self._strategy.world_size, size)
-        dist.all_gather_single(gathered.view(-1), own)
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its deprecated name
+        all_gather(gathered.view(-1), own)
         return [row.tobytes() for row in gathered.cpu().numpy()]
 
     def _on_device(self, data: bytes, size: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lit_loss.metrics import as_float64
 from lit_loss.window.bookmark import Bookmark
+from lit_loss.window.call_order import CallOrder, check_division
 from lit_loss.window.logs import Logs
 from lit_loss.window.progress import progress_of
 from lit_loss.window.run import Run
@@ -35,6 +36,7 @@ class Updater:
     def __init__(self, run: Run, bookmark: Bookmark) -> None:
         self._run, self._bookmark = run, bookmark
         self._logs = Logs(run, "train")
+        self._order = CallOrder(run)
         self._totals = Totals()
         self._tally = Tally()
         self._step: Step | None = None  # between its forward and backward passes
@@ -45,7 +47,7 @@ class Updater:
 
     @property
     def _window(self) -> OpenWindow:
-        return self._run.trainer.fit_loop._data_fetcher.window
+        return self._order.window
 
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         run, window = self._run, self._window
@@ -54,6 +56,7 @@ class Updater:
                 "`accumulate_grad_batches` changed inside a window, after its rows were counted. "
                 "Change it in `on_train_epoch_start`, or in `on_train_batch_end` after an optimizer step."
             )
+        self._order.before_step(window)
         if window.position == 0:
             self._tally, self._losses = Tally(), []
         announced = None if window.on_filler else window.announced[window.position]
@@ -68,10 +71,12 @@ class Updater:
                 output = attached_zero(totals or run.module.parameters())
         if not window.on_filler:
             self._tally.add(step, announced)
+        self._order.after_step(window, output)
         return output
 
     def backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         window = self._window
+        self._order.before_backward()
         if not window.on_filler:
             self._losses.append(loss.detach())
         # Lightning has divided by the accumulation and the engine will divide by the ranks, however short the window.
@@ -98,10 +103,12 @@ class Updater:
                 )
             loss = closure()
             if not window.is_closed:
+                self._order.before_update(window)
                 self._close(window)
             return loss
 
-        original(batch_idx, last_microbatch)
+        with self._order.inside("_optimizer_step"):
+            original(batch_idx, last_microbatch)
         self._bookmark.note_update(window.loader_states, ends_epoch=window.ends_epoch)
         if not self._must_skip and not self._norm_is_known:
             norm = self._run.engine.stepped_gradient_norm()
@@ -115,7 +122,8 @@ class Updater:
         """Run the closure before the optimizer sees it, since only then is it known whether to step."""
         if isinstance(optimizer, torch.optim.LBFGS) and (self._window.accumulation > 1 or not self._run.ranks.is_alone):
             raise ValueError("LBFGS needs the whole loss in one closure. Use one device and accumulate_grad_batches=1.")
-        results = [closure()]
+        with self._order.inside("optimizer_step"):
+            results = [closure()]
         if self._must_skip:
             self._run.engine.skip_step()
             return results[0]
@@ -135,7 +143,10 @@ class Updater:
         run = self._run
 
         def report() -> _Report:
-            sums, (norm, *losses) = self._tally.drain(run.engine.gradient_norm(), *self._losses)
+            others = run.engine.gradient_norm(), self._order.first_loss, *self._losses
+            sums, (norm, returned, *losses) = self._tally.drain(*others)
+            if returned is not None:
+                check_division(float(returned), float(losses[0]), window.accumulation)
             is_finite = all(math.isfinite(loss) for loss in losses)
             seconds = time.perf_counter() - window.started_at
             return _Report(sums, is_finite, None if norm is None else norm.item(), seconds, run.engine.report())

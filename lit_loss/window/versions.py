@@ -5,28 +5,20 @@ from typing import Any
 
 # For each distribution: the oldest version that is admitted, and the first that is not.
 RANGES = {"lightning": ("2.6.6", "2.7"), "deepspeed": ("0.20.3", "0.21"), "torch": ("2.13", None)}
+FSDP_RANGE = ("2.13", None)  # of torch: `set_reduce_scatter_unused_params` keeps ranks from mixing up gradients
 
 
-def requirement(name: str) -> str:
-    """The range as pip takes it."""
-    oldest, too_new = _range_of(name)
-    return f"{name}>={oldest}" + (f",<{too_new}" if too_new else "")
-
-
-def check_version(package: Any) -> None:
+def check_version(package: Any, admitted: tuple[str, str | None] | None = None, *, user: str = "lit_loss") -> None:
     """pip only warns when a later install leaves the range, and it never looks at ``pytorch-lightning``'s."""
     name = package.__name__.split(".")[0].replace("_", "-")
-    oldest, too_new = _range_of(name)
+    oldest, too_new = admitted or RANGES[name.removeprefix("pytorch-")]
     found = _release(package.__version__)
     if found < _release(oldest) or (too_new is not None and found >= _release(too_new)):
+        requirement = f"{name}>={oldest}" + (f",<{too_new}" if too_new else "")
         raise RuntimeError(
-            f"lit_loss relies on the internals of {name}, and cannot be sure to train exactly with the installed "
-            f'version, {package.__version__}. Run pip install "{requirement(name)}".'
+            f"{user} relies on the internals of {name}, and cannot be sure to train exactly with the installed "
+            f'version, {package.__version__}. Run pip install "{requirement}".'
         )
-
-
-def _range_of(name: str) -> tuple[str, str | None]:
-    return RANGES[name.removeprefix("pytorch-")]
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -74,7 +74,9 @@ def standalone(*layouts):
 
 def on(*layouts):
     """Run a test once per layout."""
-    return pytest.mark.parametrize("layout", layouts, ids=[layout.name for layout in layouts])
+    marks = {ExactModelParallelStrategy: pytest.mark.fsdp}
+    cases = [pytest.param(layout, id=layout.name, marks=marks.get(layout.strategy, ())) for layout in layouts]
+    return pytest.mark.parametrize("layout", cases)
 
 
 ONE_DEVICE = Layout("one_device", 1)
