@@ -78,7 +78,7 @@ def assert_exact(
     make_module, collate_fn = independent(make_module), collate_fn or default_collate
     for split_seed in range(seed, seed + splits):
         accumulation, shards = _random_split(1 if layout == "one_device" else _RANKS, split_seed)
-        rows = sampled_rows(dataset, sum(len(batch) for shard in shards for batch in shard), split_seed)
+        rows: Any = sampled_rows(dataset, sum(len(batch) for shard in shards for batch in shard), split_seed)
         arguments = {"accelerator": "cpu", "devices": len(shards), "use_distributed_sampler": False}
         arguments |= trainer_arguments | {"accumulate_grad_batches": accumulation}
         loader = partial(DataLoader, rows, batch_sampler=_OwnShard(shards), collate_fn=collate_fn)

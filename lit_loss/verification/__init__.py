@@ -9,8 +9,8 @@ from lit_loss.verification.comparison import TIMEOUT_SECONDS, Comparison
 from lit_loss.verification.inputs import independent, sampled_rows
 from lit_loss.verification.processes import on_new_ranks
 from lit_loss.verification.report import Report
-from lit_loss.verification.rows import VALIDATION_LENGTH, short_length
-from lit_loss.verification.subject import Subject, devices_of
+from lit_loss.verification.rows import short_length, validation_length
+from lit_loss.verification.subject import Subject, accumulation_of, devices_of
 
 
 def verify(
@@ -57,16 +57,17 @@ def verify(
     make_module = independent(make_module)
     arguments = trainer_arguments | {"devices": devices, "strategy": strategy}
     arguments["accumulate_grad_batches"] = accumulate_grad_batches
-    per_round = batch_size * len(devices_of(arguments))
+    accumulation, per_round = accumulation_of(arguments), batch_size * len(devices_of(arguments))
 
     def rows_for(source: Any, rounds: int) -> Any:
         """One row too few, so that the last microbatch is small and the ranks' shares are unequal."""
         is_stream = isinstance(source, IterableDataset)
         return source if is_stream else sampled_rows(source, rounds * per_round - (per_round > 1), seed)
 
+    val_dataset = dataset if val_dataset is None else val_dataset
     rows = {
-        "train_dataloaders": rows_for(dataset, accumulate_grad_batches + short_length(accumulate_grad_batches)),
-        "val_dataloaders": rows_for(dataset if val_dataset is None else val_dataset, VALIDATION_LENGTH),
+        "train_dataloaders": rows_for(dataset, accumulation + short_length(accumulation)),
+        "val_dataloaders": rows_for(val_dataset, validation_length(accumulation)),
     }
 
     def build() -> Subject:

@@ -10,13 +10,14 @@ from lit_loss.verification import diagnoses
 from lit_loss.verification.diagnoses import Diagnosis
 from lit_loss.verification.layout import LayoutResult
 from lit_loss.verification.references import References
-from lit_loss.verification.report import Check, ParameterError
+from lit_loss.verification.report import Check, ParameterError, Verdict
 from lit_loss.verification.rows import Pooled
 from lit_loss.verification.trial import Outcome
 from lit_loss.verification.weights import Weights, distance, dot, norm
 
-TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 5e-2}
 
+_SCALE_TOLERANCE = 8e-3  # rounding turns an update far more than it stretches it
 _LOGGED_TOLERANCE = 1e-6  # Lightning keeps logged values in float32
 _MOST_ROUNDING = 100  # times the tolerance
 _ROUNDING_MARGIN = 3
@@ -25,14 +26,13 @@ _WORST_PARAMETERS = 3
 
 def compared(name: str, found: Weights, expected: Weights, *, rows: int, tolerance: float) -> Check:
     error = _relative_error(found, expected)
-    is_ok = error <= tolerance
     by_share = sorted(expected, key=lambda name: -_or_infinite(distance({name: found[name]}, expected)))
     worst = [
         ParameterError(name, _relative_error(*pair), _norm_ratio(*pair))
         for name in by_share[:_WORST_PARAMETERS]
         for pair in [({name: found[name]}, {name: expected[name]})]
     ]
-    verdict = "ok" if is_ok else "failed"
+    verdict: Verdict = "ok" if error <= tolerance else "failed"
     return Check(name, verdict, rows, error, _norm_ratio(found, expected), tolerance, worst_parameters=tuple(worst))
 
 
@@ -44,6 +44,7 @@ class Judge:
         dtypes = result.first.dtype, references.one_batch.dtype
         self._may_widen = tolerance is None and min(dtype.itemsize for dtype in dtypes) >= 4
         self.tolerance = max(TOLERANCES[dtype] for dtype in dtypes) if tolerance is None else tolerance
+        self._scale_tolerance = min(self.tolerance, _SCALE_TOLERANCE) if tolerance is None else tolerance
         self.scale: float | None = None  # of the update, where nothing else is wrong with it but known faults
 
     def update(self, name: str, *, full_scale: float | None = None) -> Check:
@@ -55,7 +56,10 @@ class Judge:
         if self._may_widen and self.tolerance < check.relative_error <= _MOST_ROUNDING * self.tolerance:
             rounding = _ROUNDING_MARGIN * _relative_error(self._references.other_rounding.update, expected)
             self.tolerance = min(max(self.tolerance, rounding), _MOST_ROUNDING * self.tolerance)
+            self._scale_tolerance = self.tolerance
             check = compared(name, found, expected, rows=rows, tolerance=self.tolerance)
+        if abs(check.norm_ratio - 1) > self._scale_tolerance:
+            check = replace(check, verdict="failed")
 
         faults = _duplicates(result.window.values())
         own, *others = ({"norms": torch.tensor(norms, dtype=torch.float64)} for norms in result.update_norms)
@@ -126,9 +130,9 @@ class Judge:
             return diagnoses.SHORT_WINDOW_DIFFERS if is_short and full_scale == 1 and not is_explained else {}
         sizes = result.first.accumulation, result.ranks
         shared_scale = full_scale if is_short and full_scale else self.scale
-        if not math.isclose(shared_scale, 1, rel_tol=self.tolerance):
-            faults = faults | diagnoses.factor(shared_scale, *sizes, self.tolerance)
-        if not math.isclose(self.scale, shared_scale, rel_tol=self.tolerance):
+        if not math.isclose(shared_scale, 1, abs_tol=self._scale_tolerance):
+            faults = faults | diagnoses.factor(shared_scale, *sizes, self._scale_tolerance)
+        if not math.isclose(self.scale, shared_scale, rel_tol=self._scale_tolerance):
             microbatches = max(len(pooled.microbatches) for pooled in result.window.values())
             faults = faults | diagnoses.short_window(self.scale / shared_scale, microbatches, math.prod(sizes))
         return faults

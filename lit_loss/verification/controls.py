@@ -108,7 +108,8 @@ def undisturbed() -> Iterator[None]:
         undo.callback(lambda: [os.environ.pop(name) for name in os.environ.keys() - environment.keys()])
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):
+        backends: Any = torch.backends
+        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         yield

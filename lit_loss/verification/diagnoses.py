@@ -7,7 +7,7 @@ Diagnosis = dict[str, str]
 _USE_OURS = "Use one of lit_loss's mixins and, on several devices, an exact_ strategy."
 
 MEAN_OF_MEANS = {
-    "mean of means": "Each microbatch is averaged on its own, so a token in a small one weighs more than a token in a "
+    "mean of means": "Each microbatch is averaged on its own, so what is scored in a small one weighs more than in a "
     f"large one. (A loss that compares a batch's rows with each other looks the same.) {_USE_OURS}"
 }
 LOGGED_MEAN_OF_MEANS = {

@@ -6,6 +6,8 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+Verdict = Literal["ok", "failed", "void"]
+
 _WIDTH = 110
 
 
@@ -34,7 +36,7 @@ class Check:
     """
 
     name: str
-    verdict: Literal["ok", "failed", "void"]
+    verdict: Verdict
     rows: int
     relative_error: float
     norm_ratio: float

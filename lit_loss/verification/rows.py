@@ -24,12 +24,15 @@ class Row:
 
 Microbatch = list[Row]
 
-VALIDATION_LENGTH = 3  # microbatches on each rank
-
 
 def short_length(accumulation: int) -> int:
     """Each rank's microbatches in a short window."""
     return (accumulation + 1) // 2
+
+
+def validation_length(accumulation: int) -> int:
+    """Each rank's microbatches in the validation. As one batch, they should fit wherever a window does."""
+    return max(accumulation + short_length(accumulation), 3)
 
 
 def excerpt(loader: Any, *, head: int, tail: int, longest: int | None) -> list[Microbatch]:

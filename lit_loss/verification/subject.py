@@ -1,13 +1,16 @@
 """What is verified, and a Trainer for it that writes nothing."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
+from lit_loss.data import TextDataModule
 from lit_loss.verification.controls import undisturbed
 from lit_loss.window.packages import package_of
 
@@ -48,22 +51,20 @@ class Subject:
             arguments["plugins"] = [p for p in _listed(arguments.get("plugins")) if not isinstance(p, of_engines)]
         first = 1 if devices[0].index is None else [devices[0].index]
         arguments |= {"devices": first, "accumulate_grad_batches": 1, "sync_batchnorm": False}
-        if 0 < (vars(self.data.get("datamodule", self)).get("batch_size") or 1) < 1:  # a share of a sliced row
-            self.data["datamodule"].batch_size = 1
+        if isinstance(data := self.data.get("datamodule"), TextDataModule):
+            data.batch_size = math.ceil(data.batch_size)  # it may have been one rank's share of a sliced row
         arguments["callbacks"] = self._kept(arguments.get("callbacks"))
         return replace(self, trainer_arguments=arguments)
 
     def trainer(self, callback: Any, folder: str) -> Any:
         arguments, module = copy.deepcopy(self._without("logger", "profiler")), self.module
-        for given in _listed(arguments.get("callbacks")):
-            if isinstance(given, self.part("callbacks").GradientAccumulationScheduler):
-                arguments["accumulate_grad_batches"] = max(given.scheduling.values())
         of_clusters = self.part("plugins.environments").ClusterEnvironment
         arguments |= {
             "callbacks": [callback, *self._kept(arguments.get("callbacks"))],
             "plugins": [plugin for plugin in _listed(arguments.get("plugins")) if not isinstance(plugin, of_clusters)],
             "logger": self.part("loggers.logger").DummyLogger(),  # for modules that call `self.logger.experiment`
             "limit_val_batches": 0 if arguments.get("limit_val_batches") == 0 else None,
+            "accumulate_grad_batches": accumulation_of(arguments),
             "default_root_dir": folder,
         }
         trainer = package_of(module).Trainer(**arguments | _OVERRIDES)
@@ -99,10 +100,16 @@ def devices_of(trainer_arguments: dict[str, Any]) -> list[Any]:
     given = {name: value for name, value in trainer_arguments.items() if name in ("accelerator", "devices")}
     if not isinstance(accelerator := given.get("accelerator", "auto"), str):
         given["accelerator"] = accelerator.name()  # the object may be of the other Lightning package
-    options: dict[str, Any] = given | _OVERRIDES | {"logger": False}
+    options: dict[str, Any] = given | _OVERRIDES | {"logger": False, "plugins": LightningEnvironment()}
     with undisturbed():
         strategy = Trainer(**options).strategy
     return getattr(strategy, "parallel_devices", None) or [strategy.root_device]
+
+
+def accumulation_of(trainer_arguments: dict[str, Any]) -> int:
+    """Under a GradientAccumulationScheduler, its largest."""
+    schedulers = [c for c in _listed(trainer_arguments.get("callbacks")) if hasattr(c, "get_accumulate_grad_batches")]
+    return max(schedulers[0].scheduling.values()) if schedulers else trainer_arguments["accumulate_grad_batches"]
 
 
 def _listed(given: Any) -> list[Any]:

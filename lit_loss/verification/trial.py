@@ -13,7 +13,7 @@ from lightning.fabric import seed_everything
 from lightning.fabric.utilities.data import sized_len
 
 from lit_loss.verification import controls
-from lit_loss.verification.rows import VALIDATION_LENGTH, Microbatch, Served, excerpt, short_length
+from lit_loss.verification.rows import Microbatch, Served, excerpt, short_length, validation_length
 from lit_loss.verification.subject import Builder
 from lit_loss.verification.weights import Weights, read_weights, trainable_names, write_weights
 from lit_loss.window.attach import current_run
@@ -120,6 +120,8 @@ class _Probe:
             controls.switch_clipping_off(module, self._patches)
         if not (trial.is_short if trial.rows is None else ("val", 0) in trial.rows):
             trainer.limit_val_batches = 0
+        # Training has no validation between its windows, whose `zero_grad` would hide gradients that are left over.
+        self._patches.set(module, "on_validation_model_zero_grad", lambda: None)
         self._loss_scale = 2**loss_scale_power
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             scaler._init_scale = float(self._loss_scale)
@@ -143,8 +145,8 @@ class _Probe:
         uses = 1 if run is None else uses_of(run)
         if index == (self.outcome.accumulation * uses if self._trial.is_short else 0):
             self._sgd.learning_rate, self._first_step = self._trial.learning_rate, trainer.global_step
-        elif uses > 1 and trainer.global_step != self._first_step:  # later uses would start from the large step
-            self._sgd.learning_rate = 0.0
+        elif uses > 1 and self._first_step not in (None, trainer.global_step):
+            self.on_train_epoch_end(trainer, module)  # a window's later uses would start from the large step
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._earlier_metrics = dict(trainer.callback_metrics)
@@ -191,7 +193,7 @@ class _Probe:
     def _excerpt(self, trainer: Any, loader: Any, stage: str) -> list[Microbatch]:
         length, accumulation = longest(gathered(sized_len(loader))), trainer.accumulate_grad_batches
         if stage == "val":
-            return excerpt(loader, head=VALIDATION_LENGTH - 1, tail=1, longest=length)
+            return excerpt(loader, head=validation_length(accumulation) - 1, tail=1, longest=length)
         rows = excerpt(loader, head=accumulation, tail=short_length(accumulation), longest=length)
         if (found := max(gathered(len(rows)))) <= accumulation:
             raise ValueError(

@@ -1,0 +1,238 @@
+"""What verify switches off, what makes it void, and what it leaves alone."""
+
+import os
+import random
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import lit_loss
+from tests.harness.runs import flat_weights
+from tests.harness.tasks import LM, StockLM, Tokens, pad
+from tests.verification.subjects import RAGGED, Stock, findings, scaled_by, verify
+
+
+def with_layer(make_layer):
+    class WithLayer(LM):
+        def __init__(self, task):
+            super().__init__(task)
+            self.layer = make_layer()
+
+        def forward(self, input_ids):
+            return self.layer(self.net(input_ids).flatten(0, 1)).unflatten(0, input_ids.shape)
+
+    return WithLayer
+
+
+class Noise(nn.Module):
+    def __init__(self, generator=None):
+        super().__init__()
+        self.generator = generator
+
+    def forward(self, values):
+        return values + torch.randn(values.shape, generator=self.generator)
+
+
+class EveryDropout(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.alpha, self.rate = nn.MultiheadAttention(11, 1, dropout=0.5), nn.AlphaDropout(0.5), 0.5
+
+    def forward(self, values):
+        values = F.dropout(self.alpha(values), self.rate, self.training)[None]  # each position attends to itself
+        return self.attention(values, values, values)[0][0]
+
+
+def test_dropout_is_off_only_for_the_check():
+    assert verify(with_layer(EveryDropout)).ok
+    assert F.dropout(torch.ones(100), 0.5).eq(0).any()
+
+
+def test_batch_norm_makes_it_void_unless_it_is_frozen():
+    report = verify(with_layer(lambda: nn.BatchNorm1d(11)))
+    assert [check.verdict for check in report.checks[:2]] == ["void", "void"]
+    assert list(report.diagnoses) == ["BatchNorm"]
+    assert not report.ok
+    assert str(report).splitlines()[-1].startswith("VOID")
+    assert verify(with_layer(lambda: nn.BatchNorm1d(11).eval())).ok
+
+
+def noisy_collator(rows):
+    batch = pad(rows)
+    return batch | {"input_ids": torch.randint_like(batch["input_ids"], 11)}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"module_class": with_layer(Noise)},
+        {"module_class": with_layer(lambda: Noise(torch.Generator().manual_seed(5)))},
+        {"collate_fn": noisy_collator},
+    ],
+    ids=["global", "own_generator", "collator"],
+)
+def test_randomness_makes_it_void(arguments):
+    report = verify(**arguments)
+    assert {check.verdict for check in report.checks} == {"void"}
+    assert list(report.diagnoses) == ["randomness"]
+
+
+def test_adam_schedules_and_clipping_hide_no_factor():
+    class Hides(scaled_by(lambda accumulation, _: accumulation)):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=1e-9, weight_decay=0.5, fused=True)
+            steps = self.trainer.estimated_stepping_batches
+            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=steps)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}, {"scheduler": plateau, "monitor": "x"}]
+
+        def on_before_optimizer_step(self, optimizer):
+            optimizer.param_groups[0]["lr"] = 0.0
+            nn.utils.clip_grad_norm_(self.parameters(), 1e-3)
+
+    assert findings(verify(Hides)) == {"full window": {"factor of K"}, "short window": {"factor of K"}}
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_clipping_is_active_in_a_check_of_its_own(algorithm):
+    class ClipsByTheSplit(LM):
+        def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
+            if self.trainer.accumulate_grad_batches == 1:
+                self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    arguments = {"gradient_clip_val": 1000.0, "gradient_clip_algorithm": algorithm}
+    assert verify(**arguments).ok
+    assert list(findings(verify(ClipsByTheSplit, **arguments))) == ["clipped window"]
+
+
+def test_a_tiny_gradient_still_gets_a_large_step():
+    report = verify(scaled_by(lambda *_: 1e-6), precision="bf16-true")
+    assert report.ok
+    assert report.checks[0].relative_error > 0
+
+
+def test_a_model_that_amplifies_rounding_gets_the_tolerance_that_it_shows():
+    class Rounds(nn.Module):
+        def forward(self, values):
+            size = len(values) + 0.1  # so that the rounding depends on the split
+            return (values * size / size * 1000).sin()
+
+    report = verify(with_layer(Rounds), metrics=[])
+    assert report.ok, report
+    assert 1e-5 < report.checks[0].relative_error < report.checks[0].tolerance <= 1e-3
+
+
+def test_it_leaves_files_modules_and_the_process_alone():
+    class Saves(LM):
+        def configure_callbacks(self):
+            return ModelCheckpoint("own", every_n_train_steps=1)
+
+        def on_train_batch_end(self, *args):
+            self.logger.experiment.add_text("note", "text")
+            self.trainer.save_checkpoint("run.ckpt")
+
+        def on_train_epoch_end(self):
+            torch.save(self.state_dict(), "run.ckpt")
+
+        on_train_end = on_fit_end = on_train_epoch_end
+
+    class SavesOnError(L.Callback):
+        def on_exception(self, *args):
+            Path("run.ckpt").unlink()
+
+    Path("run.ckpt").write_text("precious")
+    module = Tokens(Saves).module()
+    callbacks = [ModelCheckpoint(".", "run", every_n_train_steps=1), EarlyStopping("missing"), SavesOnError()]
+    arguments = {"callbacks": callbacks, "logger": CSVLogger("logs"), "profiler": "simple", "precision": "64-true"}
+
+    def state():
+        return flat_weights(module).tolist(), torch.get_rng_state().tolist(), random.getstate(), dict(os.environ)
+
+    before = state()
+    report = lit_loss.verify(
+        lambda: module, RAGGED, collate_fn=pad, batch_size=2, accumulate_grad_batches=2, **arguments
+    )
+    assert report.ok
+    assert state() == before
+    assert module.dtype == torch.float32
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"run.ckpt": "precious"}
+
+
+def test_a_schedule_is_checked_at_its_largest_accumulation():
+    report = verify(accumulate_grad_batches=1, callbacks=GradientAccumulationScheduler({0: 1, 4: 3}))
+    assert report.ok
+    assert "K = 3" in report.layout
+
+
+class Regression(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(3, 1)
+
+    def training_step(self, batch):
+        inputs, targets = batch
+        return F.mse_loss(self.net(inputs), targets)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+class Manual(Regression):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+
+@pytest.mark.usefixtures("pooled")
+def test_tuples_and_manual_optimization():
+    rows = TensorDataset(torch.randn(40, 3), torch.randn(40, 1))
+    report = lit_loss.verify(Manual, rows, batch_size=4, accumulate_grad_batches=1, devices=2, accelerator="cpu")
+    assert findings(report) == {"short window": {"duplicated rows"}}
+    assert "No validation value" in report.notes[0]
+
+
+def test_metrics_and_tolerance_can_be_chosen():
+    assert [check.name for check in verify(metrics=["val_loss"]).checks[2:]] == ["val_loss"]
+    assert len(verify(limit_val_batches=0).checks) == 2
+    assert verify(scaled_by(lambda accumulation, _: 1 + 0.01 * (accumulation > 1)), tolerance=0.02).ok
+    assert "does not split" in verify(StockLM, accumulate_grad_batches=1).notes[0]
+
+
+def test_nothing_to_score_proves_nothing():
+    rows = [row | {"labels": torch.full_like(row["labels"], -100)} for row in RAGGED]
+    assert findings(verify(rows=rows)) == {"full window": {"no reference"}, "short window": {"no reference"}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ({"make_module": Regression()}, TypeError, "lambda: module"),
+        ({"make_module": lambda: nn.Linear(1, 1)}, TypeError, "must return a LightningModule"),
+        ({"dataset": []}, ValueError, "must have rows"),
+        ({"dataset": iter(RAGGED)}, ValueError, "can be indexed"),
+        ({"dataset": DataLoader(RAGGED)}, TypeError, "the loader's `dataset`"),
+        ({"batch_size": 0}, ValueError, "batch_size must be"),
+        ({"accumulate_grad_batches": 1.5}, ValueError, "accumulate_grad_batches must be"),
+        ({"tolerance": 0}, ValueError, "tolerance must"),
+        ({"metrics": "val_loss"}, ValueError, "list of names"),
+        ({"metrics": ["accuracy"]}, ValueError, r"does not log \['accuracy'\]. It logs \['val_loss'\]"),
+        ({"acumulate": 2}, TypeError, "acumulate"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments_are_refused(arguments, error, text):
+    given = {"make_module": Tokens(Stock).module, "dataset": RAGGED, "batch_size": 2, "accumulate_grad_batches": 2}
+    with pytest.raises(error, match=text):
+        lit_loss.verify(**given | arguments, collate_fn=pad)
