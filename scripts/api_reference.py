@@ -33,6 +33,9 @@ GUIDES = {
     "token-loss.md": "TokenLossMixin token_cross_entropy",
     "trajectories.md": "DiffusionGRPOMixin DiffusionGRPOLM PlannerHead Rollouts TeacherReward step_penalty "
     "unmask_log_prob",
+    "verify.md": "verify",
+    "verify.md#the-report": "Report Check",
+    "verify.md#your-objective-in-pytest": "assert_exact",
 }
 # What a module may define. The mixins look for these by name, so they have no signature in the source.
 _NETWORK = {
