@@ -112,7 +112,7 @@ def test_the_other_packages_version_does_not_matter(monkeypatch):
     assert_exact(ONE_DEVICE, Tokens(), ragged_shards(1, 3), 2)
 
 
-@pytest.mark.parametrize("version", ["0.19.7", "0.21.0+abc"])
+@pytest.mark.parametrize("version", ["0.19.9", "0.21.0+abc"])
 def test_a_deepspeed_outside_the_range_is_refused(monkeypatch, version):
     monkeypatch.setattr("deepspeed.__version__", version)
     with pytest.raises(RuntimeError, match=rf'{re.escape(version)}\. Run pip install "deepspeed>='):

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 # For each distribution: the oldest version that is admitted, and the first that is not.
-RANGES = {"lightning": ("2.6.6", "2.7"), "deepspeed": ("0.20.3", "0.21"), "torch": ("2.13", None)}
+RANGES = {"lightning": ("2.6", "2.7"), "deepspeed": ("0.20.2", "0.21"), "torch": ("2.9", None)}
 FSDP_RANGE = ("2.13", None)  # of torch: `set_reduce_scatter_unused_params` keeps ranks from mixing up gradients
 
 
