@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import lightning as L
 import pytest
+import pytorch_lightning as pl
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import DeepSpeedPrecision
@@ -106,6 +107,16 @@ def test_lightning_truncates_the_batch_sizes_that_weigh_a_logged_mean():
         return trainer.validate(Linear(1, Logs).module(), loader_of([torch.zeros(1 + rank)]), verbose=False)
 
     assert run(STOCK_DDP, script, use_distributed_sampler=False)[0].result == [{"one": 1.5}]
+
+
+def test_the_two_packages_share_their_rank_and_their_enums_values_but_no_class():
+    first, second = L.pytorch, pl
+    assert first.utilities.rank_zero_only is second.utilities.rank_zero_only
+    assert first.utilities.rank_zero_warn is second.utilities.rank_zero_warn
+    for name in ("TrainerFn", "TrainerStatus", "RunningStage"):
+        assert list(getattr(first.trainer.states, name)) == list(getattr(second.trainer.states, name))
+    assert not issubclass(second.loops.progress._BaseProgress, first.loops.progress._BaseProgress)
+    assert not issubclass(second.LightningModule, first.LightningModule)
 
 
 def test_adamw_moves_the_weights_on_a_zero_gradient():
