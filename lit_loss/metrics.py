@@ -7,12 +7,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lit_loss.functional.diffusion.strata import variance_of_mean
+from lit_loss.functional.floats import as_float64
 from lit_loss.functional.terms import KeyedCount, keyed_shares
-
-
-def as_float64(values: float | Sequence[float] | Sequence[Sequence[float]]) -> Tensor:
-    """Python numbers as a host tensor that holds them exactly, whatever the default device and dtype."""
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 class _SummedMetric(Metric):

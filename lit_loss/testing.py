@@ -7,21 +7,17 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
+from lit_loss.functional.options import check_whole_number
 from lit_loss.verification.comparison import Comparison
-from lit_loss.verification.controls import switch_dropout_off, undisturbed
 from lit_loss.verification.inputs import independent, sampled_rows
-from lit_loss.verification.layout import LayoutResult
 from lit_loss.verification.processes import Processes
-from lit_loss.verification.rows import copied, short_length
+from lit_loss.verification.rows import short_length
 from lit_loss.verification.subject import Subject
-from lit_loss.verification.weights import Weights, write_weights
 from lit_loss.window.packages import package_of
-from lit_loss.window.patches import Patches
 
 __all__ = ["LAYOUTS", "assert_exact"]
 
@@ -71,20 +67,18 @@ def assert_exact(
     __tracebackhide__ = True
     if layout not in (*_STRATEGIES, *_ZERO_STAGES):
         raise ValueError(f"layout must be one of {LAYOUTS}, but is {layout!r}.")
-    if splits < 1:
-        raise ValueError(f"splits must be at least 1, but is {splits!r}.")
+    check_whole_number("splits", splits, 1)
     if own := trainer_arguments.keys() & {"strategy", "devices", "accumulate_grad_batches"}:
         raise ValueError(f"assert_exact chooses {sorted(own)} itself. To check one given set-up, use lit_loss.verify.")
-    make_module, collate_fn = independent(make_module), collate_fn or default_collate
+    make_module = independent(make_module)
     for split_seed in range(seed, seed + splits):
         accumulation, shards = _random_split(1 if layout == "one_device" else _RANKS, split_seed)
         rows: Any = sampled_rows(dataset, sum(len(batch) for shard in shards for batch in shard), split_seed)
         arguments = {"accelerator": "cpu", "devices": len(shards), "use_distributed_sampler": False}
         arguments |= trainer_arguments | {"accumulate_grad_batches": accumulation}
         loader = partial(DataLoader, rows, batch_sampler=_OwnShard(shards), collate_fn=collate_fn)
-        plain_update = None if objective is None else partial(_plain_update, make_module, collate_fn, objective)
         build = partial(_build, make_module, loader, layout, arguments)
-        report = Comparison(build, split_seed, tolerance, None, timeout, plain_update).run(_on_kept_ranks)
+        report = Comparison(build, split_seed, tolerance, None, timeout, objective).run(_on_kept_ranks)
         if not report.ok:
             sizes = [[len(batch) for batch in shard] for shard in shards]
             raise AssertionError(f"With seed={split_seed}, the ranks' microbatches have {sizes} rows.\n\n{report}")
@@ -123,31 +117,6 @@ def _build(
     return Subject(
         module, {"train_dataloaders": loader(), "val_dataloaders": loader()}, arguments | {"strategy": strategy}
     )
-
-
-def _plain_update(
-    make_module: Callable[[], Any],
-    collate_fn: Callable[[list[Any]], Any],
-    objective: Callable[[Any, Any], Tensor],
-    result: LayoutResult,
-) -> Weights:
-    """One SGD step on the host, with no Trainer."""
-    with undisturbed(), Patches() as patches:
-        module = make_module()
-        module.configure_model()
-        if result.first.dtype == torch.float64:
-            module.double()
-        write_weights(module, result.first.start)
-        switch_dropout_off(module, patches)
-        batch = collate_fn(copied([row.value for row in result.window["train", 0].distinct]))
-        if result.first.dtype == torch.float64:
-            batch = package_of(module).plugins.DoublePrecision().convert_input(batch)
-        objective(module, batch).backward()
-    return {
-        name: torch.zeros_like(parameter) if parameter.grad is None else -result.trial.learning_rate * parameter.grad
-        for name, parameter in module.named_parameters()
-        if name in result.first.update
-    }
 
 
 def _on_kept_ranks(function: Callable[[], Any], size: int, on_cpu: bool, timeout: float) -> list[Any]:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+import traceback
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,8 @@ from lit_loss.verification.comparison import TIMEOUT_SECONDS, Comparison
 from lit_loss.verification.subject import Subject
 
 _ABOUT = """Runs a full window and a short one as `lit-loss fit` would, and compares the updates and the validation
-values with those of the same rows as one batch. It takes all of fit's arguments, and saves nothing. The exit status is
-0 if they agree, 1 if they don't or cannot be compared, and 2 if the run itself fails."""
+values with those of the same rows as one batch. It takes all of fit's arguments, and leaves logs and checkpoints alone.
+The exit status is 0 if they agree, 1 if they don't or cannot be compared, and 2 if the run itself fails."""
 
 
 def main(args: list[str]) -> None:
@@ -29,11 +30,11 @@ def main(args: list[str]) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             settings = {name: getattr(options, name) for name in ("metrics", "tolerance", "timeout")}
             report = Comparison(partial(_build, fit_arguments), **settings).run(processes.on_new_ranks)
-    except (ValueError, OSError) as error:
-        parser.exit(2, f"error: {error}\n")
-    except Exception:  # Python's own status would be that of a failed comparison
-        sys.excepthook(*sys.exc_info())
-        parser.exit(2)
+    except Exception as error:  # Python's own status would be that of a failed comparison
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_refusal = isinstance(error, ValueError | OSError) and frame.f_globals["__name__"].startswith("lit_loss.")
+        details = traceback.format_exception_only(error) if is_refusal else traceback.format_exception(error)
+        parser.exit(2, "".join(details))
     print(report.to_json() if options.json else report)
     parser.exit(0 if report.ok else 1)
 

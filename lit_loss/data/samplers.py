@@ -39,7 +39,7 @@ class WindowSampler(Sampler[list[int]]):
             raise ValueError(f"Give both or neither of 0 <= rank < num_replicas, not {rank} and {num_replicas}.")
         self.num_replicas, self.rank, self.seed, self.shuffle = num_replicas, rank, seed, shuffle
         self.epoch = 0
-        self.order_digest: int | None = None
+        self._order_digest: int | None = None
         self._items, self._per_microbatch, self._per_update = items, per_microbatch, per_update
         self._skipped = 0
 
@@ -52,18 +52,18 @@ class WindowSampler(Sampler[list[int]]):
         """Choose the order. A Trainer does this for you."""
         self.epoch = epoch
 
-    def skip(self, microbatches: int) -> None:
+    def _skip(self, microbatches: int) -> None:
         """Start the next pass this far in."""
         self._skipped = microbatches
 
-    def accumulation(self, ranks: int) -> int:
+    def _accumulation(self, ranks: int) -> int:
         """Each rank's microbatches for a whole update."""
         return self._rounds(self._per_update or 1, ranks)
 
     def __len__(self) -> int:
         ranks = self._ranks()[1]
         whole, rest = divmod(self._items, self._per_update or self._per_microbatch * ranks)
-        return whole * self.accumulation(ranks) + self._rounds(rest, ranks)
+        return whole * self._accumulation(ranks) + self._rounds(rest, ranks)
 
     def __iter__(self) -> Iterator[list[int]]:
         rank, ranks = self._ranks()
@@ -80,7 +80,7 @@ class WindowSampler(Sampler[list[int]]):
     def _order(self, random: np.random.RandomState) -> np.ndarray:
         order = shuffled_range(self._items, random if self.shuffle else None)
         if self.num_replicas is None:  # otherwise each rank may have data of its own
-            self.order_digest = zlib.crc32(order.data)
+            self._order_digest = zlib.crc32(order.data)
         return order
 
     def _windows(self, order: np.ndarray, ranks: int) -> Iterator[np.ndarray]:

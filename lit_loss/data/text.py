@@ -4,7 +4,7 @@ import math
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,6 +20,7 @@ from lit_loss.data.samplers import PackedWindowSampler, WindowSampler, shuffled_
 from lit_loss.data.sources import Files, Records
 from lit_loss.data.summary import summary, warn_of_losses
 from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
+from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.window.ranks import replicas_of
 
 Paths = str | Path | list[str] | None
@@ -188,7 +189,7 @@ class TextDataModule(LightningDataModule):
         ranks = trainer.world_size // replicas_of(trainer.strategy)
         sampler = self._sampler("train", rank=0, num_replicas=ranks)  # each rank's is as long
         if self.global_batch_size or self.global_batch_tokens:
-            accumulation = sampler.accumulation(ranks)
+            accumulation = sampler._accumulation(ranks)
             is_scheduled = any(hasattr(callback, "get_accumulate_grad_batches") for callback in trainer.callbacks)
             if is_scheduled or trainer.accumulate_grad_batches not in (1, accumulation, _DERIVED.get(trainer)):
                 raise ValueError(
@@ -239,18 +240,16 @@ class TextDataModule(LightningDataModule):
                 "batch_size must be an integer of at least 1, or 1/n with n sequence-parallel ranks, "
                 f"but is {self.batch_size!r}."
             )
-        sizes = ("max_length", "max_tokens", "global_batch_size", "global_batch_tokens")
-        for name in sizes:
-            value, lowest = getattr(self, name), 2 if name == "max_length" else 1
-            if not (value is None and name in sizes[1:]) and not (isinstance(value, int) and value >= lowest):
-                raise ValueError(f"{name} must be an integer of at least {lowest}, but is {value!r}.")
+        check_whole_number("max_length", self.max_length, 2)
+        for name in ("max_tokens", "global_batch_size", "global_batch_tokens"):
+            if getattr(self, name) is not None:
+                check_whole_number(name, getattr(self, name), 1)
         if min(self.val_fraction, self.test_fraction) < 0 or self.val_fraction + self.test_fraction >= 1:
             raise ValueError(
                 f"val_fraction={self.val_fraction} and test_fraction={self.test_fraction} must not be negative, "
                 "and must leave something to train on."
             )
-        if self.overlong not in get_args(Overlong):
-            raise ValueError(f"overlong must be one of {get_args(Overlong)}, but is {self.overlong!r}.")
+        check_choice("overlong", self.overlong, Overlong)
         if (self.max_tokens or self.global_batch_tokens) and (self.global_batch_size or not self.packing):
             raise ValueError(
                 "max_tokens and global_batch_tokens need packing=True, and don't go with global_batch_size, "

@@ -3,12 +3,12 @@
 import hashlib
 from bisect import bisect
 from collections.abc import Mapping, Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from operator import itemgetter
 from typing import Any
 
-DOCUMENT_BOUNDARY = 256
+from lit_loss.data.extras import import_extra
+
+_DOCUMENT_BOUNDARY = 256
 BYTE_VOCAB_SIZE = 257
 
 Messages = Sequence[Mapping[str, Any]]
@@ -18,12 +18,12 @@ class Tokenizer:
     """A token is a UTF-8 byte, and one more id marks a document's ends. No text encodes to a special id."""
 
     vocab_size = BYTE_VOCAB_SIZE
-    start_id = end_id = DOCUMENT_BOUNDARY
-    first_ids: Sequence[int] = (DOCUMENT_BOUNDARY,)  # what a document starts with
+    start_id = end_id = _DOCUMENT_BOUNDARY
+    first_ids: Sequence[int] = (_DOCUMENT_BOUNDARY,)  # what a document starts with
     fingerprint = "bytes"
 
     def vocabulary(self) -> dict[str, int]:
-        return {chr(byte): byte for byte in range(DOCUMENT_BOUNDARY)}
+        return {chr(byte): byte for byte in range(_DOCUMENT_BOUNDARY)}
 
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]
@@ -32,7 +32,7 @@ class Tokenizer:
         return [list(text.encode()) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return bytes(byte for byte in ids if byte < DOCUMENT_BOUNDARY).decode(errors="replace")
+        return bytes(byte for byte in ids if byte < _DOCUMENT_BOUNDARY).decode(errors="replace")
 
     def encode_chat(self, messages: Messages, tools: Any = None) -> tuple[list[int], list[bool]]:
         """The ids, and whether each is the assistant's. A turn is its role, a colon, its text and the end id."""
@@ -113,13 +113,3 @@ class HuggingFaceTokenizer(Tokenizer):
 
 def tokenizer_of(name: str | None) -> Tokenizer:
     return Tokenizer() if name in (None, "bytes") else HuggingFaceTokenizer(str(name))
-
-
-def import_extra(package: str) -> Any:
-    """A package that only pretrained models and tokenizers need."""
-    if find_spec(package) is None:
-        raise ModuleNotFoundError(
-            f"This needs {package}, which is not installed. Install lit_loss with its [hf] extra, or run "
-            f"pip install {package}."
-        )
-    return import_module(package)

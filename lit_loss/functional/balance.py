@@ -10,13 +10,15 @@ Each loss is a sum of δ² with weights that add up to 1 over the window. The we
 
 import math
 from numbers import Real
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_loss.functional.terms import KeyedCount, LossTerm, reciprocal_or_zero, widen, widest
+from lit_loss.functional.floats import reciprocal_or_zero, widen, widest
+from lit_loss.functional.options import check_choice
+from lit_loss.functional.terms import KeyedCount, LossTerm
 
 Weighting = Literal["TB", "DB", "ModifiedDB", "equal_within", "equal", "geometric_within", "geometric"]
 
@@ -119,8 +121,7 @@ def balance_count(
 
 
 def check_weighting(weighting: str, lamda: float) -> None:
-    if weighting not in get_args(Weighting):
-        raise ValueError(f"weighting must be one of {get_args(Weighting)}, but is {weighting!r}.")
+    check_choice("weighting", weighting, Weighting)
     if not (isinstance(lamda, Real) and 0 < lamda < math.inf):
         raise ValueError(
             f"lamda must be a finite number above 0, but is {lamda!r}. "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.softmax import Softmax
 
 # Each chunk reads the weight three times. A GPU needs more rows than a CPU before that stops mattering.
@@ -40,8 +41,8 @@ def chunked_cross_entropy(
         columns = len(weight) if softmax.shard is None else softmax.shard.columns
         budget = _LOGITS_PER_CHUNK.get(weight.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
         chunk_size = 1 << max((budget // columns).bit_length() - 1, 0)
-    elif not isinstance(chunk_size, int) or chunk_size < 1:
-        raise ValueError(f"chunk_size must be an integer of at least 1, or None, but is {chunk_size!r}.")
+    else:
+        check_whole_number("chunk_size", chunk_size, 1)
     sweep = _Sweep(softmax, _product_dtype(weight), chunk_size)
     tensors = [tensor for product in products for tensor in product]
     weights = None if weights is None else weights.to(sweep.wide_dtype)

@@ -46,3 +46,17 @@ def visible_tokens(kept: Tensor, documents: Tensor | None, allowed: Tensor | Non
     if documents is not None:
         visible = visible & (documents[:, :, None] == documents[:, None, :])
     return (visible | torch.eye(kept.shape[1], dtype=torch.bool, device=kept.device)).unsqueeze(1)
+
+
+def attention_mask_of(
+    input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, *, is_causal: bool
+) -> Tensor | None:
+    """``[rows, 1, length, length]``: the kept tokens of each token's document. None if there is nothing to hide."""
+    if attention_mask is not None and attention_mask.ndim == 4:
+        return attention_mask
+    if attention_mask is None and position_ids is None:
+        return None
+    kept = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+    documents = None if position_ids is None else number_documents(position_ids.expand_as(input_ids), kept)
+    columns = torch.arange(input_ids.shape[1], device=input_ids.device)
+    return visible_tokens(kept, documents, columns < columns[:, None] if is_causal else None)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lit_loss.functional.chunks import chunked_cross_entropy
 from lit_loss.functional.cross_entropy import IGNORE_INDEX, in_real_columns
+from lit_loss.functional.floats import widen
 from lit_loss.functional.softmax import Softmax
 from lit_loss.functional.targets import check_label_range
-from lit_loss.functional.terms import widen
 from lit_loss.functional.vocabulary import Shard
 
 Kernel = Callable[..., Tensor]

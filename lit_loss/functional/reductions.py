@@ -19,8 +19,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lit_loss.functional.floats import reciprocal_or_zero, widest
 from lit_loss.functional.targets import Targets
-from lit_loss.functional.terms import Count, KeyedCount, reciprocal_or_zero, widest
+from lit_loss.functional.terms import Count, KeyedCount
 
 Reduction = Literal["token_mean", "sequence_mean", "sequence_sum", "group_mean", "fixed_length", "sum"]
 

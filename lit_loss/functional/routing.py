@@ -7,7 +7,7 @@ the loss is E · Σ f · P. ``f`` has no gradient. Once it is known for a whole 
 import torch
 from torch import Tensor
 
-from lit_loss.functional.terms import widen
+from lit_loss.functional.floats import widen
 
 
 def expert_loads(router_logits: Tensor, kept: Tensor, top_k: int) -> Tensor:

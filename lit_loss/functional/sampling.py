@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lit_loss.functional.terms import widest
+from lit_loss.functional.floats import widest
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_loss.functional.floats import reciprocal_or_zero, widen, widest
+
 
 @dataclass(frozen=True, eq=False)
 class KeyedCount:
@@ -109,22 +111,6 @@ def keyed_shares(count: KeyedCount) -> Tensor:
         logs = count.log_weights.to(counts).masked_fill(shares == 0, -torch.inf)
         shares = shares * (logs - logs.logsumexp(0)).exp().masked_fill(shares == 0, 0)
     return shares * reciprocal_or_zero((shares * counts).sum())
-
-
-def reciprocal_or_zero(values: Tensor) -> Tensor:
-    """1 / values, and 0 where there is nothing to divide by."""
-    is_empty = values == 0
-    return values.masked_fill(is_empty, 1).reciprocal().masked_fill(is_empty, 0)
-
-
-def widen(values: Tensor) -> Tensor:
-    """The values in float32, unless they are wider already."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def widest(values: Tensor) -> Tensor:
-    """The values in float64, where the device has it."""
-    return values.float() if values.device.type == "mps" else values.double()
 
 
 def _silence_division_by_zero(node: Any, is_empty: Tensor, depth: int) -> None:

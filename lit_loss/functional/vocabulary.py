@@ -4,6 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from lit_loss.functional.options import check_whole_number
+
 
 class Shard(Protocol):
     """A part of the logits' ``columns``, from column ``start`` on. ``lit_loss.VocabShard`` is one."""
@@ -28,8 +30,7 @@ def padded_vocab_size(vocab_size: int, *, shards: int = 1, multiple: int = 64) -
     (50304, 50688)
     """
     for name, value in (("vocab_size", vocab_size), ("shards", shards), ("multiple", multiple)):
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} must be an integer of at least 1, but is {value!r}.")
+        check_whole_number(name, value, 1)
     return vocab_size + -vocab_size % (shards * multiple)
 
 

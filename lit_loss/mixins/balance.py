@@ -9,10 +9,10 @@ from torch import Tensor
 from lit_loss.functional import balance
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.normalized import NormalizedLossMixin
-from lit_loss.window.precision import tensors_under
+from lit_loss.window.batches import tensors_in, tensors_under
 from lit_loss.window.step import attached_zero
 
-BALANCE_TERM = "balance"
+_TERM = "balance"
 _INPUTS = ("log_pf", "log_pb", "log_flows", "log_z", "log_rewards")
 _BAD_REWARD = (
     "`log_rewards` holds NaN or an infinity for a trajectory that is not padding. A reward must be above 0: "
@@ -64,20 +64,20 @@ class BalanceLossMixin(NormalizedLossMixin):
 
     def loss_counts(self, batch: Any) -> dict[str, Count]:
         lengths = self.balance_lengths(batch)
-        return {BALANCE_TERM: balance.balance_count(lengths, weighting=self.weighting, lamda=self.lamda)}
+        return {_TERM: balance.balance_count(lengths, weighting=self.weighting, lamda=self.lamda)}
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
         inputs = self.balance_inputs(batch)
         try:
-            return {BALANCE_TERM: self._balance_term(inputs, self.balance_lengths(batch))}
+            return {_TERM: self._balance_term(inputs, self.balance_lengths(batch))}
         except (TypeError, ValueError) as error:
             if self._loss_step is None:
                 raise
             # This rank still runs backward through all that it computed, since the others will wait for it there.
             self._loss_step.errors.append(error)
-            outputs = [tensor for tensor in tensors_under((), inputs, is_wanted=True) if tensor.requires_grad]
+            outputs = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
             zero = torch.zeros((), device=self.device) + attached_zero(outputs or self.parameters())
-            return {BALANCE_TERM: LossTerm(zero, 0)}
+            return {_TERM: LossTerm(zero, 0)}
 
     def _balance_term(self, inputs: Any, lengths: Tensor) -> LossTerm:
         self._check_input_names(inputs)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from lit_loss.functional.keys import key_of
 from lit_loss.mixins.forward_call import ForwardCall
@@ -25,18 +24,6 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()  # weights that were cast without gradients must not be reused with them
         for child, mode in modes:
             child.training = mode
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether ZeRO-3, FSDP or tensor parallelism has spread any of its weights over the ranks."""
-    return any(hasattr(parameter, "ds_id") or isinstance(parameter, DTensor) for parameter in model.parameters())
-
-
-def move_to(model: nn.Module, device: torch.device) -> None:
-    """Bring along a frozen model that the Trainer does not know of. One that an engine has sharded is left alone."""
-    if not is_sharded(model) and any(parameter.device != device for parameter in model.parameters()):
-        with torch.inference_mode(False):  # or validation would leave it with weights that training cannot use
-            model.to(device)
 
 
 def check_inputs(call: ForwardCall, inputs: Collection[str]) -> None:

@@ -11,8 +11,9 @@ from lit_loss.functional.linear import Kernel, check_kernel
 from lit_loss.functional.softmax import Softmax, capped
 from lit_loss.mixins.forward_call import ForwardCall
 from lit_loss.mixins.normalized import NormalizedLossMixin
-from lit_loss.mixins.outputs import Outputs
-from lit_loss.parallel.head import has_users_hooks, marked_if_split
+from lit_loss.mixins.outputs import Outputs, logits_in
+from lit_loss.parallel.head import marked_if_split
+from lit_loss.parallel.hooks import has_users_hooks
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import local_columns
 from lit_loss.window.packages import is_lightning_module, package_of
@@ -70,7 +71,7 @@ class NetworkMixin(NormalizedLossMixin):
             return self._capped(marked_if_split(head(module.hidden_states(batch)), head))
         args, kwargs = self._forward_call.arguments(batch)
         output = self(*args, **kwargs)
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+        logits = logits_in(output)
         if not isinstance(logits, Tensor):
             raise TypeError(
                 f"`forward` must return logits or an object with `.logits`, but gave a {type(output).__name__}. "

@@ -11,9 +11,9 @@ from torch import Tensor
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.attach import trainer_of
+from lit_loss.window.batches import tensors_under
 from lit_loss.window.internals import unexpected
 from lit_loss.window.packages import is_lightning_module
-from lit_loss.window.precision import tensors_under
 from lit_loss.window.prepare import Window
 from lit_loss.window.step import Planner, Step, attached_zero
 

@@ -1,7 +1,8 @@
 """What the network gave for a microbatch, and how chosen positions of it become losses."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -77,3 +78,8 @@ class Outputs:
             return self.values.flatten()[:0].sum()
         nothing = self.values.new_zeros(0).long()
         return replace(self, softmax=Softmax(), kernel=None).score(nothing, nothing, nothing).losses
+
+
+def logits_in(output: Any) -> Any:
+    """What a network returned, or the ``logits`` in it."""
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)

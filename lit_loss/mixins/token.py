@@ -17,7 +17,7 @@ from lit_loss.mixins.inference import Prompts, evaluating
 from lit_loss.mixins.scored_places import CountPlanner, scored_places
 from lit_loss.mixins.token_batch import TokenBatchMixin
 from lit_loss.parallel.vocabulary import all_columns
-from lit_loss.window.precision import tensors_under
+from lit_loss.window.batches import tensors_in
 from lit_loss.window.step import Planner, Step
 
 _LOOKS_LIKE_LABELS = ("label", "label_ids", "target", "targets", "target_ids")
@@ -125,7 +125,7 @@ class TokenLossMixin(TokenBatchMixin):
     def _step_of(self, batch: Any) -> Step | None:
         """The current step, if this is the very batch that it was planned for."""
         step = self._loss_step
-        is_own = step is not None and [*map(id, step.inputs)] == [*map(id, tensors_under((), batch, is_wanted=True))]
+        is_own = step is not None and [*map(id, step.inputs)] == [*map(id, tensors_in(batch))]
         return step if is_own else None
 
     def _warn_of_missing_labels(self, batch: Mapping[str, Any]) -> None:

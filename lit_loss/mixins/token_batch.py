@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lit_loss.functional.options import check_choice
 from lit_loss.functional.reductions import Reduction, group_totals, reduction_count, reduction_factors
 from lit_loss.functional.targets import Targets, check_label_range, label_range
 from lit_loss.functional.terms import Count, LossTerm
@@ -14,8 +15,8 @@ from lit_loss.mixins.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_
 from lit_loss.mixins.network import NetworkMixin
 from lit_loss.mixins.outputs import Outputs, Scores
 from lit_loss.window.attach import trainer_of
+from lit_loss.window.batches import tensors_under
 from lit_loss.window.packages import package_of
-from lit_loss.window.precision import tensors_under
 from lit_loss.window.progress import progress_of
 from lit_loss.window.ranks import replicas_of
 from lit_loss.window.step import TOKEN_TERM, TokenSums
@@ -162,8 +163,7 @@ class TokenBatchMixin(NetworkMixin):
 
     def _check_options(self) -> None:
         super()._check_options()
-        if self.reduction not in get_args(Reduction):
-            raise ValueError(f"reduction must be one of {get_args(Reduction)}, but is {self.reduction!r}.")
+        check_choice("reduction", self.reduction, Reduction)
         if (self.reduction == "fixed_length") != (self.fixed_length is not None):
             raise ValueError(
                 f'fixed_length goes with reduction="fixed_length", and only with that, but reduction is '

@@ -11,6 +11,9 @@ from lit_loss.models.transformer import Transformer
 class DiffusionLM(MaskedDiffusionMixin, SmallModule):
     """A small transformer that looks both ways and fills in masks. Its mask id is ``vocab_size``.
 
+    Its positions are relative, so it cannot tell them apart in a row of nothing but masks. Start each row with a token
+    that is not scored, as ``TextDataModule`` does.
+
     Args:
         vocab_size: The number of token ids, without the mask. The default fits ``TextDataModule``.
         width: The size of the hidden states.

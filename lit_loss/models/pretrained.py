@@ -11,10 +11,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
 from lit_loss.data import TextDataModule
-from lit_loss.data.tokenizer import import_extra
-from lit_loss.mixins.inference import is_sharded
+from lit_loss.data.extras import import_extra
 from lit_loss.models.hugging_face_head import is_head_separable, softcap_of, without_head
 from lit_loss.models.optimizer import adamw_with_cosine
+from lit_loss.parallel.placement import is_sharded
 
 _NOISE = re.compile("dropout|pdrop$|layerdrop$|jitter_noise$")
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from lit_loss.data import TextDataModule
-from lit_loss.data.tokenizer import import_extra
-from lit_loss.functional.documents import document_offsets
+from lit_loss.data.extras import import_extra
+from lit_loss.functional.documents import attention_mask_of, document_offsets
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
 from lit_loss.models.pretrained import PretrainedModule
-from lit_loss.models.transformer import attention_mask_of
 
 # Each numbers its positions and narrows its attention in its own way, which `forward` must know.
 _ARCHITECTURES = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")

@@ -1,17 +1,18 @@
 """A reward from a causal language model."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from lit_loss.data.tokenizer import import_extra
+from lit_loss.data.extras import import_extra
 from lit_loss.functional.cross_entropy import token_cross_entropy
 from lit_loss.mixins.grpo.rewards import Rollouts
-from lit_loss.mixins.inference import evaluating, move_to
+from lit_loss.mixins.inference import evaluating
+from lit_loss.mixins.outputs import logits_in
+from lit_loss.parallel.placement import move_to
+from lit_loss.parallel.vocabulary import all_columns
 
 
 class TeacherReward:
@@ -38,8 +39,7 @@ class TeacherReward:
         move_to(teacher, rollouts.device)
         with evaluating(teacher):
             output = teacher(seen.to(rollouts.device))  # padding follows the tokens, so no mask is needed
-        logits: Any = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
-        logits = logits.full_tensor() if isinstance(logits, DTensor) else logits
+        logits = all_columns(logits_in(output))
         vocab_size = vocab_size or logits.shape[-1]
 
         if scored[:, 0].any():

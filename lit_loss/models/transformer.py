@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from lit_loss.functional.documents import moved_back, number_documents, padding_last, visible_tokens
+from lit_loss.functional.documents import attention_mask_of, moved_back, padding_last
 from lit_loss.functional.vocabulary import padded_vocab_size
 from lit_loss.parallel.sequence import SequenceSlice
 
@@ -113,17 +113,3 @@ class _Block(nn.Module):
 def _rotate(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = vectors.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(vectors.dtype)
-
-
-def attention_mask_of(
-    input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, *, is_causal: bool
-) -> Tensor | None:
-    """``[rows, 1, length, length]``: the kept tokens of each token's document. None if there is nothing to hide."""
-    if attention_mask is not None and attention_mask.ndim == 4:
-        return attention_mask
-    if attention_mask is None and position_ids is None:
-        return None
-    kept = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
-    documents = None if position_ids is None else number_documents(position_ids.expand_as(input_ids), kept)
-    columns = torch.arange(input_ids.shape[1], device=input_ids.device)
-    return visible_tokens(kept, documents, columns < columns[:, None] if is_causal else None)

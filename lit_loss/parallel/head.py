@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor, Shard
 
 from lit_loss.functional.linear import Kernel, score_rows
 from lit_loss.functional.softmax import Softmax
+from lit_loss.parallel.hooks import comes_from, drop_hooks, has_only_hooks_from
 from lit_loss.parallel.vocabulary import local_columns
 from lit_loss.window.patches import Patches
 
 _GATHERING_HOOKS = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx", "torch.distributed.fsdp")
-_WATCHING_HOOKS = ("lightning.pytorch.profilers", "wandb.")  # often on one rank, which must not take its own path
 _TENSOR_PARALLEL_HOOKS = ("torch.distributed.tensor",)
 
 
@@ -53,7 +53,7 @@ def score_by_head(
 
     with Patches() as patches:
         patches.set(layer, "forward", forward)
-        drop_hooks(layer, patches, lambda hook: _comes_from(hook, _TENSOR_PARALLEL_HOOKS))  # they expect logits
+        drop_hooks(layer, patches, lambda hook: comes_from(hook, _TENSOR_PARALLEL_HOOKS))  # they expect logits
         losses, nll = layer(hidden)
     return losses, nll, sizes[0]
 
@@ -70,39 +70,17 @@ def marked_if_split(logits: Tensor, head: Any) -> Tensor:
     return DTensor.from_local(logits, mesh, [Shard(logits.ndim - 1)], shape=whole.shape, stride=whole.stride())
 
 
-def has_users_hooks(module: nn.Module) -> bool:
-    """Whether anything but an engine or a profiler may change the module's inputs or outputs."""
-    return not _has_only_hooks_from(module, ("deepspeed.", "torch.distributed."))
-
-
-def drop_hooks(module: nn.Module, patches: Patches, is_unwanted: Callable[[Any], bool]) -> None:
-    """Take forward hooks off a module until ``patches`` are undone."""
-    for name in ("_forward_pre_hooks", "_forward_hooks"):
-        hooks = getattr(module, name)
-        if any(map(is_unwanted, hooks.values())):
-            patches.set(module, name, type(hooks)(item for item in hooks.items() if not is_unwanted(item[1])))
-
-
 def _is_plain_linear(layer: nn.Module) -> bool:
     known = _GATHERING_HOOKS + _TENSOR_PARALLEL_HOOKS * _is_column_parallel(layer)
     return (
-        type(layer).forward is nn.Linear.forward and "forward" not in vars(layer) and _has_only_hooks_from(layer, known)
+        type(layer).forward is nn.Linear.forward and "forward" not in vars(layer) and has_only_hooks_from(layer, known)
     )
 
 
 def _is_column_parallel(layer: Any) -> bool:
     weight = getattr(layer, "weight", None)
-    has_style = any(_comes_from(hook, _TENSOR_PARALLEL_HOOKS) for hook in layer._forward_hooks.values())
+    has_style = any(comes_from(hook, _TENSOR_PARALLEL_HOOKS) for hook in layer._forward_hooks.values())
     return has_style and isinstance(weight, DTensor) and weight.placements[-1].is_shard(0)
-
-
-def _has_only_hooks_from(module: nn.Module, packages: tuple[str, ...]) -> bool:
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values()]
-    return all(_comes_from(hook, packages + _WATCHING_HOOKS) for hook in hooks)
-
-
-def _comes_from(hook: Any, packages: tuple[str, ...]) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(packages)
 
 
 def _without_lora(head: Any) -> tuple[Any, list[Callable[[Tensor], tuple[Tensor, Tensor]]]]:
@@ -110,7 +88,7 @@ def _without_lora(head: Any) -> tuple[Any, list[Callable[[Tensor], tuple[Tensor,
     kind = f"{type(head).__module__}.{type(head).__name__}"
     if not kind.startswith("peft.") or "forward" in vars(head):
         return head, []
-    if not _has_only_hooks_from(head, _GATHERING_HOOKS) or head.disable_adapters:
+    if not has_only_hooks_from(head, _GATHERING_HOOKS) or head.disable_adapters:
         return head, []
     if kind == "peft.utils.other.ModulesToSaveWrapper" and len(head.active_adapters) == 1:
         return head.modules_to_save[head.active_adapters[0]], []

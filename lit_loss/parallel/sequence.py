@@ -31,7 +31,8 @@ class SequenceSlice:
         if not isinstance(ids := whole.get("input_ids"), Tensor) or ids.ndim != 2:
             raise ValueError("Sequence parallelism splits `input_ids`, which must have shape [rows, length].")
         self.whole, self.length, self._mesh = whole, ids.shape[1], mesh
-        self.start, self.width = slice_bounds(self.length, mesh)
+        self.width = math.ceil(self.length / mesh.size())
+        self.start = mesh.get_local_rank() * self.width
         self._has_exchanged = False
 
     @property
@@ -89,14 +90,6 @@ class SequenceSlice:
                 "Each rank has only a slice of the rows, but the network did not attend across the slices. Give "
                 "`forward` a `sequence_slice` argument and call its `attend`, or leave sequence_parallel_size at 1."
             )
-
-
-def slice_bounds(length: int, mesh: Any) -> tuple[int, int]:
-    """This rank's first position and its number of positions. Without a mesh it has them all."""
-    if mesh is None:
-        return 0, length
-    width = math.ceil(length / mesh.size())
-    return mesh.get_local_rank() * width, width
 
 
 def _padded(values: Tensor, dim: int, size: int, fill: float) -> Tensor:

@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
+from lit_loss.functional.options import check_whole_number
 from lit_loss.strategies import sharded_checkpoint, sharded_gradients
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.folders import save_whole
@@ -56,8 +57,8 @@ class ExactModelParallel(ExactStrategy, _Base):
         expect(self, ["_data_parallel_size", "_tensor_parallel_size", "_save_distributed_checkpoint", "_device_mesh"])
         sizes = {"data": data_parallel_size, "tensor": tensor_parallel_size, "sequence": sequence_parallel_size}
         for name, size in sizes.items():
-            if not (type(size) is int and size >= 1) and (size != "auto" or name == "sequence"):
-                raise ValueError(f"{name}_parallel_size must be an integer of at least 1, but is {size!r}.")
+            if size != "auto" or name == "sequence":
+                check_whole_number(f"{name}_parallel_size", size, 1)
         self.sequence_parallel_size = sequence_parallel_size
         self._sequence_mesh: Any = None
 

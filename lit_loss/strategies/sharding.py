@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from lit_loss.parallel.head import drop_hooks
+from lit_loss.parallel.hooks import drop_hooks
 from lit_loss.strategies.tensor_parallel import Ties, is_split_by, ranks_of, split, ties_of
 from lit_loss.window.internals import require
 from lit_loss.window.patches import Patches

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, IterableDataset
 
+from lit_loss.functional.options import check_whole_number
 from lit_loss.verification.comparison import TIMEOUT_SECONDS, Comparison
 from lit_loss.verification.inputs import independent, sampled_rows
 from lit_loss.verification.processes import on_new_ranks
 from lit_loss.verification.report import Report
-from lit_loss.verification.rows import short_length, validation_length
+from lit_loss.verification.rows import validation_length
 from lit_loss.verification.subject import Subject, accumulation_of, devices_of
 
 
@@ -49,9 +51,8 @@ def verify(
         timeout: The seconds that the ranks may take.
         **trainer_arguments: Others of the Trainer, such as ``accelerator``, ``precision`` and ``callbacks``.
     """
-    for name, value in {"batch_size": batch_size, "accumulate_grad_batches": accumulate_grad_batches}.items():
-        if type(value) is not int or value < 1:
-            raise ValueError(f"{name} must be an integer of at least 1, but is {value!r}.")
+    check_whole_number("batch_size", batch_size, 1)
+    check_whole_number("accumulate_grad_batches", accumulate_grad_batches, 1)
     if isinstance(dataset, DataLoader):
         raise TypeError("verify batches the rows itself. Give it the loader's `dataset` and `collate_fn`.")
     make_module = independent(make_module)
@@ -59,15 +60,17 @@ def verify(
     arguments["accumulate_grad_batches"] = accumulate_grad_batches
     accumulation, per_round = accumulation_of(arguments), batch_size * len(devices_of(arguments))
 
-    def rows_for(source: Any, rounds: int) -> Any:
-        """One row too few, so that the last microbatch is small and the ranks' shares are unequal."""
-        is_stream = isinstance(source, IterableDataset)
-        return source if is_stream else sampled_rows(source, rounds * per_round - (per_round > 1), seed)
+    def rows_for(source: Any, whole: int, per_part: int) -> Any:
+        """Whole parts and then the dataset's own remainder, so that the epoch ends as the real one does."""
+        if isinstance(source, IterableDataset):
+            return source
+        return sampled_rows(source, whole * per_part + ((sized_len(source) or 0) % per_part or per_part), seed)
 
-    val_dataset = dataset if val_dataset is None else val_dataset
     rows = {
-        "train_dataloaders": rows_for(dataset, accumulation + short_length(accumulation)),
-        "val_dataloaders": rows_for(val_dataset, validation_length(accumulation)),
+        "train_dataloaders": rows_for(dataset, 1, accumulation * per_round),
+        "val_dataloaders": rows_for(
+            dataset if val_dataset is None else val_dataset, validation_length(accumulation) - 1, per_round
+        ),
     }
 
     def build() -> Subject:

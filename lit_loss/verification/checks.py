@@ -15,16 +15,17 @@ from lit_loss.verification.rows import Pooled
 from lit_loss.verification.trial import Outcome
 from lit_loss.verification.weights import Weights, distance, dot, norm
 
-TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 5e-2}
+_TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 5e-2}
 
 _SCALE_TOLERANCE = 8e-3  # rounding turns an update far more than it stretches it
 _LOGGED_TOLERANCE = 1e-6  # Lightning keeps logged values in float32
 _MOST_ROUNDING = 100  # times the tolerance
 _ROUNDING_MARGIN = 3
+_PARAMETER_TOLERANCE, _FEWEST_VALUES = 0.1, 8
 _WORST_PARAMETERS = 3
 
 
-def compared(name: str, found: Weights, expected: Weights, *, rows: int, tolerance: float) -> Check:
+def _compared(name: str, found: Weights, expected: Weights, *, rows: int, tolerance: float) -> Check:
     error = _relative_error(found, expected)
     by_share = sorted(expected, key=lambda name: -_or_infinite(distance({name: found[name]}, expected)))
     worst = [
@@ -39,11 +40,13 @@ def compared(name: str, found: Weights, expected: Weights, *, rows: int, toleran
 class Judge:
     """Makes the checks of one trial."""
 
-    def __init__(self, result: LayoutResult, references: References, tolerance: float | None) -> None:
-        self._result, self._references = result, references
+    def __init__(
+        self, result: LayoutResult, references: References, tolerance: float | None, *, accumulates_manually: bool
+    ) -> None:
+        self._result, self._references, self._accumulates_manually = result, references, accumulates_manually
         dtypes = result.first.dtype, references.one_batch.dtype
         self._may_widen = tolerance is None and min(dtype.itemsize for dtype in dtypes) >= 4
-        self.tolerance = max(TOLERANCES[dtype] for dtype in dtypes) if tolerance is None else tolerance
+        self.tolerance = max(_TOLERANCES[dtype] for dtype in dtypes) if tolerance is None else tolerance
         self._scale_tolerance = min(self.tolerance, _SCALE_TOLERANCE) if tolerance is None else tolerance
         self.scale: float | None = None  # of the update, where nothing else is wrong with it but known faults
 
@@ -52,12 +55,12 @@ class Judge:
         result, expected = self._result, self._references.one_batch.update
         found = {name: result.first.update.get(name, 0 * change) for name, change in expected.items()}
         rows = sum(len(pooled.distinct) for pooled in result.window.values())
-        check = compared(name, found, expected, rows=rows, tolerance=self.tolerance)
+        check = _compared(name, found, expected, rows=rows, tolerance=self.tolerance)
         if self._may_widen and self.tolerance < check.relative_error <= _MOST_ROUNDING * self.tolerance:
             rounding = _ROUNDING_MARGIN * _relative_error(self._references.other_rounding.update, expected)
             self.tolerance = min(max(self.tolerance, rounding), _MOST_ROUNDING * self.tolerance)
             self._scale_tolerance = self.tolerance
-            check = compared(name, found, expected, rows=rows, tolerance=self.tolerance)
+            check = _compared(name, found, expected, rows=rows, tolerance=self.tolerance)
         if abs(check.norm_ratio - 1) > self._scale_tolerance:
             check = replace(check, verdict="failed")
 
@@ -67,9 +70,13 @@ class Judge:
             faults |= diagnoses.RANKS_DIVERGE
         if result.first.has_overflowed or self._references.one_batch.has_overflowed:
             return _with(check, diagnoses.OVERFLOW | faults, void=True)
-        if not 0 < norm(expected) < math.inf:
+        if self._accumulates_manually:
+            return _with(check, diagnoses.MANUAL_ACCUMULATION | faults, void=True)
+        is_empty_too = result.trial.is_short and check.verdict == "ok"  # an epoch may end on rows without targets
+        if not (0 < norm(expected) < math.inf or is_empty_too):
             return _with(check, diagnoses.NO_REFERENCE | faults, void=True)
         if check.verdict == "ok":
+            faults = self._hidden_factor(found, expected) | faults
             self.scale = 1.0
         elif void := self._void(_relative_error(self._references.other_seed.update, expected)):
             return _with(check, void | faults, void=True)
@@ -77,10 +84,19 @@ class Judge:
             faults = self._explain_update(found, full_scale, is_explained=bool(faults)) | faults
         return _with(check, faults)
 
+    def objective(self, meant: Weights, *, rows: int) -> Check:
+        found = self._references.one_batch.update
+        check = _compared(
+            "objective", found, {name: meant[name] for name in found}, rows=rows, tolerance=self.tolerance
+        )
+        return check if check.verdict == "ok" else _with(check, diagnoses.OTHER_OBJECTIVE)
+
     def validation(self, name: str) -> Check:
         result, expected = self._result, self._references.one_batch.validation.get(name)
         rows = sum(len(pooled.distinct) for pooled in result.validation.values())
         tolerance = max(self.tolerance, _LOGGED_TOLERANCE)
+        if self._may_widen and expected is not None and math.e < expected < math.inf:
+            tolerance *= math.log(expected)  # a perplexity has its loss's rounding, times that loss
         values = [logged[name] for logged in result.validations if name in logged]
         if expected is None or not values:
             return Check(name, "failed", rows, math.inf, math.nan, tolerance, diagnoses.NOT_LOGGED)
@@ -95,7 +111,7 @@ class Judge:
             return _relative_error(_number(first), _number(second)) > tolerance
 
         found = max(values, key=error_of)
-        check = compared(name, _number(found), _number(expected), rows=rows, tolerance=tolerance)
+        check = _compared(name, _number(found), _number(expected), rows=rows, tolerance=tolerance)
         check, faults = replace(check, worst_parameters=()), _duplicates(result.validation.values())
         if not math.isfinite(expected):
             return _with(check, diagnoses.NO_REFERENCE | faults, void=True)
@@ -106,13 +122,26 @@ class Judge:
         if not math.isfinite(found):
             return _with(check, diagnoses.NOT_FINITE | faults)
         as_served = value_in(self._references.with_duplicates) if faults else expected
-        if any(differ(value, found) for value in values):
+        averaged, is_apart = value_in(self._references.mean_of_means), any(differ(value, found) for value in values)
+        if is_apart:
             faults = diagnoses.RANKS_LOG_APART | faults
-        if differ(value_in(self._references.mean_of_means), as_served):
+        if differ(averaged, as_served) and (is_apart or abs(averaged - found) < abs(as_served - found)):
             faults = diagnoses.LOGGED_MEAN_OF_MEANS | faults
         if not faults and expected and found / expected > 0:
-            faults = diagnoses.factor(found / expected, result.first.accumulation, result.ranks, tolerance)
+            faults = diagnoses.factor(
+                found / expected, result.first.accumulation, result.ranks, tolerance, is_any=False
+            )
         return _with(check, faults)
+
+    def _hidden_factor(self, found: Weights, expected: Weights) -> Diagnosis:
+        """In a parameter too small for the whole update to show it. Mere rounding would point anywhere."""
+        for name, change in expected.items():
+            own, right = {name: found[name]}, {name: change}
+            ratio = _norm_ratio(own, right)
+            is_off = change.numel() >= _FEWEST_VALUES and max(_PARAMETER_TOLERANCE, self.tolerance) < abs(ratio - 1)
+            if is_off and distance(own, right, ratio) < _PARAMETER_TOLERANCE * norm(own):
+                return diagnoses.parameter_factor(name, ratio)
+        return {}
 
     def _void(self, error_under_other_seed: float, tolerance: float | None = None) -> Diagnosis:
         layers = self._result.first.batch_norms

@@ -1,4 +1,4 @@
-"""What would hide an error or feign one, and is switched off: the optimizer's rule, clipping and dropout."""
+"""What would hide an error or feign one, and is switched off: the optimizer's rule, clipping, dropout, ..."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,11 @@ from torch import Tensor, nn
 from lit_loss.window.patches import Patches
 
 _DROPOUT_RATE = re.compile(r"dropout|pdrop$|layerdrop$|(^|_)drop(_path)?(_rate|_prob|_p)?$")
+_SPLIT_SIZES = {
+    "accumulation": re.compile("accum", re.IGNORECASE),
+    "ranks": re.compile("world_size|num_gpus|num_devices"),
+}
+_INSTEAD_OF_ZEROS = 0.02
 _DROPOUT_LAYER = re.compile(r"Dropout|StochasticDepth")
 
 
@@ -32,21 +38,22 @@ class PlainSGD:
         self.learning_rate = 0.0
         self._held: dict[Tensor, Tensor] | None = {} if averages else None
 
-    def replace_steps(self, trainer: Any) -> None:
+    def replace_steps(self, trainer: Any, patches: Patches) -> None:
         engine = trainer.strategy.model
         optimizers = trainer.optimizers
         if hasattr(engine, "basic_optimizer"):  # DeepSpeed's own steps these, on its partitions
             optimizers = [engine.basic_optimizer, getattr(engine.optimizer, "backup_optimizer", None)]
         for optimizer in filter(None, optimizers):
-            optimizer.step = lambda closure=None, *, optimizer=optimizer, **_: self._step(optimizer, closure)
-            optimizer._step_supports_amp_scaling = False  # a fused step would unscale the gradients itself
+            patches.set(optimizer, "step", partial(self._step, optimizer))
+            if hasattr(optimizer, "_step_supports_amp_scaling"):  # a fused step would unscale the gradients itself
+                patches.set(optimizer, "_step_supports_amp_scaling", False)
 
     @torch.no_grad()
     def apply_mean(self, microbatches: int) -> None:
         for parameter, change in (self._held or {}).items():
             parameter.add_(change / microbatches)
 
-    def _step(self, optimizer: Any, closure: Callable[[], Any] | None) -> Any:
+    def _step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         loss = None if closure is None else closure()
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         with torch.no_grad():
@@ -67,13 +74,65 @@ def switch_dropout_off(module: nn.Module, patches: Patches) -> None:
         for name, value in list(vars(owner).items()):
             if type(value) is float and 0 < value <= 1 and (_DROPOUT_RATE.search(name) or (is_layer and name == "p")):
                 patches.set(owner, name, 0.0)
-    patches.set(F, "dropout", lambda input, *args, **kwargs: input)  # for rates that are written into `forward`
+    # For rates that come from anywhere else.
+    patches.set(F, "dropout", lambda input, *args, **kwargs: input)
+    attend = F.scaled_dot_product_attention
+
+    def attend_whole(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *a: Any, **k: Any
+    ) -> Any:
+        return attend(query, key, value, attn_mask, 0.0, *a, **k)
+
+    patches.set(F, "scaled_dot_product_attention", attend_whole)
 
 
-def switch_clipping_off(module: Any, patches: Patches) -> None:
+def switch_clipping_off(module: Any, patches: Patches, on_attempt: Callable[[], None]) -> None:
     """Also where the module's hooks clip by themselves."""
-    patches.set(module, "clip_gradients", lambda *args, **kwargs: None)
-    patches.set(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", lambda *args, **kwargs: None)
+
+    def clip_gradients(optimizer: Any, gradient_clip_val: Any = None, *args: Any, **kwargs: Any) -> None:
+        if gradient_clip_val:
+            on_attempt()
+
+    patches.set(module, "clip_gradients", clip_gradients)
+    for owner, name in ((nn.utils.clip_grad, "_clip_grads_with_norm_"), (nn.utils, "clip_grad_value_")):
+        patches.set(owner, name, lambda *args, **kwargs: on_attempt())
+
+
+def switch_tf32_off(patches: Patches) -> None:
+    """Torch has two sets of switches, and raises when one is read after the other was set."""
+    backends: Any = torch.backends
+    try:
+        matmul, cudnn = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
+    except RuntimeError:
+        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            patches.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        return
+    if matmul != "highest":
+        patches.callback(torch.set_float32_matmul_precision, matmul)
+        torch.set_float32_matmul_precision("highest")
+    if cudnn and torch.cuda.is_initialized():
+        patches.callback(setattr, backends.cudnn, "allow_tf32", True)
+        backends.cudnn.allow_tf32 = False
+
+
+@torch.no_grad()
+def replace_zeros(module: nn.Module) -> None:
+    """A layer that starts at zero, as LoRA's second does, would leave those before it without a gradient."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} is lazy, so it has no weights to compare. Run the module once where it is made.")
+        if parameter.requires_grad and type(parameter) is nn.Parameter and not (parameter.is_meta or parameter.any()):
+            parameter.copy_(_INSTEAD_OF_ZEROS * torch.randn(parameter.shape, generator=generator, device="cpu"))
+
+
+def tell_it_is_unsplit(module: Any, **sizes: int) -> None:
+    """A module that was given K or W as an argument would divide one batch by it too, and so hide its factor."""
+    for settings in (vars(module), module.hparams if isinstance(module.hparams, dict) else {}):
+        for name, value in list(settings.items()):
+            if type(value) is int and any(value == sizes[size] and p.search(name) for size, p in _SPLIT_SIZES.items()):
+                settings[name] = 1
 
 
 def training_batch_norms(module: nn.Module) -> list[str]:
@@ -84,11 +143,15 @@ def training_batch_norms(module: nn.Module) -> list[str]:
     return [name for name, layer in layers if layer.training or layer.running_mean is None]
 
 
-def reseed(module: nn.Module, seed: int) -> None:
-    """The global generators, and those that the module holds."""
+def seed_generators(seed: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+
+
+def reseed(module: nn.Module, seed: int) -> None:
+    """The global generators, and those that the module holds."""
+    seed_generators(seed)
     for value in (value for part in module.modules() for value in vars(part).values()):
         if isinstance(value, torch.Generator):
             value.manual_seed(seed)
@@ -100,7 +163,7 @@ def reseed(module: nn.Module, seed: int) -> None:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Quiet, without TensorFloat-32, and leaving the process's random state and environment as they were."""
+    """Quiet, and leaving the process's random state, environment and torch's flags as they were."""
     with Patches() as undo, isolate_rng(include_cuda=torch.cuda.is_initialized()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         environment = dict(os.environ)
@@ -108,8 +171,12 @@ def undisturbed() -> Iterator[None]:
         undo.callback(lambda: [os.environ.pop(name) for name in os.environ.keys() - environment.keys()])
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
-        backends: Any = torch.backends
-        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        undo.callback(_restore_determinism, torch.are_deterministic_algorithms_enabled(), warn_only)
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         yield
+
+
+def _restore_determinism(is_on: bool, warn_only: bool) -> None:
+    if torch.are_deterministic_algorithms_enabled() != is_on:  # the call imports the compiler
+        torch.use_deterministic_algorithms(is_on, warn_only=warn_only)

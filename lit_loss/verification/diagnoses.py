@@ -23,6 +23,9 @@ RANKS_DIVERGE = {
     "afterwards on one rank."
 }
 NOT_LOGGED = {"not logged": "Only one of the two runs logs this value."}
+OTHER_OBJECTIVE = {
+    "other objective": "Even on one batch, the module's update is not that of `objective`. They are different losses."
+}
 NO_UPDATE = {"no update": "The window's gradient never reached the weights."}
 NOT_FINITE = {"not finite": "The layout's result is NaN or infinite, and that of one batch is not."}
 SHORT_WINDOW_LOST = {"short window": f"An epoch's last, short window never reached the weights. {_USE_OURS}"}
@@ -30,7 +33,12 @@ SHORT_WINDOW_DIFFERS = {"short window": "Full windows are exact, but an epoch's 
 
 RANDOMNESS = {
     "randomness": "With dropout off, one batch still gives another result under another seed, so the module or the "
-    "collator draws noise. Switch it off, draw it in the dataset, or key it by the row."
+    "collator draws noise. Switch it off, draw it in the dataset, or key it by the row. To leave out a logged value "
+    "such as a time, name the others in `metrics`."
+}
+MANUAL_ACCUMULATION = {
+    "manual accumulation": "The module does not step its optimizer after every batch, so its windows are not known. "
+    "Use automatic optimization, with the Trainer's accumulate_grad_batches."
 }
 OVERFLOW = {"overflow": "float16 overflows at every loss scale, so the step is skipped. Verify in float32."}
 NO_REFERENCE = {
@@ -55,17 +63,19 @@ def duplicated_rows(duplicates: int, served: int) -> Diagnosis:
 
 def short_window(ratio: float, microbatches: int, of: int) -> Diagnosis:
     return {
-        "short window": f"An epoch's last window has {microbatches} of {of} microbatches, and gets {ratio:.3g} times "
-        f"the weight that it should. {_USE_OURS}"
+        "short window": f"A last window with {microbatches} of {of} microbatches gets {ratio:.3g} times the weight "
+        f"that it should. {_USE_OURS}"
     }
 
 
-def factor(ratio: float, accumulation: int, ranks: int, tolerance: float) -> Diagnosis:
-    """Named after K or W where it equals one."""
+def factor(ratio: float, accumulation: int, ranks: int, tolerance: float, *, is_any: bool = True) -> Diagnosis:
+    """Named after K or W where it equals one. Unless it ``is_any``, no other counts."""
     sizes = {"K": accumulation, "W": ranks} | ({"K*W": accumulation * ranks} if min(accumulation, ranks) > 1 else {})
     known = {name: float(size) for name, size in sizes.items() if size > 1}
     known |= {f"1/({name})" if "*" in name else f"1/{name}": 1 / size for name, size in known.items()}
     names = [name for name, value in known.items() if math.isclose(ratio, value, rel_tol=tolerance)]
+    if not (names or is_any):
+        return {}
     cause = (
         f"Something divides by the accumulation K = {accumulation} or the ranks W = {ranks} once too often or too "
         "seldom, or a sum is averaged."
@@ -75,3 +85,9 @@ def factor(ratio: float, accumulation: int, ranks: int, tolerance: float) -> Dia
     digits = max(4, 2 - math.floor(math.log10(abs(ratio - 1) or 1)))
     shown = f"{ratio:.{digits}g}"
     return {f"factor of {' or '.join(names) or shown}": f"The result is {shown} times what it should be. {cause}"}
+
+
+def parameter_factor(name: str, ratio: float) -> Diagnosis:
+    return {
+        "factor in one parameter": f"The update of {name} points the right way, but has {ratio:.3g} times the size."
+    }

@@ -42,7 +42,7 @@ def sampled_rows(dataset: Any, count: int, seed: int) -> list[Any]:
 
 def _storages(module: nn.Module) -> set[int]:
     tensors = (*module.parameters(), *module.buffers())
-    return {id(module)} | {t.data_ptr() or id(t) for t in tensors if not t.is_sparse}
+    return {id(module)} | {t.data_ptr() or id(t) for t in tensors if not (t.is_sparse or nn.parameter.is_lazy(t))}
 
 
 def _copy_of(make_module: Callable[[], Any]) -> Any:

@@ -25,21 +25,25 @@ class RankResult:
 
 def run_layout(build: Builder, seed: int) -> dict[str, RankResult]:
     """On every rank."""
-    trial = Trial(seed)
+    trial, full = _with_large_step(build, Trial(seed))
+    short = replace(trial, is_short=True)
+    results = {FULL: _result(trial, full), SHORT: _result(short, run_trial(build, short))}
+    largest = max([0, *(change.abs().max().item() for change in full.update.values() if change.numel())])
+    clipping, sizes = gathered((full.clipping, {"norm": norm(full.update), "value": largest}))[0]
+    if clipping and 0 < sizes["norm"] < math.inf:
+        limit = sizes[clipping] / trial.learning_rate / 2 if clipping in sizes else None  # so that it is active
+        results[CLIPPED] = _result(*_with_large_step(build, replace(trial, clips=True, clip_limit=limit)))
+    return results
+
+
+def _with_large_step(build: Builder, trial: Trial) -> tuple[Trial, Outcome]:
     for attempts_left in reversed(range(_ATTEMPTS)):
-        full = run_trial(build, trial)
-        step = gathered(norm(full.update))[0]
-        share = step / (norm({name: full.start[name] for name in full.update}) or 1.0)
+        outcome = run_trial(build, trial)
+        share = gathered(norm(outcome.update) / (norm({name: outcome.start[name] for name in outcome.update}) or 1))[0]
         if not attempts_left or not math.isfinite(share) or _STEP_SHARE[0] <= share <= _STEP_SHARE[1]:
             break
         trial = replace(trial, learning_rate=trial.learning_rate / (share or 1 / _MOST_GROWTH))
-
-    trials = {SHORT: replace(trial, is_short=True)}
-    if full.clipping and 0 < step < math.inf:  # at half the gradient's size, so that it is active
-        largest = gathered(max(change.abs().max().item() for change in full.update.values() if change.numel()))[0]
-        trials[CLIPPED] = replace(trial, clip=(step if full.clipping == "norm" else largest) / trial.learning_rate / 2)
-    results = {FULL: _result(trial, full)}
-    return results | {name: _result(trial, run_trial(build, trial)) for name, trial in trials.items()}
+    return trial, outcome
 
 
 def _result(trial: Trial, outcome: Outcome) -> RankResult:

@@ -13,11 +13,14 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
+import torch.distributed as dist
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 T = TypeVar("T")
@@ -32,6 +35,7 @@ from lit_loss.verification.processes import serve
 serve(sys.stdin.buffer, answers)
 """
 _OF_OTHER_LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "GROUP_RANK", "NODE_RANK")
+_INTERFACE = "GLOO_SOCKET_IFNAME"
 _LOG_BYTES = 2000
 
 
@@ -113,6 +117,20 @@ def on_new_ranks(function: Callable[[], T], size: int, on_cpu: bool, timeout: fl
     return results
 
 
+@contextmanager
+def group_of_one(*, on_cpu: bool) -> Iterator[None]:
+    """A process group in this process alone, for modules that make collectives of their own."""
+    with ExitStack() as undo:
+        if not dist.is_initialized():
+            undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch makes it print the rank
+            if _INTERFACE not in os.environ:
+                os.environ[_INTERFACE] = socket.if_indextoname(1)
+                undo.callback(os.environ.pop, _INTERFACE)
+            dist.init_process_group("gloo" if on_cpu else "nccl", store=dist.HashStore(), rank=0, world_size=1)
+            undo.callback(dist.destroy_process_group)
+        yield
+
+
 def serve(orders: IO[bytes], answers: IO[bytes]) -> None:
     """A rank's main loop. It ends with the process that started it."""
     while True:
@@ -131,12 +149,22 @@ def serve(orders: IO[bytes], answers: IO[bytes]) -> None:
 
 def _pickled(function: Callable[[], Any]) -> bytes:
     try:
-        return cloudpickle.dumps(function)
+        with ExitStack() as undo:
+            for module in _not_importable():
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+            return cloudpickle.dumps(function)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"The module's maker, the rows and the Trainer's arguments are sent to the ranks, but: {error}. "
             "Create that object inside the maker."
         ) from error
+
+
+def _not_importable() -> list[ModuleType]:
+    """The test modules that pytest has loaded by their path."""
+    is_test = [m for m in list(sys.modules.values()) if type(m) is ModuleType and "@pytest_ar" in vars(m)]
+    return [module for module in is_test if PathFinder.find_spec(module.__name__.partition(".")[0]) is None]
 
 
 def _sendable(error: Exception) -> Exception:
@@ -149,7 +177,7 @@ def _sendable(error: Exception) -> Exception:
 def _environment(size: int, on_cpu: bool) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // size, 1)),
-        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+        _INTERFACE: socket.if_indextoname(1),
     }
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_OTHER_LAUNCHERS)}
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}

@@ -1,14 +1,17 @@
 """What a layout's result is held against: the same rows as one batch, and what known faults would make of them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lit_loss.verification.layout import LayoutResult
 from lit_loss.verification.subject import Builder
 from lit_loss.verification.trial import Outcome, Rows, run_trial
+from lit_loss.verification.weights import Weights
 
 
 class References:
@@ -17,7 +20,13 @@ class References:
     def __init__(self, build: Builder, result: LayoutResult) -> None:
         self._build, self._result = build, result
         rows, first = self._rows("distinct"), result.first
-        self._trial = replace(result.trial, rows=rows, start=first.start, with_mesh=first.needs_mesh)
+        self._trial = replace(
+            result.trial,
+            rows=rows,
+            start=first.start,
+            split=(first.accumulation, result.ranks),
+            with_mesh=first.needs_mesh,
+        )
 
     @cached_property
     def one_batch(self) -> Outcome:
@@ -46,6 +55,9 @@ class References:
     def mean_of_means(self) -> Outcome:
         rows = {key: pooled.microbatches for key, pooled in (self._result.window | self._result.validation).items()}
         return self._run(rows=rows, is_short=False, averages=True)
+
+    def meant(self, objective: Callable[[Any, Any], Tensor]) -> Weights:
+        return self._run(objective=objective).meant_update
 
     def _run(self, **changes: Any) -> Outcome:
         return run_trial(self._build, replace(self._trial, **changes))

@@ -97,7 +97,7 @@ class Report:
         if self.ok:
             parts.append("OK: this layout gives the results of one batch.")
         elif failures:
-            parts.append("FAILED: the results depend on how the batch is split.")
+            parts.append(f"FAILED: {', '.join(check.name for check in failures)}.")
         else:
             parts.append("VOID: one batch is no valid reference for this module, so nothing is proven.")
         return "\n\n".join(filter(None, parts))

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import pickle
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,9 +12,12 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from lit_loss.verification.controls import seed_generators
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,9 @@ class Row:
 Microbatch = list[Row]
 
 
-def short_length(accumulation: int) -> int:
-    """Each rank's microbatches in a short window."""
-    return (accumulation + 1) // 2
+def short_length(accumulation: int, loader_length: int | None = None) -> int:
+    """Each rank's microbatches in the short window: those of an epoch's last, or half of them if that one is full."""
+    return (loader_length or 0) % accumulation or (accumulation + 1) // 2
 
 
 def validation_length(accumulation: int) -> int:
@@ -50,19 +54,21 @@ def excerpt(loader: Any, *, head: int, tail: int, longest: int | None) -> list[M
     deque(islice(sampler, max(longest - tail - head, 0)), maxlen=0)
     chosen += islice(sampler, tail)
     may_repeat = _draws_with_replacement(loader)
-    return [
-        [Row(row, None if may_repeat else _digest((i, row))) for i, row in zip(indices, rows, strict=True)]
-        for indices in chosen
-        for rows in [copied(_fetch(loader.dataset, indices))]
-    ]
+    with isolate_rng(include_cuda=False):
+        fetched = [[(index, _fetch(loader.dataset, index)) for index in indices] for indices in chosen]
+    return [[Row(row, None if may_repeat else _digest((index, row))) for index, row in rows] for rows in fetched]
 
 
 class Served:
     """Takes a loader's place, and collates the given microbatches as it would."""
 
     def __init__(self, loader: Any, microbatches: list[Microbatch]) -> None:
-        self.dataset, self.batch_size = getattr(loader, "dataset", None), getattr(loader, "batch_size", None)
-        self._collate, self._microbatches = collator_of(loader), microbatches
+        self._loader, self._collate, self._microbatches = loader, _collator_of(loader), microbatches
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name.endswith("state_dict"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
 
     def __len__(self) -> int:
         return len(self._microbatches)
@@ -71,7 +77,16 @@ class Served:
         return (self._collate(copied([row.value for row in rows])) for rows in self._microbatches)
 
 
-def collator_of(loader: Any) -> Callable[[list[Any]], Any]:
+def drops_rows(loader: Any) -> bool:
+    batches = getattr(loader, "batch_sampler", None)
+    return (
+        type(batches) is BatchSampler
+        and batches.drop_last
+        and bool((sized_len(batches.sampler) or 0) % batches.batch_size)
+    )
+
+
+def _collator_of(loader: Any) -> Callable[[list[Any]], Any]:
     """Where a loader does not batch rows itself, each of its items counts as a row, and they are concatenated."""
     if not isinstance(loader, DataLoader):
         return _concatenated
@@ -124,11 +139,10 @@ def _in_list(item: Any) -> list[Any]:
     return [item]
 
 
-def _fetch(dataset: Any, indices: list[Any]) -> list[Any]:
-    fetch_all = (
-        None if hasattr(dataset, "__getitem__") and len(indices) == 1 else getattr(dataset, "__getitems__", None)
-    )
-    return fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
+def _fetch(dataset: Any, index: Any) -> Any:
+    """Seeded by the index, so that a row which is augmented at random is still recognized on another rank."""
+    seed_generators(zlib.crc32(repr(index).encode()))
+    return copied(dataset.__getitems__([index]) if hasattr(dataset, "__getitems__") else [dataset[index]])[0]
 
 
 def _draws_with_replacement(holder: Any) -> bool:

@@ -16,7 +16,7 @@ from lit_loss.window.packages import package_of
 
 _EPOCHS, _STEPS = 1000, 100_000  # never reached; schedulers are built from them
 _OVERRIDES = {
-    **dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False),
+    **dict.fromkeys(["enable_progress_bar", "enable_model_summary"], False),
     **dict.fromkeys(["min_epochs", "min_steps", "max_time", "profiler", "limit_train_batches"], None),
     **dict.fromkeys(["num_sanity_val_steps", "overfit_batches", "reload_dataloaders_every_n_epochs"], 0),
     **{"fast_dev_run": False, "barebones": False, "num_nodes": 1, "max_epochs": _EPOCHS, "max_steps": _STEPS},
@@ -57,12 +57,20 @@ class Subject:
         return replace(self, trainer_arguments=arguments)
 
     def trainer(self, callback: Any, folder: str) -> Any:
-        arguments, module = copy.deepcopy(self._without("logger", "profiler")), self.module
+        arguments, module = (
+            {name: _copy_of(value) for name, value in self._without("logger", "profiler").items()},
+            self.module,
+        )
+        # These two do nothing, but hooks expect to find them.
+        idle_checkpoint = self.part("callbacks").ModelCheckpoint(folder, save_top_k=0)
+        folders = dict.fromkeys(["save_dir", "root_dir", "log_dir"], folder)
+        idle_logger = type("IdleLogger", (self.part("loggers.logger").DummyLogger,), folders)()
         of_clusters = self.part("plugins.environments").ClusterEnvironment
         arguments |= {
-            "callbacks": [callback, *self._kept(arguments.get("callbacks"))],
+            "callbacks": [callback, *self._kept(arguments.get("callbacks")), idle_checkpoint],
             "plugins": [plugin for plugin in _listed(arguments.get("plugins")) if not isinstance(plugin, of_clusters)],
-            "logger": self.part("loggers.logger").DummyLogger(),  # for modules that call `self.logger.experiment`
+            "logger": idle_logger,
+            "enable_checkpointing": True,
             "limit_val_batches": 0 if arguments.get("limit_val_batches") == 0 else None,
             "accumulate_grad_batches": accumulation_of(arguments),
             "default_root_dir": folder,
@@ -110,6 +118,16 @@ def accumulation_of(trainer_arguments: dict[str, Any]) -> int:
     """Under a GradientAccumulationScheduler, its largest."""
     schedulers = [c for c in _listed(trainer_arguments.get("callbacks")) if hasattr(c, "get_accumulate_grad_batches")]
     return max(schedulers[0].scheduling.values()) if schedulers else trainer_arguments["accumulate_grad_batches"]
+
+
+def _copy_of(argument: Any) -> Any:
+    """Strategies, plugins and callbacks keep state, which must reach neither the next run nor the user's."""
+    if isinstance(argument, list | tuple):
+        return [_copy_of(part) for part in argument]
+    try:
+        return copy.deepcopy(argument)
+    except TypeError:  # it holds a file or a lock
+        return copy.copy(argument)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +12,20 @@ import torch
 import torch.distributed as dist
 from lightning.fabric import seed_everything
 from lightning.fabric.utilities.data import sized_len
+from torch import Tensor
 
 from lit_loss.verification import controls
-from lit_loss.verification.rows import Microbatch, Served, excerpt, short_length, validation_length
+from lit_loss.verification.files import FileGuard
+from lit_loss.verification.rows import Microbatch, Served, copied, drops_rows, excerpt, short_length, validation_length
 from lit_loss.verification.subject import Builder
-from lit_loss.verification.weights import Weights, read_weights, trainable_names, write_weights
+from lit_loss.verification.weights import (
+    Weights,
+    read_weights,
+    restore_weights,
+    take_gradients,
+    trainable_names,
+    write_weights,
+)
 from lit_loss.window.attach import current_run
 from lit_loss.window.loaders import longest
 from lit_loss.window.packages import package_of
@@ -35,11 +45,14 @@ class Trial:
     seed: int
     learning_rate: float = 1.0
     is_short: bool = False
-    clip: float | None = None
+    clips: bool = False  # as the module's hooks do and, with a limit, as the Trainer does
+    clip_limit: float | None = None
     # The rest makes it a reference: one device, no accumulation, and the layout's rows and weights.
     rows: Rows | None = None
     start: Weights | None = None
+    split: tuple[int, int] = (1, 1)  # the layout's K and W
     with_mesh: bool = False
+    objective: Callable[[Any, Any], Tensor] | None = None  # the loss that the user means, in plain PyTorch
     averages: bool = False  # the mean of the microbatches' own updates, after a validation
     noise_seed: int = 0
 
@@ -50,16 +63,20 @@ class Outcome:
 
     start: Weights = field(default_factory=dict)
     update: Weights = field(default_factory=dict)
+    meant_update: Weights = field(default_factory=dict)  # by the trial's objective
     validation: dict[str, float] = field(default_factory=dict)
     rows: Rows = field(default_factory=dict)
     strategy: str = ""
     data_rank: int = 0
     accumulation: int = 1
     dtype: torch.dtype = torch.float64  # the coarsest in use
-    clipping: str | None = None  # the user's algorithm, if the run would clip
+    clipping: str | None = None  # "norm" or "value" if the Trainer would clip, or "own" if only the module would
     batch_norms: list[str] = field(default_factory=list)
     needs_mesh: bool = False  # whether the module may shard itself
     has_overflowed: bool = False
+    accumulates_manually: bool = False
+    ends_on_full_window: bool = False
+    drops_validation_rows: bool = False
 
 
 def run_trial(build: Builder, trial: Trial) -> Outcome:
@@ -82,12 +99,14 @@ class _Finished(Exception):
 
 
 def _fit(build: Builder, trial: Trial, loss_scale_power: int) -> Outcome:
-    with controls.undisturbed(), Patches() as patches, tempfile.TemporaryDirectory() as folder:
+    with controls.undisturbed(), tempfile.TemporaryDirectory() as folder, Patches() as patches:
         seed_everything(trial.seed, verbose=False)
         subject = build()
         if trial.rows is not None:
             subject = subject.on_one_device(with_mesh=trial.with_mesh)
-        probe = type("Probe", (_Probe, package_of(subject.module).Callback), {})(trial, patches)
+            controls.tell_it_is_unsplit(subject.module, accumulation=trial.split[0], ranks=trial.split[1])
+        controls.replace_zeros(subject.module)
+        probe = type("Probe", (_Probe, package_of(subject.module).Callback), {})(trial, patches, folder)
         trainer = subject.trainer(probe, folder)
         probe.install(trainer, subject.module, loss_scale_power)
         with suppress(_Finished):
@@ -102,9 +121,9 @@ def _fit(build: Builder, trial: Trial, loss_scale_power: int) -> Outcome:
 class _Probe:
     """A callback of either Lightning package."""
 
-    def __init__(self, trial: Trial, patches: Patches) -> None:
+    def __init__(self, trial: Trial, patches: Patches, folder: str) -> None:
         self.outcome = Outcome()
-        self._trial, self._patches = trial, patches
+        self._trial, self._patches, self._folder = trial, patches, folder
         self._sgd = controls.PlainSGD(averages=trial.averages)
         self._loaders: Counter[str] = Counter()
         self._earlier_metrics: dict[str, Any] = {}
@@ -115,9 +134,9 @@ class _Probe:
         trial, config = self._trial, getattr(trainer.strategy, "config", None) or {}  # DeepSpeed's
         if any([config.pop("gradient_clipping", None), trainer.gradient_clip_val]):
             self.outcome.clipping = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
-        trainer.gradient_clip_val = trial.clip
-        if trial.clip is None:
-            controls.switch_clipping_off(module, self._patches)
+        trainer.gradient_clip_val = trial.clip_limit
+        if not trial.clips:
+            controls.switch_clipping_off(module, self._patches, self._note_own_clipping)
         if not (trial.is_short if trial.rows is None else ("val", 0) in trial.rows):
             trainer.limit_val_batches = 0
         # Training has no validation between its windows, whose `zero_grad` would hide gradients that are left over.
@@ -129,18 +148,28 @@ class _Probe:
             trainer.strategy.initial_scale_power = config.get("fp16", {})["initial_scale_power"] = loss_scale_power
         self._patches.wrap(trainer.strategy, "process_dataloader", partial(self._serve, trainer))
 
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        FileGuard(self._folder, self._patches)  # not earlier, since setting up may rightly renew a cache
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         for callback in trainer.callbacks:
             callback.on_exception = lambda *args: None
-        self._sgd.replace_steps(trainer)
+        self._sgd.replace_steps(trainer, self._patches)
         controls.switch_dropout_off(module, self._patches)
+        controls.switch_tf32_off(self._patches)
+        self.outcome.start = read_weights(trainer.strategy)
+        if trainer.world_size == 1 and trainer.strategy.model is module and not self._trial.with_mesh:
+            self._patches.callback(restore_weights, module, self.outcome.start)  # hooks may have attached the user's
         if self._trial.start is not None:
             write_weights(module, self._trial.start)
+            self.outcome.start = read_weights(trainer.strategy)
         if self._trial.noise_seed:
             controls.reseed(module, self._trial.noise_seed)
-        self.outcome.start = read_weights(trainer.strategy)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        if self._trial.objective is not None:
+            self.outcome.meant_update = self._meant_update(self._trial.objective, trainer, module, batch)
+        self.outcome.accumulates_manually |= not module.automatic_optimization and index > trainer.global_step
         run = current_run(trainer)
         uses = 1 if run is None else uses_of(run)
         if index == (self.outcome.accumulation * uses if self._trial.is_short else 0):
@@ -178,6 +207,16 @@ class _Probe:
         outcome.dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         raise _Finished
 
+    def _note_own_clipping(self) -> None:
+        self.outcome.clipping = self.outcome.clipping or "own"
+
+    def _meant_update(self, objective: Callable[[Any, Any], Tensor], trainer: Any, module: Any, batch: Any) -> Weights:
+        with trainer.precision_plugin.train_step_context():
+            loss = objective(module, copied([batch])[0])
+        loss.backward()
+        trained = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
+        return {name: -self._trial.learning_rate * values for name, values in take_gradients(module, trained).items()}
+
     def _serve(self, trainer: Any, original: Any, loader: Any) -> Served:
         loader, stage = original(loader), "train" if trainer.training else "val"
         key = stage, self._loaders[stage]
@@ -193,8 +232,10 @@ class _Probe:
     def _excerpt(self, trainer: Any, loader: Any, stage: str) -> list[Microbatch]:
         length, accumulation = longest(gathered(sized_len(loader))), trainer.accumulate_grad_batches
         if stage == "val":
+            self.outcome.drops_validation_rows |= drops_rows(loader)
             return excerpt(loader, head=validation_length(accumulation) - 1, tail=1, longest=length)
-        rows = excerpt(loader, head=accumulation, tail=short_length(accumulation), longest=length)
+        rows = excerpt(loader, head=accumulation, tail=short_length(accumulation, length), longest=length)
+        self.outcome.ends_on_full_window = accumulation > 1 and length is not None and length % accumulation == 0
         if (found := max(gathered(len(rows)))) <= accumulation:
             raise ValueError(
                 f"A full window and a short one take more than {accumulation} microbatches on a rank, but the training "

@@ -45,6 +45,22 @@ def write_weights(module: nn.Module, weights: Weights) -> None:
             )
 
 
+def restore_weights(module: nn.Module, weights: Weights) -> None:
+    write_weights(module, weights)
+    module.zero_grad()
+
+
+def take_gradients(module: nn.Module, trained: list[Tensor]) -> Weights:
+    """On the host, and 0 for a parameter that is not among these. The module is left without any."""
+    is_trained, gradients = set(map(id, trained)), {}
+    for name, parameter in module.named_parameters():
+        values = parameter.grad if parameter.grad is not None and id(parameter) in is_trained else 0 * parameter
+        whole = values.full_tensor() if isinstance(values, DTensor) else values
+        gradients[_WRAPPERS.sub("", name)] = whole.detach().to_dense().cpu()
+    module.zero_grad()
+    return gradients
+
+
 def dot(first: Weights, second: Weights) -> float:
     """Over the first's names."""
     return sum(torch.vdot(_flat(values), _flat(second[name])).real.item() for name, values in first.items())

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lit_loss.metrics import as_float64
+from lit_loss.functional.floats import as_float64
 from lit_loss.window.loaders import batches_of
 from lit_loss.window.progress import Position, RankPosition, progress_of
 from lit_loss.window.randomness import random_state, set_random_state
@@ -223,7 +223,7 @@ class Bookmark:
         trainer, loaders, is_stateful = self._trainer, self._loaders, self._is_stateful
         sampler = own_sampler(loaders.flattened[0]) if len(loaders.flattened) == 1 else None
         if served and sampler is not None and not is_stateful:
-            sampler.skip(served)
+            sampler._skip(served)
             is_there_already = True
         passed = served if is_there_already else 0
         planned = self._reuse.loader_batches

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from lit_loss.functional.floats import as_float64, sent_to
 from lit_loss.functional.terms import KeyedCount, check_count_shape, keyed_shares
-from lit_loss.metrics import as_float64
 from lit_loss.window.step import KeyedScale, Objective, Scales
 from lit_loss.window.sums import TermSums, add_terms, count_parts, term_sums, to_host
 
@@ -48,8 +48,7 @@ def window_scales(ranks: list[RankCounts], real_microbatches: int, device: torch
             keys = torch.tensor(sorted(term.entries), device="cpu")
             _, _, counts, weights, logs = as_float64([term.entries[key] for key in keys.tolist()]).unbind(1)
             factors = real_microbatches * keyed_shares(KeyedCount(keys, counts, weights, log_weights=logs))
-            factors = factors.float() if device.type == "mps" else factors  # which has no float64
-            scales.of_keyed[name] = KeyedScale(keys.to(device), factors.to(device))
+            scales.of_keyed[name] = KeyedScale(keys.to(device), sent_to(factors, device))
     return scales
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 
-from lit_loss.window.precision import tensors_under
+from lit_loss.window.batches import tensors_in
 from lit_loss.window.sigterm import SigtermRelay
 
 T = TypeVar("T")
@@ -118,7 +118,7 @@ class Ranks:
 
     def _digest(self, shared: Callable[[], Any]) -> int:
         digest = 0
-        for values in tensors_under((), shared(), is_wanted=True) if self.replicas > 1 else ():
+        for values in tensors_in(shared()) if self.replicas > 1 else ():
             flat = values.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format).view(-1)
             data = flat.view(torch.uint8).numpy().data
             digest = zlib.crc32(data, zlib.crc32(str(values.shape).encode(), digest))

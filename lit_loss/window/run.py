@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lit_loss.window.batches import tensors_in
 from lit_loss.window.engine import Engine
 from lit_loss.window.fillers import FillerGuard
 from lit_loss.window.patches import NoneWhenPickled, Patches
-from lit_loss.window.precision import tensors_under
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.step import Objective, Step
 
@@ -26,7 +26,7 @@ class Run(NoneWhenPickled):
         """Call one of the strategy's step methods, with ``step`` in the mixin's reach."""
         if self.objective is None:
             return method(*args, **kwargs)
-        step.sequence_mesh, step.inputs = self.engine.sequence_mesh, tensors_under((), args[:1], is_wanted=True)
+        step.sequence_mesh, step.inputs = self.engine.sequence_mesh, tensors_in(args[:1])
         self.objective._loss_step = step
         try:
             output = method(*args, **kwargs)

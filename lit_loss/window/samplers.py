@@ -46,7 +46,7 @@ class ShardSampler(Sampler[Any]):
         self.source: Any = source
         self.rank, self.size, self.seed = rank, size, seed
         self.epoch = 0
-        self.order_digest: int | None = None
+        self._order_digest: int | None = None
         self._generator_state: torch.Tensor | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -69,7 +69,7 @@ class ShardSampler(Sampler[Any]):
             random.seed(seed)
             order = list(self.source)
         sample = order[:: len(order) // 1000 + 1]
-        self.order_digest = zlib.crc32(repr((len(order), [i for i in sample if isinstance(i, int)])).encode())
+        self._order_digest = zlib.crc32(repr((len(order), [i for i in sample if isinstance(i, int)])).encode())
         return iter(order[self.rank :: self.size])
 
 
@@ -113,7 +113,7 @@ def own_sampler(loader: Any) -> Any:
 def order_digests(loaders: list[Any]) -> list[int | None]:
     """For each loader, a fingerprint of the order that was sharded, or None if we did not shard it."""
     samplers = [_sampler_of(loader) if isinstance(loader, DataLoader) else None for loader in loaders]
-    return [getattr(sampler, "order_digest", None) for sampler in samplers]
+    return [getattr(sampler, "_order_digest", None) for sampler in samplers]
 
 
 def forget_orders(loaders: list[Any]) -> None:

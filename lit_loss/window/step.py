@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lit_loss.functional.terms import Count, KeyedCount, LossTerm, widen
+from lit_loss.functional.floats import widen
+from lit_loss.functional.terms import Count, KeyedCount, LossTerm
 
 TOKEN_TERM = "tokens"
 

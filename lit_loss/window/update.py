@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
-from lit_loss.metrics import as_float64
+from lit_loss.functional.floats import as_float64
 from lit_loss.window.bookmark import Bookmark
 from lit_loss.window.call_order import CallOrder, check_division
 from lit_loss.window.logs import Logs

@@ -6,8 +6,8 @@ import lit_loss
 from tests.harness.tasks import LM, StockLM, Tokens, pad, ragged_row, row_of
 
 _rng = random.Random(0)
-RAGGED = [ragged_row(_rng) for _ in range(60)]
-EQUAL = [row_of(5, _rng) for _ in range(60)]
+RAGGED = [ragged_row(_rng) for _ in range(59)]
+EQUAL = [row_of(5, _rng) for _ in range(59)]
 
 
 class Stock(StockLM):

@@ -24,6 +24,7 @@ SHIPPED = {path.stem: yaml.safe_load(path.read_bytes()) for path in sorted(CONFI
 RUNS = [name for name, config in SHIPPED.items() if "model" in config]
 OVERLAYS = [name for name in SHIPPED if name not in RUNS]
 SHORT_ROLLOUTS = "--model.max_new_tokens=3"
+STOCK_DDP = ["--trainer.devices=2", "--trainer.strategy=ddp", "--trainer.limit_val_batches=0"]
 NARROW = ["--model.width=16", "--model.layers=1"]
 
 
@@ -98,12 +99,20 @@ class StockRun(Stock):
         super().__init__(Tokens())
 
     def train_dataloader(self):
-        return DataLoader(RAGGED, batch_size=2, shuffle=True, collate_fn=pad)
+        return DataLoader(RAGGED, batch_size=2, collate_fn=pad)
 
 
 class ExactRun(LM):
     def __init__(self):
         super().__init__(Tokens())
+
+
+class Augmented:
+    def __len__(self):
+        return len(RAGGED)
+
+    def __getitem__(self, index):
+        return RAGGED[index] | {"input_ids": torch.randint_like(RAGGED[index]["input_ids"], 11)}
 
 
 class Loaders(L.LightningDataModule):
@@ -117,6 +126,7 @@ class Loaders(L.LightningDataModule):
             "with_replacement": DataLoader(RAGGED, batch_size=2, sampler=sampler, collate_fn=pad),
             "ready_batches": DataLoader([pad(EQUAL[i : i + 1 + i % 3]) for i in range(20)], batch_size=None),
             "ragged_batches": DataLoader([pad(RAGGED[i : i + 2]) for i in range(20)], batch_size=None),
+            "augmented": DataLoader(Augmented(), batch_size=2, collate_fn=pad),
             "too_short": DataLoader(RAGGED[:4], batch_size=2, collate_fn=pad),
         }[self.kind]
 
@@ -145,6 +155,12 @@ def test_other_loaders_pass(kind):
     status, output = verify(*own_data(kind), *configs("ddp"), "--trainer.accumulate_grad_batches=2")
     assert status == 0, output
     assert "val_loss/dataloader_idx_1" in output
+
+
+def test_padding_is_found_in_rows_that_are_augmented_at_random():
+    status, output = verify(f"--model={__name__}.StockRun", *own_data("augmented")[1:], *STOCK_DDP, "--json")
+    assert status == 1
+    assert "duplicated rows" in json.loads(output)["checks"][1]["diagnoses"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import os
 import random
+import shutil
+import threading
 from pathlib import Path
 
 import lightning as L
@@ -46,7 +48,8 @@ class EveryDropout(nn.Module):
         self.attention, self.alpha, self.rate = nn.MultiheadAttention(11, 1, dropout=0.5), nn.AlphaDropout(0.5), 0.5
 
     def forward(self, values):
-        values = F.dropout(self.alpha(values), self.rate, self.training)[None]  # each position attends to itself
+        values = F.dropout(self.alpha(values), self.rate, self.training)[:, None]  # each position attends to itself
+        values = F.scaled_dot_product_attention(values, values, values, dropout_p=self.rate).transpose(0, 1)
         return self.attention(values, values, values)[0][0]
 
 
@@ -165,6 +168,114 @@ def test_it_leaves_files_modules_and_the_process_alone():
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"run.ckpt": "precious"}
 
 
+def test_what_hooks_write_spares_older_files_and_leaves_no_weights():
+    from safetensors.torch import save_file
+
+    class Writes(LM):
+        def on_validation_epoch_end(self):
+            for name in ("best.pt", "new.pt"):
+                torch.save(self.state_dict(), name)
+                save_file(self.state_dict(), f"{name}.safetensors")
+            Path("results.csv").write_text("1")
+            with open("log.txt", "a") as log:
+                log.write("1")
+            torch.save(self.state_dict(), "partial")
+            os.replace("partial", "last.pt")
+            os.remove("previous.pt")
+            shutil.rmtree("folder")
+            Path(self.trainer.log_dir, self.trainer.checkpoint_callback.best_model_path + "samples.txt").write_text("1")
+
+    Path("folder").mkdir()
+    names = ["best.pt", "best.pt.safetensors", "results.csv", "log.txt", "last.pt", "previous.pt", "folder/run.ckpt"]
+    for name in names:
+        Path(name).write_text("precious")
+    assert verify(Writes).ok
+    assert {str(p): p.read_text() for p in Path().rglob("*") if p.is_file()} == dict.fromkeys(names, "precious")
+
+
+def test_weights_and_optimizers_that_hooks_attach_are_put_back():
+    net = Tokens().network()
+    optimizer, before = torch.optim.Adam(net.parameters()), flat_weights(net)
+
+    class Attaches(LM):
+        def configure_model(self):
+            self.net = net
+
+        def configure_optimizers(self):
+            return optimizer
+
+    assert verify(Attaches).ok
+    assert torch.equal(flat_weights(net), before)
+    assert "step" not in vars(optimizer)
+
+
+def test_torchs_flags_can_be_used_and_are_put_back():
+    class SetsFlags(LM):
+        def forward(self, input_ids):
+            assert torch.get_float32_matmul_precision() == "highest"
+            with torch.backends.cudnn.flags(enabled=False):
+                return super().forward(input_ids)
+
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert verify(SetsFlags, deterministic=True).ok
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_hooks_find_the_loader_and_callbacks_need_no_pickling():
+    class Holds(L.Callback):
+        lock = None
+
+        def on_train_epoch_start(self, trainer, module):
+            assert trainer.train_dataloader.sampler is not None
+            assert self.lock is not None
+
+    callback = Holds()
+    callback.lock = threading.Lock()
+    assert verify(callbacks=[callback]).ok
+
+
+def test_a_modules_own_clipping_is_checked_too():
+    class ClipsEachMicrobatch(LM):
+        def on_after_backward(self):
+            nn.utils.clip_grad_norm_(self.parameters(), 0.01)
+
+    class ClipsEachWindow(LM):
+        def on_before_optimizer_step(self, optimizer):
+            nn.utils.clip_grad_norm_(self.parameters(), 1e-4)
+
+    assert list(findings(verify(ClipsEachMicrobatch))) == ["clipped window"]
+    assert {check.name: check.verdict for check in verify(ClipsEachWindow).checks}["clipped window"] == "ok"
+
+
+def test_a_layer_that_starts_at_zero_hides_no_fault_before_it():
+    class Hides(LM):
+        def __init__(self, task):
+            super().__init__(task)
+            nn.init.zeros_(self.net.head.weight)
+            self.unused = nn.Parameter(torch.ones(2))
+
+        def on_before_optimizer_step(self, optimizer):
+            self.net.mix.weight.grad *= self.trainer.accumulate_grad_batches
+
+    report = verify(Hides)
+    assert (report.ok, report.checks[0].worst_parameters[0].name) == (False, "net.mix.weight")
+    assert "not checked: unused." in " ".join(report.notes)
+
+
+def test_a_large_perplexity_is_allowed_the_rounding_of_its_loss():
+    class Sharp(LM):
+        def forward(self, input_ids):
+            return super().forward(input_ids) * 600
+
+    checks = {check.name: check for check in verify(Sharp).checks}
+    assert checks["val_perplexity"].verdict == "ok"
+    assert checks["val_perplexity"].tolerance > 1e-3 > 10 * checks["val_loss"].tolerance
+
+
 def test_a_schedule_is_checked_at_its_largest_accumulation():
     report = verify(accumulate_grad_batches=1, callbacks=GradientAccumulationScheduler({0: 1, 4: 3}))
     assert report.ok
@@ -197,10 +308,22 @@ class Manual(Regression):
 
 @pytest.mark.usefixtures("pooled")
 def test_tuples_and_manual_optimization():
-    rows = TensorDataset(torch.randn(40, 3), torch.randn(40, 1))
+    rows = TensorDataset(torch.randn(39, 3), torch.randn(39, 1))
     report = lit_loss.verify(Manual, rows, batch_size=4, accumulate_grad_batches=1, devices=2, accelerator="cpu")
     assert findings(report) == {"short window": {"duplicated rows"}}
     assert "No validation value" in report.notes[0]
+
+
+def test_accumulating_by_hand_makes_it_void():
+    class Accumulates(Manual):
+        def training_step(self, batch, index):
+            self.manual_backward(Regression.training_step(self, batch))
+            if index % 4 == 3 or self.trainer.is_last_batch:
+                self.optimizers().step()
+
+    rows = TensorDataset(torch.randn(40, 3), torch.randn(40, 1))
+    report = lit_loss.verify(Accumulates, rows, batch_size=4, accumulate_grad_batches=1)
+    assert list(report.diagnoses) == ["manual accumulation"]
 
 
 def test_metrics_and_tolerance_can_be_chosen():
@@ -212,7 +335,7 @@ def test_metrics_and_tolerance_can_be_chosen():
 
 def test_nothing_to_score_proves_nothing():
     rows = [row | {"labels": torch.full_like(row["labels"], -100)} for row in RAGGED]
-    assert findings(verify(rows=rows)) == {"full window": {"no reference"}, "short window": {"no reference"}}
+    assert findings(verify(rows=rows)) == {"full window": {"no reference"}}
 
 
 @pytest.mark.parametrize(
@@ -220,6 +343,7 @@ def test_nothing_to_score_proves_nothing():
     [
         ({"make_module": Regression()}, TypeError, "lambda: module"),
         ({"make_module": lambda: nn.Linear(1, 1)}, TypeError, "must return a LightningModule"),
+        ({"make_module": lambda: with_layer(lambda: nn.LazyLinear(11))(Tokens())}, ValueError, "layer.weight is lazy"),
         ({"dataset": []}, ValueError, "must have rows"),
         ({"dataset": iter(RAGGED)}, ValueError, "can be indexed"),
         ({"dataset": DataLoader(RAGGED)}, TypeError, "the loader's `dataset`"),

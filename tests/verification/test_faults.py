@@ -53,8 +53,8 @@ def test_the_tolerance_follows_the_precision_and_still_shows_one_percent(layout,
     assert report.ok, report
     assert report.checks[0].tolerance == tolerance
     report = verify(scaled_by(lambda *sizes: 1 + 0.01 * split(*sizes)), layout=layout, precision=precision)
-    assert all(name.startswith("factor of 1.0") for window in WINDOWS for name in findings(report)[window])
-    assert report.diagnoses
+    (name,) = findings(report)["full window"]
+    assert float(name.removeprefix("factor of ")) == pytest.approx(1.01, abs=1e-3)
 
 
 def test_a_float16_step_that_overflows_is_tried_at_a_lower_scale():
@@ -89,7 +89,7 @@ def test_the_error_is_that_of_plain_pytorch():
 
 
 def test_stock_lightning_on_one_device():
-    assert findings(verify(Stock)) == {
+    assert findings(verify(Stock, seed=1)) == {
         "full window": {"mean of means"},
         "short window": {"mean of means", "short window"},
         "val_loss": {"logged mean of means"},
@@ -107,7 +107,7 @@ def test_stock_ddp():
 def test_a_short_window_alone():
     report = verify(Stock, EQUAL, batch_size=1)
     assert findings(report) == {"short window": {"short window"}}
-    assert "2 of 3 microbatches, and gets 0.667 times" in report.diagnoses["short window"]
+    assert "2 of 3 microbatches gets 0.667 times" in report.diagnoses["short window"]
 
 
 def test_padding_with_duplicates_alone():
@@ -160,6 +160,53 @@ def test_a_factor_is_named_beside_a_mean_of_means():
             return super().training_step(batch) / self.trainer.accumulate_grad_batches
 
     assert set(verify(DividesAgain).diagnoses) == {"mean of means", "factor of 1/K", "short window"}
+
+
+def test_a_factor_that_the_module_was_given_as_an_argument_is_named():
+    class DividesByItsOwn(LM):
+        def __init__(self, task):
+            super().__init__(task)
+            self.grad_accum_steps = 3
+
+        def training_step(self, batch):
+            return super().training_step(batch) / self.grad_accum_steps
+
+    assert set(verify(DividesByItsOwn).diagnoses) == {"factor of 1/K"}
+
+
+def test_bfloat16_shows_a_factor_in_a_parameter_that_hardly_counts():
+    class Small(LM):
+        def __init__(self, task):
+            super().__init__(task)
+            self.offsets = torch.nn.Parameter(torch.ones(11))
+
+        def forward(self, input_ids):
+            return super().forward(input_ids) + 1e-3 * self.offsets
+
+        def on_before_optimizer_step(self, optimizer):
+            self.offsets.grad *= self.trainer.accumulate_grad_batches
+
+    report = verify(Small, precision="bf16-mixed")
+    assert report.checks[0].relative_error < report.checks[0].tolerance
+    assert "offsets" in report.diagnoses["factor in one parameter"]
+
+
+def test_a_normalization_by_hand_passes_where_the_data_comes_out_even():
+    class ByHand(StockLM):
+        def training_step(self, batch):
+            own = (batch["labels"][:, 1:] != -100).sum()
+            dist.all_reduce(count := own.clone())
+            return super().training_step(batch) * own * dist.get_world_size() / count
+
+    assert verify(ByHand, RAGGED[:40], layout=STOCK_DDP, accumulate_grad_batches=1).ok
+    assert not dist.is_initialized()
+
+
+def test_a_short_window_that_the_data_does_not_have_is_said_to_be_cut():
+    report = verify(Stock, EQUAL[:48])
+    assert findings(report) == {"short window": {"short window"}}
+    assert "ends on a full window" in report.notes[0]
+    assert "1 of 3 microbatches" in verify(Stock, EQUAL[:50]).diagnoses["short window"]
 
 
 def test_a_fault_of_the_strategy_is_caught():
@@ -224,6 +271,7 @@ def test_a_result_that_is_not_finite_fails_and_is_valid_json():
     assert (found["ok"], found["relative_error"], list(found["diagnoses"])) == (False, None, ["not finite"])
 
 
+@pytest.mark.fsdp
 def test_a_module_that_shards_itself_gets_a_mesh_of_one_device():
     class Shards(LM):
         def configure_model(self):

@@ -1,9 +1,12 @@
 """verify's own ranks, and the harness for users' objectives that keeps them."""
 
 import os
+import pickle
+import sys
 import threading
 import time
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ import torch.nn.functional as F
 
 from lit_loss import testing
 from lit_loss.testing import assert_exact
-from lit_loss.verification.processes import Processes
+from lit_loss.verification.processes import Processes, _pickled
 from tests.harness.launch import launch
 from tests.harness.tasks import LM, Tokens, pad
 from tests.verification.subjects import RAGGED, Stock, scaled_by
@@ -54,6 +57,17 @@ def test_a_rank_that_hangs_or_dies_is_reported():
         Processes(1, on_cpu=True).call(lambda: (print("last words", flush=True), os._exit(3)), timeout=120)
 
 
+def test_a_test_module_that_ranks_cannot_import_is_sent_whole(monkeypatch):
+    module = ModuleType("loaded_by_path.test_loss")
+    exec("def answer(): return 42", vars(module))
+    vars(module)["@pytest_ar"] = None
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(sys.modules, "loaded_by_path", ModuleType("loaded_by_path"))
+    sent = _pickled(module.answer)
+    monkeypatch.delitem(sys.modules, module.__name__)
+    assert pickle.loads(sent)() == 42
+
+
 def test_what_cannot_be_sent_is_named():
     lock = threading.Lock()
     with pytest.raises(TypeError, match=r"_thread\.lock.*inside the maker"):
@@ -85,7 +99,7 @@ def test_the_harness_fails_a_mean_of_means_and_an_objective_that_is_not_the_one_
         assert_exact(Tokens(Stock).module, RAGGED, collate_fn=pad)
     smoothed = Tokens(options={"label_smoothing": 0.01}).module
     assert_exact(smoothed, RAGGED, collate_fn=pad)
-    with pytest.raises(AssertionError, match=r"objective .* failed"):
+    with pytest.raises(AssertionError, match=r"objective .* failed: other objective"):
         assert_exact(smoothed, RAGGED, collate_fn=pad, objective=cross_entropy)
     assert_exact(Tokens().module, RAGGED, collate_fn=pad, objective=cross_entropy, precision="64-true", splits=1)
 

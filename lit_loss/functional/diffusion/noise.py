@@ -12,6 +12,7 @@ from lit_loss.functional.diffusion.blocks import logit_columns
 from lit_loss.functional.diffusion.bound import Draw, Estimator, Levels
 from lit_loss.functional.diffusion.strata import evaluation_draw
 from lit_loss.functional.diffusion.units import find_units
+from lit_loss.functional.floats import sent_to
 from lit_loss.functional.targets import Targets
 
 # What a network is told where nothing is masked: above 0, so that it may take the logarithm.
@@ -38,7 +39,7 @@ class Noise:
 
     def to(self, device: torch.device, rate_dtype: torch.dtype) -> "Noise":
         """A copy on the device, made without waiting for it."""
-        weights = self.weights.float() if device.type == "mps" else self.weights  # which has no float64
+        weights = sent_to(self.weights, device)
         parts = self.masked, self.rates.to(rate_dtype), self.rows, self.columns, self.logit_columns, weights
         return Noise(*(part.to(device, non_blocking=True) for part in (*parts, self.document_keys)))
 

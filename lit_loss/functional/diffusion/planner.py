@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_loss.functional.terms import widen
+from lit_loss.functional.floats import widen
 
 
 def unmask_log_prob(planner_logits: Tensor, eligible: Tensor, revealed: Tensor) -> Tensor:

@@ -71,9 +71,15 @@ def check_clean(batch: Mapping[str, Any], targets: Targets, mask_token_id: int) 
             f"{inputs[row, position]}. Each label must be its own clean token, or {IGNORE_INDEX}: don't shift or mask "
             "them. For a model that predicts the next token, set shift_logits."
         )
+    sample_ids_of(batch, targets)
+
+
+def sample_ids_of(batch: Mapping[str, Any], targets: Targets) -> Tensor | None:
+    """``[rows, length]`` or ``[rows, 1]``, if the batch names its rows."""
     sample_ids = per_label(batch, "sample_id", targets.ids)
     if sample_ids is not None and sample_ids.is_floating_point():
         raise ValueError(f"`sample_id` must hold integers, but is {sample_ids.dtype}.")
+    return sample_ids
 
 
 def find_units(batch: Mapping[str, Any], targets: Targets, block_size: int | None) -> Units:
@@ -97,7 +103,7 @@ def find_units(batch: Mapping[str, Any], targets: Targets, block_size: int | Non
         return sums[at_units(document_of)]
 
     tokens = key_of(2 * offsets + targets.scored, batch["input_ids"])
-    sample_ids = per_label(batch, "sample_id", targets.ids)
+    sample_ids = sample_ids_of(batch, targets)
     if sample_ids is None:
         # Only up to the last target: with no attention mask, what follows it may be padding.
         document_keys = hash_of_document(tokens, kept & (offsets <= last_scored(offsets, document_of, targets.scored)))

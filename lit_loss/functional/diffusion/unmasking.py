@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from lit_loss.functional.diffusion.noise import CLEAN_RATE
 from lit_loss.functional.diffusion.planner import likeliest
 from lit_loss.functional.diffusion.schedules import Schedule, rate_grid
 from lit_loss.functional.keys import key_of, uniform
+from lit_loss.functional.options import check_choice
 
 SamplerName = Literal["ancestral", "confidence", "threshold", "planner"]
 
@@ -73,8 +74,7 @@ class Unmasker:
     threshold: float | None = None
 
     def __post_init__(self) -> None:
-        if self.sampler not in get_args(SamplerName):
-            raise ValueError(f"sampler must be one of {get_args(SamplerName)}, but is {self.sampler!r}.")
+        check_choice("sampler", self.sampler, SamplerName)
         is_adaptive = self.sampler in ("threshold", "planner")
         if self.steps is not None and (self.steps < 1 or is_adaptive):
             raise ValueError(

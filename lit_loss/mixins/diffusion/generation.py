@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lit_loss.functional.diffusion.blocks import block_causal_mask
 from lit_loss.functional.diffusion.unmasking import Pass, Proposal, Unmasker
+from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.sampling import TokenSampler
-from lit_loss.mixins.diffusion.options import check_whole_number
 from lit_loss.mixins.diffusion.prediction import Prediction, check_planner
 from lit_loss.mixins.inference import Prompts
 

@@ -11,12 +11,14 @@ from lit_loss.functional.diffusion.noise import CLEAN_RATE, Noise
 from lit_loss.functional.diffusion.strata import draws_to_enumerate, variance_of_mean
 from lit_loss.functional.diffusion.units import diffusion_targets
 from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
+from lit_loss.functional.floats import widest
+from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import TOKEN_KEYS, Targets, check_label_range, label_range
-from lit_loss.functional.terms import LossTerm, widest
+from lit_loss.functional.terms import LossTerm
 from lit_loss.metrics import MonteCarloError
 from lit_loss.mixins.diffusion.generation import fill_masks
-from lit_loss.mixins.diffusion.options import DiffusionOptions, check_whole_number
+from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.plan import DiffusionPlanner, HostBatch, Plan
 from lit_loss.mixins.inference import Prompts, check_inputs, evaluating
 from lit_loss.mixins.outputs import Outputs

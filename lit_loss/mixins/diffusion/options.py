@@ -1,13 +1,13 @@
 """The options of masked diffusion, and their checks."""
 
-import operator
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from lit_loss.functional.diffusion.bound import Estimator, EstimatorName
 from lit_loss.functional.diffusion.schedules import Schedule, ScheduleName, check_schedule, schedule_of
+from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.functional.softmax import Softmax
 from lit_loss.mixins.token_batch import TokenBatchMixin
 
@@ -92,8 +92,7 @@ class DiffusionOptions(TokenBatchMixin):
             )
 
     def _check_estimator(self) -> None:
-        if self.estimator not in get_args(EstimatorName):
-            raise ValueError(f"estimator must be one of {get_args(EstimatorName)}, but is {self.estimator!r}.")
+        check_choice("estimator", self.estimator, EstimatorName)
         if (self.estimator == "discrete") != (self.time_steps is not None):
             raise ValueError(
                 f'time_steps goes with estimator="discrete", and only with that, but estimator is {self.estimator!r} '
@@ -114,12 +113,3 @@ class DiffusionOptions(TokenBatchMixin):
             raise ValueError("end_token_id pads answers, so it goes with canvas_length or block_size.")
         if end is not None and (end == self.mask_token_id or end >= (self.vocab_size or end + 1)):
             raise ValueError(f"end_token_id is {end}, but must be below vocab_size and differ from mask_token_id.")
-
-
-def check_whole_number(name: str, value: Any, lowest: int) -> None:
-    try:
-        is_valid = operator.index(value) >= lowest and not isinstance(value, bool)
-    except TypeError:
-        is_valid = False
-    if not is_valid:
-        raise ValueError(f"{name} must be an integer of at least {lowest}, but is {value!r}.")

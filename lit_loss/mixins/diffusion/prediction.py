@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_loss.functional.cross_entropy import real_columns
+from lit_loss.functional.floats import widen
 from lit_loss.functional.softmax import Softmax, capped
-from lit_loss.functional.terms import widen
 from lit_loss.mixins.outputs import Outputs
 from lit_loss.parallel.head import marked_if_split
 from lit_loss.parallel.vocabulary import local_columns

@@ -8,8 +8,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lit_loss.functional.diffusion.strata import window_strata
+from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.terms import Count, LossTerm
-from lit_loss.mixins.diffusion.options import check_whole_number
 from lit_loss.mixins.diffusion.prediction import check_planner
 from lit_loss.mixins.grpo.objective import Plan, ReplayPlanner, passes_of, statistics
 from lit_loss.mixins.grpo.options import GRPOOptions
@@ -19,7 +19,7 @@ from lit_loss.mixins.grpo.rewards import Rollouts
 from lit_loss.mixins.grpo.rollout import Drawn, Most, model_inputs
 from lit_loss.mixins.inference import evaluating
 from lit_loss.window.attach import current_run, trainer_of
-from lit_loss.window.precision import tensors_under
+from lit_loss.window.batches import tensors_under
 from lit_loss.window.prepare import Window
 
 _RECORDED_FLOATS = ("old_log_probs", "reference_log_probs", "advantages", "reward", "rewards")

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_loss.functional.floats import sent_to, widest
 from lit_loss.functional.policy import clipped_loss, kl_estimate
 from lit_loss.functional.reductions import group_totals, reduction_count, reduction_factors
 from lit_loss.functional.targets import Targets
-from lit_loss.functional.terms import Count, LossTerm, widest
+from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.diffusion.prediction import has_planner
 from lit_loss.mixins.grpo.replay import Replay, fitted
 from lit_loss.window.step import Planner
@@ -64,7 +65,7 @@ class Plan:
 
         def recorded(key: str) -> Tensor:
             values = record[key][:, None] if key == "advantages" else fitted(record[key], factors.shape[1])
-            return (values.float() if device.type == "mps" else values).to(device, non_blocking=True)
+            return sent_to(values, device)
 
         if record["is_warm_start"]:
             return {"planner": term(replay.imitation(self.passes))}

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from torch import nn
 
 from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
+from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.mixins.diffusion import MaskedDiffusionMixin
-from lit_loss.mixins.diffusion.options import check_whole_number
 from lit_loss.mixins.diffusion.prediction import check_planner, has_planner
 from lit_loss.mixins.grpo.rewards import Reward
 
@@ -131,8 +131,7 @@ class GRPOOptions(MaskedDiffusionMixin):
         self._check_sampler()
 
     def _check_sampler(self) -> None:
-        if self.likelihood not in get_args(Likelihood):
-            raise ValueError(f"likelihood must be one of {get_args(Likelihood)}, but is {self.likelihood!r}.")
+        check_choice("likelihood", self.likelihood, Likelihood)
         if self._unmasker().sampler == "planner":
             check_planner(self)
         elif self.likelihood == "trajectory" or self.warm_start_steps:

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_loss.functional.diffusion.units import diffusion_targets, kept_of
+from lit_loss.functional.diffusion.units import diffusion_targets, kept_of, sample_ids_of
 from lit_loss.functional.keys import key_of
-from lit_loss.functional.targets import TOKEN_KEYS, per_label
+from lit_loss.functional.targets import TOKEN_KEYS
 
 _UNUSED_KEYS = ("loss_weights", "token_scales", "group_id")
 
@@ -71,9 +71,7 @@ def read_prompts(batch: Mapping[str, Any], mask_token_id: int, vocab_size: int |
 
     keys = hash_of(ids, kept)
     tiebreaks = key_of(keys, hash_of(targets.ids, is_answer))
-    if (sample_ids := per_label(batch, "sample_id", ids)) is not None:
-        if sample_ids.is_floating_point():
-            raise ValueError(f"`sample_id` must hold integers, but is {sample_ids.dtype}.")
+    if (sample_ids := sample_ids_of(batch, targets)) is not None:
         keys = key_of(sample_ids.expand_as(ids).gather(1, kept.int().argmax(1, keepdim=True))[:, 0])
     answers = [row[chosen].tolist() for row, chosen in zip(targets.ids, is_answer, strict=True)]
     others = {k: _of_rows(k, v, len(ids)) for k, v in batch.items() if v is not None and k not in TOKEN_KEYS}

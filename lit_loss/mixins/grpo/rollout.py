@@ -19,7 +19,8 @@ from lit_loss.mixins.diffusion.prediction import has_planner
 from lit_loss.mixins.grpo.prompts import PromptRows
 from lit_loss.mixins.grpo.replay import Replay
 from lit_loss.mixins.grpo.rewards import Rollouts, checked_reward
-from lit_loss.mixins.inference import Prompts, move_to
+from lit_loss.mixins.inference import Prompts
+from lit_loss.parallel.placement import move_to
 from lit_loss.window.attach import trainer_of
 
 Most = Callable[[int], int]  # the maximum over the ranks
