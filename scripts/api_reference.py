@@ -54,7 +54,7 @@ ATTRIBUTES = {
     "SequenceSlice": ["whole", "start", "width", "length"],
     "Window": ["index", "rank", "is_filler"],
 }
-CALLED_BY_THE_LIBRARY = {"accumulation", "handles_gradient_accumulation", "replicas", "sampler", "skip"}
+CALLED_BY_THE_LIBRARY = {"handles_gradient_accumulation", "sampler"}
 
 
 def summary(thing):

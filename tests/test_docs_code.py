@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lit_loss import NormalizedLossMixin, TokenLossMixin
+from lit_loss import MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
 from lit_loss.data import collate_padded
 from tests.harness.docs import Block, blocks_in
 from tests.harness.exactness import FLOAT32, assert_exact, relative_error
@@ -137,32 +137,49 @@ def test_verify_finds_the_plain_gpts_mean_of_means(block, moved, capsys):
     assert "failed: mean of means" in capsys.readouterr().out
 
 
-def test_a_subclass_loses_the_names_that_the_page_warns_of(moved):
-    assert moved.ExactGPT(shift=True, vocab_size=512).head.out_features == 128
+def test_a_subclass_keeps_the_names_of_its_base(moved):
+    for module in (moved.ExactGPT(shift=True, vocab_size=512), moved.ExactGPT(512, shift=True)):
+        assert module.head.out_features == module.vocab_size == 512
 
-    class Own(moved.GPT):
-        def __init__(self):
-            super().__init__()
-            self.vocab_size = 128
+    class Saves(moved.GPT):
+        def __init__(self, vocab_size=64):
+            super().__init__(vocab_size)
+            self.save_hyperparameters()
 
         def generate(self): ...
 
-    exact = type("Exact", (TokenLossMixin, Own), {})
-    assert exact(shift=True).vocab_size is None
-    assert exact.generate is TokenLossMixin.generate
+    class Sets(moved.GPT):
+        def __init__(self):
+            L.LightningModule.__init__(self)
+            self.vocab_size = 100
+
+    exact = type("Exact", (TokenLossMixin, Saves), {})
+    assert exact(shift=True).hparams.vocab_size == 64
+    assert exact.generate is Saves.generate
+    assert moved.ExactGPT.generate is TokenLossMixin.generate
+    assert type("Exact", (TokenLossMixin, Sets), {})(shift=True).vocab_size == 100
     assert PLAIN.patched(DIFFS[IN_PLACE]).definitions().GPT(vocab_size=512).head.out_features == 512
+
+    class HasContext(L.LightningModule):
+        def __init__(self, block_size): ...
+
+    with pytest.raises(TypeError, match=r"`HasContext.__init__` takes `block_size`"):
+        type("Exact", (MaskedDiffusionMixin, HasContext), {})
 
 
 @runs("moving#tuple-batches")
-def test_shifted_tuples_take_six_lines(block, moved):
+def test_shifted_tuples_take_five_lines_too(block, moved):
     def collate(rows):
         batch = moved.collate(rows)
         return batch["input_ids"][:, :-1], batch["labels"][:, 1:]
 
-    gpt = block.as_methods_of(moved.ExactGPT)
-    assert_one_window_follows(token_mean, lambda: gpt(shift=False), in_pairs(collate))
-    code = PLAIN.patched(DIFFS[FIVE_LINES]).code.replace("pass\n", block.code)
-    assert changed_lines(PLAIN, Block("tuples", "python", code)) == 6
+    first = collate(ROWS)
+    assert_one_window_follows(token_mean, lambda: block.run(ExactGPT=moved.ExactGPT).model, in_pairs(collate))
+    code = PLAIN.patched(DIFFS[FIVE_LINES]).code.replace("model = ExactGPT(shift=True)\n", block.code)
+    assert "batch_keys" in code
+    assert changed_lines(PLAIN, Block("tuples", "python", code)) == 5
+    with pytest.raises(ValueError, match="has 3 parts"):
+        block.run(ExactGPT=moved.ExactGPT).model.loss_terms((*first, first[0]))
 
 
 @runs("moving#a-hugging-face-model")
@@ -339,6 +356,18 @@ def test_attention_through_the_slices_is_exact(block):
     assert_one_window_follows(token_mean, lambda: block.as_methods_of(Attention)(), in_pairs(), SEQUENCE)
 
 
+@runs("verify#your-objective-in-pytest")
+def test_the_users_test_passes_in_every_layout(block, monkeypatch):
+    def on_pooled_ranks(function, size, *_):  # real too, and started already
+        return on_ranks(size, lambda _: function())
+
+    monkeypatch.setattr("lit_loss.testing._on_kept_ranks", on_pooled_ranks)
+    program = block.run()
+    assert len(program.LAYOUTS) == 7
+    for layout in program.LAYOUTS:
+        program.test_it_is_exact(layout)
+
+
 @runs("development#the-harness")
 def test_the_test_of_a_new_objective_passes_for_the_token_loss(block):
     names = {"on": on, "ENGINES": ENGINES, "assert_exact": assert_exact, "ragged_shards": ragged_shards}
@@ -354,10 +383,7 @@ def test_a_function_that_is_only_defined_is_noticed(tmp_path):
 
 @pytest.mark.parametrize("block", [name for name in PYTHON if name not in _named], indirect=True)
 def test_a_program_runs(block):
-    if re.search(r"^def test_", block.code, re.MULTILINE):
-        Path("test_program.py").write_text(block.source(), "utf-8")
-        launch(["-m", "pytest", "-p", "no:cacheprovider", "test_program.py"])
-    elif re.search(r"devices=(?!1\b)", block.code):  # its ranks must not be started from pytest's process
+    if re.search(r"devices=(?!1\b)", block.code):  # its ranks must not be started from pytest's process
         Path("program.py").write_text(block.source(), "utf-8")
         launch(["program.py"])
     else:

@@ -113,7 +113,7 @@ class _Sweep:
                         _put_product(of_weight, of_logits.T, tensors[index][chunk], is_first=start == 0)
         for of_inputs in gradients[::2]:
             if shard is not None and of_inputs is not None:
-                shard.sum_(of_inputs)
+                shard._all_sum_(of_inputs)
         return losses, nll, gradients
 
 

@@ -67,7 +67,7 @@ class Softmax:
         leave_out(-math.inf)
         highest = logits.amax(1)
         if shard is not None:
-            shard.max_(highest)  # before subtracting it: a shard of nothing but padding has -inf
+            shard._all_max_(highest)  # before subtracting it: a shard of nothing but padding has -inf
         logits.sub_(highest[:, None])
         columns = (targets - start).clamp(0, width - 1)
         is_here = columns == targets - start
@@ -78,7 +78,7 @@ class Softmax:
             mean = logits.sum(1) / (size - has_gap)
             leave_out(-math.inf)
         sums = torch.stack([logits.exp_().sum(1), at_target, mean])
-        normalizer, at_target, mean = sums if shard is None else shard.sum_(sums)
+        normalizer, at_target, mean = sums if shard is None else shard._all_sum_(sums)
 
         log_normalizer = normalizer.log()
         logsumexp, nll = highest + log_normalizer, log_normalizer - at_target

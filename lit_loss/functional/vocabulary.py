@@ -14,10 +14,10 @@ class Shard(Protocol):
     start: int
     width: int
 
-    def sum_(self, values: Tensor) -> Tensor:
+    def _all_sum_(self, values: Tensor) -> Tensor:
         """Replace the values by their sum over all parts."""
 
-    def max_(self, values: Tensor) -> Tensor:
+    def _all_max_(self, values: Tensor) -> Tensor:
         """Replace the values by their maximum over all parts."""
 
 

@@ -12,13 +12,13 @@ from lit_loss.functional.softmax import Softmax, capped
 from lit_loss.mixins.forward_call import ForwardCall
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.outputs import Outputs, logits_in
+from lit_loss.mixins.wrapped import is_ours, share_vocab_size
 from lit_loss.parallel.head import marked_if_split
 from lit_loss.parallel.hooks import has_users_hooks
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import local_columns
 from lit_loss.window.packages import is_lightning_module, package_of
 
-_LIBRARY = "lit_loss."
 _LOGIT_HOOKS = ("forward", "token_logits", "denoise")
 
 
@@ -48,8 +48,9 @@ class NetworkMixin(NormalizedLossMixin):
         head_kernel: Kernel | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
-        self.vocab_size = vocab_size
+        vocab_size, shared = share_vocab_size(type(self), vocab_size, args)
+        super().__init__(*args, **kwargs, **shared)
+        self.vocab_size = vars(self).get("vocab_size") if vocab_size is None else vocab_size
         self.label_smoothing = label_smoothing
         self.z_loss = z_loss
         self.fused_head = fused_head
@@ -127,7 +128,7 @@ class NetworkMixin(NormalizedLossMixin):
     def _overrides(self, *names: str) -> bool:
         """Whether the user has written any of these methods."""
         methods = [getattr(type(self), name) for name in names if hasattr(type(self), name)]
-        return not all(map(_is_ours, methods))
+        return not all(map(is_ours, methods))
 
     def _user_calls_network(self, *, for_loss: bool) -> bool:
         """Whether the user picks the network's inputs from the batch, so that ``forward``'s signature says nothing."""
@@ -160,10 +161,6 @@ def _can_fuse(kind: type) -> bool:
     for base in kind.__mro__:
         if "hidden_states" in vars(base):
             return True
-        if any(name in vars(base) and not _is_ours(vars(base)[name]) for name in _LOGIT_HOOKS):
+        if any(name in vars(base) and not is_ours(vars(base)[name]) for name in _LOGIT_HOOKS):
             return is_lightning_module(base)
     return False
-
-
-def _is_ours(method: Any) -> bool:
-    return str(getattr(method, "__module__", None)).startswith(_LIBRARY)

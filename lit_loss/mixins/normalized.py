@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lit_loss.functional.terms import Count, LossTerm
+from lit_loss.mixins.wrapped import make_room
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.attach import trainer_of
 from lit_loss.window.batches import tensors_under
@@ -55,6 +56,7 @@ class NormalizedLossMixin(_Base):
                 f"{cls.__name__} lists {mixin.__name__} after LightningModule, which hides the mixin's hooks. "
                 f"List it first: class {cls.__name__}({mixin.__name__}, LightningModule)."
             )
+        make_room(cls)
 
     def loss_counts(self, batch: Any) -> Mapping[str, Count]:
         """Each term's count for this batch, without a forward pass.

@@ -1,6 +1,6 @@
 """What the mixins over tokens share: the batch, its checks, and the reduction."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,6 +31,7 @@ class TokenBatchMixin(NetworkMixin):
     Args:
         reduction: How the tokens' losses are averaged over the window.
         fixed_length: The length that ``reduction="fixed_length"`` divides by.
+        batch_keys: The names of the parts of a batch that is a tuple, such as ``("input_ids", "labels")``.
     """
 
     def __init__(
@@ -38,20 +39,27 @@ class TokenBatchMixin(NetworkMixin):
         *args: Any,
         reduction: Reduction = "token_mean",
         fixed_length: int | None = None,
+        batch_keys: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.reduction = reduction
         self.fixed_length = fixed_length
+        self.batch_keys = batch_keys
         self._has_transfer_hooks = self._steps_see_host_batch = self._shares_rows = False
         self._leaks: bool | None = None
 
     def token_batch(self, batch: Any) -> Mapping[str, Any]:
-        """The batch as a mapping. Override it for any other batch, such as a tuple.
+        """The batch as a mapping. Override it for a batch that ``batch_keys`` cannot describe.
 
         It is called both on the host and in the step, so it must leave the batch as it is.
         """
-        return batch
+        if self.batch_keys is None or isinstance(batch, Mapping):
+            return batch
+        parts = batch if isinstance(batch, list | tuple) else [batch]
+        if len(parts) != len(self.batch_keys):
+            raise ValueError(f"The batch has {len(parts)} parts, but batch_keys is {self.batch_keys}. Name each part.")
+        return dict(zip(self.batch_keys, parts, strict=True))
 
     def loss_counts(self, batch: Any) -> dict[str, Count]:
         return {TOKEN_TERM: reduction_count(self._checked_targets(batch), self.reduction, self.fixed_length)}
@@ -147,8 +155,8 @@ class TokenBatchMixin(NetworkMixin):
         batch = self.token_batch(batch)
         if not isinstance(batch, Mapping):
             raise TypeError(
-                f"The batch is a {type(batch).__name__}, not a mapping. Override `token_batch` to name its parts, "
-                'for example: return {"input_ids": batch[0], "labels": batch[1]}.'
+                f"The batch is a {type(batch).__name__}, not a mapping. Name its parts, as in "
+                'batch_keys=("input_ids", "labels"), or override `token_batch`.'
             )
         return batch
 
@@ -163,6 +171,9 @@ class TokenBatchMixin(NetworkMixin):
 
     def _check_options(self) -> None:
         super()._check_options()
+        keys = self.batch_keys
+        if keys is not None and (isinstance(keys, str) or len(set(keys)) < len(keys)):
+            raise ValueError(f'batch_keys must be distinct names, such as ("input_ids", "labels"), but is {keys!r}.')
         check_choice("reduction", self.reduction, Reduction)
         if (self.reduction == "fixed_length") != (self.fixed_length is not None):
             raise ValueError(
@@ -182,7 +193,7 @@ class TokenBatchMixin(NetworkMixin):
 
     def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
         views = [batch]
-        if self._overrides("token_batch"):
+        if self.batch_keys is not None or self._overrides("token_batch"):
             with suppress(Exception):  # not a token batch; if it should be, the step will say so
                 views.append(self.token_batch(batch))
         return super()._full_precision_tensors(batch) + [t for v in views for t in tensors_under(_WEIGHT_KEYS, v)]

@@ -34,11 +34,11 @@ class VocabShard:
         self.columns, self.start, self.width = columns, rank * widest, min(widest, columns - rank * widest)
         self._group = group
 
-    def sum_(self, values: Tensor) -> Tensor:
+    def _all_sum_(self, values: Tensor) -> Tensor:
         dist.all_reduce(values, dist.ReduceOp.SUM, self._group)
         return values
 
-    def max_(self, values: Tensor) -> Tensor:
+    def _all_max_(self, values: Tensor) -> Tensor:
         dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         return values
 

@@ -10,9 +10,8 @@ from lightning.pytorch.strategies import Strategy
 
 from lit_loss.window.attach import attach, current_run, is_starting, trainer_of
 from lit_loss.window.engine import Engine
-from lit_loss.window.internals import expect, not_called
+from lit_loss.window.internals import expect, not_called, require
 from lit_loss.window.packages import STANDALONE, package_of
-from lit_loss.window.run import Run
 
 if TYPE_CHECKING:
     _Base = Strategy
@@ -44,8 +43,15 @@ class ExactStrategy(_Base):
     def connect(self, model: LightningModule) -> None:
         super().connect(model)
         trainer = trainer_of(model)
-        if trainer is not None and is_starting(trainer, model):
-            _evaluate_without_inference_mode(attach(self._engine_class(trainer)))
+        if trainer is None:
+            return
+        # Lightning evaluates under `inference_mode` on NCCL but not on gloo. Weights that an engine gathers in that
+        # mode cannot be trained afterwards, so every backend gets `no_grad`.
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            require(loop, "inference_mode")
+            loop.inference_mode = False
+        if is_starting(trainer, model):
+            attach(self._engine_class(trainer))
             expect(package_of(self).strategies, self._stock_internals)
 
     def on_train_start(self) -> None:
@@ -72,13 +78,6 @@ def _let_gloo_finish() -> None:
     # A gloo thread frees a collective's tensors after the call has returned, and aborts the process if Python is
     # shutting down by then. Only destroying the group joins its threads, and engines keep the group alive.
     time.sleep(_GLOO_GRACE_SECONDS)
-
-
-def _evaluate_without_inference_mode(run: Run) -> None:
-    # Lightning evaluates under `inference_mode` on NCCL but not on gloo. Weights that an engine gathers in that
-    # mode cannot be trained afterwards, so every backend gets `no_grad`.
-    for loop in (run.trainer.validate_loop, run.trainer.test_loop):
-        run.patches.set(loop, "inference_mode", False)
 
 
 def attach_for_mixin(trainer: Trainer | None, module: LightningModule) -> None:

@@ -22,7 +22,7 @@ from lit_loss.strategies.folders import save_whole
 from lit_loss.strategies.sharded_engine import ShardedEngine
 from lit_loss.strategies.sharding import align_replicas, call_gathered, is_laid_out, lay_out, mesh_of, step_gathered
 from lit_loss.strategies.tensor_parallel import ties_of
-from lit_loss.window.attach import current_run, trainer_of
+from lit_loss.window.attach import current_run
 from lit_loss.window.internals import expect
 from lit_loss.window.packages import package_of
 from lit_loss.window.patches import Patches
@@ -72,13 +72,13 @@ class ExactModelParallel(ExactStrategy, _Base):
         return max(ranks // self.sequence_parallel_size, 1)
 
     @property
-    def replicas(self) -> int:
+    def _replicas(self) -> int:
         """The number of neighbouring ranks that get the same rows."""
         return self.sequence_parallel_size * self.tensor_parallel_size
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.world_size // self.replicas, "rank": self.global_rank // self.replicas}
+        return {"num_replicas": self.world_size // self._replicas, "rank": self.global_rank // self._replicas}
 
     @property
     def lightning_restore_optimizer(self) -> bool:
@@ -93,8 +93,6 @@ class ExactModelParallel(ExactStrategy, _Base):
                 "neither. Leave sequence_parallel_size at 1."
             )
         super().connect(model)
-        if (trainer := trainer_of(model)) is not None:  # as for evaluation, or later training would fail on NCCL
-            trainer.predict_loop.inference_mode = False
 
     def setup_environment(self) -> None:
         self._setup_distributed()
@@ -103,7 +101,7 @@ class ExactModelParallel(ExactStrategy, _Base):
         tensor, sequence = self.tensor_parallel_size, self.sequence_parallel_size
         self._device_mesh = mesh(data_parallel=self.world_size // tensor, tensor_parallel=tensor)
         if sequence > 1:
-            self._sequence_mesh = mesh(rows=self.world_size // self.replicas, slices=sequence, layers=tensor)["slices"]
+            self._sequence_mesh = mesh(rows=self.world_size // self._replicas, slices=sequence, layers=tensor)["slices"]
         self._module._device_mesh = self._device_mesh
         self._ties = ties_of(self._module)  # before `configure_model` can undo them
 
@@ -195,7 +193,7 @@ class ExactModelParallel(ExactStrategy, _Base):
     def _configure_launcher(self) -> None:
         """The Trainer calls this when it is built, so wrong sizes launch no rank."""
         data, ranks = self._data_parallel_size, self.world_size
-        if ranks % self.replicas or data not in ("auto", ranks // self.replicas):
+        if ranks % self._replicas or data not in ("auto", ranks // self._replicas):
             raise ValueError(
                 f"data_parallel_size={data!r}, tensor_parallel_size={self.tensor_parallel_size} and "
                 f"sequence_parallel_size={self.sequence_parallel_size} must multiply to the number of ranks, "
@@ -205,10 +203,10 @@ class ExactModelParallel(ExactStrategy, _Base):
 
     def _align_randomness(self) -> None:
         """Replicas must draw the same shuffles, augmentations and dropout, also in a run without a seed."""
-        if self.replicas > 1:
+        if self._replicas > 1:
             states: list[Any] = [None] * self.world_size
             dist.all_gather_object(states, random_state(self.root_device))
-            set_random_state(states[self.global_rank - self.global_rank % self.replicas], self.root_device)
+            set_random_state(states[self.global_rank - self.global_rank % self._replicas], self.root_device)
 
     def _clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
         sharded_gradients.clip_by_norm(list(self.precision_plugin.main_params(optimizer)), limit, self.root_device)

@@ -28,7 +28,7 @@ def collective_device(backend: str, root_device: torch.device) -> torch.device:
 
 def replicas_of(strategy: Any) -> int:
     """The number of processes that get the same rows."""
-    return getattr(strategy, "replicas", 1)
+    return getattr(strategy, "_replicas", 1)
 
 
 class Ranks:

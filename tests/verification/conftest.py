@@ -12,4 +12,3 @@ def pooled(monkeypatch):
 
     monkeypatch.setattr("lit_loss.verification.on_new_ranks", launch)
     monkeypatch.setattr("lit_loss.verification.processes.on_new_ranks", launch)
-    monkeypatch.setattr("lit_loss.testing._on_kept_ranks", launch)

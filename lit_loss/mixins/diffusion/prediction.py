@@ -42,7 +42,7 @@ class Prediction:
         """``[n, real columns]`` at the n wanted positions, to draw from."""
         logits, softmax = self._local_logits(self._index(wanted))
         if (shard := softmax.shard) is not None:
-            logits = shard.sum_(F.pad(logits, (shard.start, shard.columns - shard.start - shard.width)))
+            logits = shard._all_sum_(F.pad(logits, (shard.start, shard.columns - shard.start - shard.width)))
         return real_columns(logits, softmax.vocab_size, without=softmax.without)
 
     def log_probs(self, ids: Tensor, wanted: Tensor, temperature: float) -> Tensor:

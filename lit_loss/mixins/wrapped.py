@@ -1,0 +1,53 @@
+"""A mixin in front of a user's finished module, whose own names must go on working."""
+
+import inspect
+from typing import Any
+
+_LIBRARY = "lit_loss."
+_SHARED_OPTION = "vocab_size"  # the one name that means the same to both
+
+
+def is_ours(part: Any) -> bool:
+    """Whether a class or method is lit_loss's own."""
+    return str(getattr(part, "__module__", None)).startswith(_LIBRARY)
+
+
+def wrapped_classes(kind: type) -> tuple[type, ...]:
+    """The bases that come after every mixin."""
+    last = max(index for index, base in enumerate(kind.__mro__) if base.__module__.startswith(f"{_LIBRARY}mixins."))
+    return kind.__mro__[last + 1 :]
+
+
+def make_room(kind: type) -> None:
+    """Keep a wrapped class's ``generate``, and refuse an argument of its ``__init__`` that a mixin would swallow."""
+    wrapped = wrapped_classes(kind)
+    own_generate = next((vars(base)["generate"] for base in wrapped if "generate" in vars(base)), None)
+    if own_generate is not None and is_ours(getattr(kind, "generate", None)):
+        kind.generate = own_generate  # type: ignore[attr-defined]
+    options = {name for base in kind.__mro__ if is_ours(base) and base not in wrapped for name in _arguments(base)}
+    for base in wrapped:
+        if clashes := sorted((options & _arguments(base).keys()) - {_SHARED_OPTION}) if not is_ours(base) else ():
+            raise TypeError(
+                f"`{base.__name__}.__init__` takes `{clashes[0]}`, which the mixin of {kind.__name__} would take as "
+                f"its own option. Rename it, or list the mixin among the bases of {base.__name__} itself."
+            )
+
+
+def share_vocab_size(kind: type, given: int | None, args: tuple[Any, ...]) -> tuple[int | None, dict[str, Any]]:
+    """The size for the mixin, and the keyword that gives a wrapped class the same, if it takes one."""
+    arguments = next((found for base in wrapped_classes(kind) if _SHARED_OPTION in (found := _arguments(base))), None)
+    if arguments is None:
+        return given, {}
+    parameter, place = arguments[_SHARED_OPTION], list(arguments).index(_SHARED_OPTION)
+    if place < len(args):
+        return args[place] if given is None else given, {}
+    if given is not None:
+        return given, {_SHARED_OPTION: given}
+    return None if parameter.default is parameter.empty else parameter.default, {}
+
+
+def _arguments(base: type) -> dict[str, inspect.Parameter]:
+    """Those that the class's own ``__init__`` names."""
+    init = vars(base).get("__init__")
+    parameters = list(inspect.signature(init).parameters.values())[1:] if inspect.isfunction(init) else []
+    return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
