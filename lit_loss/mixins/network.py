@@ -48,9 +48,11 @@ class NetworkMixin(NormalizedLossMixin):
         head_kernel: Kernel | None = None,
         **kwargs: Any,
     ) -> None:
-        vocab_size, shared = share_vocab_size(type(self), vocab_size, args)
+        given = vocab_size
+        # Under its own name, since a wrapped class's `save_hyperparameters` reads this frame too.
+        vocab_size, shared = share_vocab_size(type(self), given, args)
         super().__init__(*args, **kwargs, **shared)
-        self.vocab_size = vars(self).get("vocab_size") if vocab_size is None else vocab_size
+        self.vocab_size = vars(self).get("vocab_size", vocab_size) if given is None else given
         self.label_smoothing = label_smoothing
         self.z_loss = z_loss
         self.fused_head = fused_head

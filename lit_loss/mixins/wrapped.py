@@ -35,15 +35,25 @@ def make_room(kind: type) -> None:
 
 def share_vocab_size(kind: type, given: int | None, args: tuple[Any, ...]) -> tuple[int | None, dict[str, Any]]:
     """The size for the mixin, and the keyword that gives a wrapped class the same, if it takes one."""
-    arguments = next((found for base in wrapped_classes(kind) if _SHARED_OPTION in (found := _arguments(base))), None)
-    if arguments is None:
+    arguments = _reachable_arguments(wrapped_classes(kind))
+    if _SHARED_OPTION not in arguments:
         return given, {}
     parameter, place = arguments[_SHARED_OPTION], list(arguments).index(_SHARED_OPTION)
-    if place < len(args):
+    if place < len(args) and parameter.kind != parameter.KEYWORD_ONLY:
         return args[place] if given is None else given, {}
     if given is not None:
         return given, {_SHARED_OPTION: given}
     return None if parameter.default is parameter.empty else parameter.default, {}
+
+
+def _reachable_arguments(bases: tuple[type, ...]) -> dict[str, inspect.Parameter]:
+    """Those of the first ``__init__``, and of the next for as long as one passes its keywords on."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in (base for base in bases if inspect.isfunction(vars(base).get("__init__"))):
+        found |= {name: parameter for name, parameter in _arguments(base).items() if name not in found}
+        if inspect.getfullargspec(vars(base)["__init__"]).varkw is None:
+            break
+    return found
 
 
 def _arguments(base: type) -> dict[str, inspect.Parameter]:

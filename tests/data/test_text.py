@@ -9,6 +9,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning_utilities.core import rank_zero
 
 from lit_loss.data import TextDataModule, cache
 from lit_loss.models import CausalLM
@@ -215,8 +216,8 @@ def test_the_summary_says_what_is_trained_on_and_for_how_many_steps(caplog):
     records = [{"prompt": "123", "completion": "abc"}] * 6 + [{"text": "a" * 30}, {"text": ""}]
     options = {"max_length": 16, "overlong": "truncate", "packing": True, "global_batch_tokens": 48}
     data = TextDataModule(dataset=records, val_fraction=0, test_fraction=0, **options)
-    with caplog.at_level(logging.INFO, "lightning.pytorch.utilities.rank_zero"):
-        logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger = rank_zero.log  # that of whichever Lightning package was imported last
+    with caplog.at_level(logging.INFO, logger.name):
         logger.addHandler(caplog.handler)
         (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.fit(CausalLM(width=8), data), max_epochs=3)
         logger.removeHandler(caplog.handler)
