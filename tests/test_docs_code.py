@@ -30,6 +30,7 @@ PYTHON, DIFFS = blocks_in("python"), blocks_in("diff")
 PLAIN = PYTHON["moving#moving-a-module-over"]
 FIVE_LINES, IN_PLACE, IN_README = "moving#in-five-lines", "moving#in-place", "README#lit_loss"
 ROWS = [torch.randint(5, 60, (n,), generator=torch.Generator().manual_seed(n)) for n in (2, 12, 3, 9, 4, 15)]
+SHIFTED = {"input_ids": slice(-1), "labels": slice(1, None)}  # before padding
 _named = set()
 
 
@@ -139,7 +140,7 @@ def test_verify_finds_the_plain_gpts_mean_of_means(block, moved, capsys):
 
 def test_a_subclass_keeps_the_names_of_its_base(moved):
     for module in (moved.ExactGPT(shift=True, vocab_size=512), moved.ExactGPT(512, shift=True)):
-        assert module.head.out_features == module.vocab_size == 512
+        assert module.head.out_features == 512
 
     class Saves(moved.GPT):
         def __init__(self, vocab_size=64):
@@ -160,6 +161,20 @@ def test_a_subclass_keeps_the_names_of_its_base(moved):
     assert type("Exact", (TokenLossMixin, Sets), {})(shift=True).vocab_size == 100
     assert PLAIN.patched(DIFFS[IN_PLACE]).definitions().GPT(vocab_size=512).head.out_features == 512
 
+    class Computes(moved.GPT):
+        vocab_size = property(lambda self: self.head.out_features)
+
+    assert type("Exact", (TokenLossMixin, Computes), {})(shift=True, vocab_size=70).vocab_size == 70
+    assert moved.ExactGPT(shift=False).vocab_size is None  # it may predict tags
+
+    class Smooths(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.label_smoothing = 0.1
+
+    with pytest.raises(TypeError, match="sets `label_smoothing`"):
+        type("Exact", (TokenLossMixin, Smooths), {})(shift=True)
+
     class HasContext(L.LightningModule):
         def __init__(self, block_size): ...
 
@@ -173,11 +188,17 @@ def test_shifted_tuples_take_five_lines_too(block, moved):
         batch = moved.collate(rows)
         return batch["input_ids"][:, :-1], batch["labels"][:, 1:]
 
-    first = collate(ROWS)
+    first = tuple(moved.collate([row[part] for row in ROWS])[key] for key, part in SHIFTED.items())
     assert_one_window_follows(token_mean, lambda: block.run(ExactGPT=moved.ExactGPT).model, in_pairs(collate))
     code = PLAIN.patched(DIFFS[FIVE_LINES]).code.replace("model = ExactGPT(shift=True)\n", block.code)
     assert "batch_keys" in code
     assert changed_lines(PLAIN, Block("tuples", "python", code)) == 5
+    for options, text in (
+        ({"shift": True, "batch_keys": ("input_ids", "labels")}, "two tokens ahead"),
+        ({"shift": True, "batch_keys": ("input_ids", "y")}, "batch_keys has `y`"),
+    ):
+        (outcome,) = run(ONE_DEVICE, lambda trainer, _, o=options: trainer.fit(moved.ExactGPT(**o), loader_of([first])))
+        assert outcome.warned(text)
     with pytest.raises(ValueError, match="has 3 parts"):
         block.run(ExactGPT=moved.ExactGPT).model.loss_terms((*first, first[0]))
 

@@ -4,6 +4,7 @@ import ast
 import re
 import tomllib
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, reduce
 from importlib import import_module
 from unittest.mock import patch
@@ -14,7 +15,7 @@ import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 
-from lit_loss import ExactDeepSpeedStrategy
+from lit_loss import ExactDDPStrategy, ExactDeepSpeedStrategy
 from lit_loss.window.versions import FSDP_RANGE, RANGES
 from tests.harness.exactness import assert_exact
 from tests.harness.launch import ROOT
@@ -290,3 +291,11 @@ def test_every_private_name_that_we_use_of_others_is_checked():
     used = {node.attr for node in attributes if re.match("_[^_]", node.attr)}
     # A mark of our own, and an operator of torch.
     assert used - ours - checked == {"_laid_out_on", "_foreach_mul_"}
+
+
+def test_an_engine_behind_a_proxy_is_not_stopped():
+    class Compiles(ExactDDPStrategy):
+        def _setup_model(self, model):
+            return torch.compile(super()._setup_model(model), backend="eager")
+
+    assert_exact(replace(DDP, strategy=Compiles), Tokens(), ragged_shards(2, 3), 2)

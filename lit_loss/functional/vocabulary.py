@@ -40,5 +40,8 @@ def real_size(width: int, vocab_size: int | None, shard: Shard | None = None) ->
         raise ValueError(f"This rank's part of {shard.columns} columns is {shard.width}, but it has {width}.")
     columns = width if shard is None else shard.columns
     if vocab_size is not None and vocab_size > columns:
-        raise ValueError(f"vocab_size is {vocab_size}, but the logits have only {columns} columns.")
+        raise ValueError(
+            f"vocab_size is {vocab_size}, but the logits have only {columns} columns. It is the number of ids that are "
+            "predicted, so give the size of another vocabulary another name."
+        )
     return columns if vocab_size is None else vocab_size

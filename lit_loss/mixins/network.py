@@ -37,6 +37,8 @@ class NetworkMixin(NormalizedLossMixin):
         head_kernel: Takes the place of our fused cross-entropy: the ``kernel`` of ``linear_cross_entropy``.
     """
 
+    vocab_size: int | None
+
     def __init__(
         self,
         *args: Any,
@@ -52,7 +54,8 @@ class NetworkMixin(NormalizedLossMixin):
         # Under its own name, since a wrapped class's `save_hyperparameters` reads this frame too.
         vocab_size, shared = share_vocab_size(type(self), given, args)
         super().__init__(*args, **kwargs, **shared)
-        self.vocab_size = vars(self).get("vocab_size", vocab_size) if given is None else given
+        if not hasattr(self, "vocab_size") or given not in (None, self.vocab_size):
+            self.vocab_size = given
         self.label_smoothing = label_smoothing
         self.z_loss = z_loss
         self.fused_head = fused_head

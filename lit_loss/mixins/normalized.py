@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lit_loss.functional.terms import Count, LossTerm
-from lit_loss.mixins.wrapped import make_room
+from lit_loss.mixins.wrapped import make_room, refuse_own_attributes
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.attach import trainer_of
 from lit_loss.window.batches import tensors_under
@@ -45,6 +45,7 @@ class NormalizedLossMixin(_Base):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        refuse_own_attributes(self)
         self.on_nonfinite = on_nonfinite
         self.full_precision_keys = full_precision_keys
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_loss.functional.cross_entropy import real_columns
+from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns
 from lit_loss.functional.keys import uniform
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, token_targets
@@ -21,6 +21,7 @@ from lit_loss.window.batches import tensors_in
 from lit_loss.window.step import Planner, Step
 
 _LOOKS_LIKE_LABELS = ("label", "label_ids", "target", "targets", "target_ids")
+_ENOUGH_LABELS = 8  # so that they do not match by chance
 
 
 class TokenLossMixin(TokenBatchMixin):
@@ -33,6 +34,8 @@ class TokenLossMixin(TokenBatchMixin):
         shift: True predicts the next token. False takes the labels as aligned with the logits.
         **kwargs: The options of ``TokenBatchMixin`` and ``NetworkMixin``, such as ``vocab_size`` and ``reduction``.
     """
+
+    _has_seen_labels = False
 
     def __init__(self, *args: Any, shift: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -102,6 +105,7 @@ class TokenLossMixin(TokenBatchMixin):
         batch = self._as_mapping(batch)
         targets = token_targets(batch, shift=self.shift)
         self._warn_of_missing_labels(batch)
+        self._warn_of_shifted_labels(batch)
         self._check_values(targets)
         if self._steps_see_host_batch and not self._user_calls_network(for_loss=True):
             self._forward_call.arguments(batch)
@@ -138,6 +142,22 @@ class TokenLossMixin(TokenBatchMixin):
                 "Name the targets `labels`, in the collator or in `token_batch`.",
                 stacklevel=1,
             )
+
+    def _warn_of_shifted_labels(self, batch: Mapping[str, Any]) -> None:
+        """The first batch with enough labels decides."""
+        ids, labels = batch.get("input_ids"), batch[label_key(batch)]
+        if self._has_seen_labels or not self.shift or label_key(batch) != "labels" or not isinstance(ids, Tensor):
+            return
+        is_scored = (labels[:, :-1] != IGNORE_INDEX) & (labels[:, 1:] != IGNORE_INDEX)  # a row's last has no next input
+        if ids.shape == labels.shape and is_scored.sum() >= _ENOUGH_LABELS:
+            self._has_seen_labels = True
+            is_next, is_own = (((labels[:, :-1] == part) | ~is_scored).all() for part in (ids[:, 1:], ids[:, :-1]))
+            if is_next and not is_own:
+                warnings.warn(
+                    "Each label is the next input id already, so shift=True trains the model to predict two tokens "
+                    "ahead. Set shift=False.",
+                    stacklevel=1,
+                )
 
     def _check_options(self) -> None:
         if not isinstance(self.shift, bool):

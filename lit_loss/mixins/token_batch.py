@@ -1,5 +1,6 @@
 """What the mixins over tokens share: the batch, its checks, and the reduction."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from lit_loss.functional.options import check_choice
 from lit_loss.functional.reductions import Reduction, group_totals, reduction_count, reduction_factors
-from lit_loss.functional.targets import Targets, check_label_range, label_range
+from lit_loss.functional.targets import TOKEN_KEYS, Targets, check_label_range, label_range
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_face_model, leaks_between_documents
 from lit_loss.mixins.network import NetworkMixin
@@ -168,6 +169,12 @@ class TokenBatchMixin(NetworkMixin):
         self._has_transfer_hooks = any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)
         self._shares_rows = replicas_of(self.trainer.strategy) > 1
         self._steps_see_host_batch = not (self._has_transfer_hooks or self._overrides("loss_terms"))
+        unread = [key for key in self.batch_keys or () if key not in TOKEN_KEYS and not self._forward_call.takes(key)]
+        if unread and self._steps_see_host_batch and not self._user_calls_network(for_loss=True):
+            warnings.warn(
+                f"batch_keys has `{unread[0]}`, which neither the loss nor `forward` reads. The targets are `labels`.",
+                stacklevel=1,
+            )
 
     def _check_options(self) -> None:
         super()._check_options()

@@ -1,9 +1,10 @@
 """A mixin in front of a user's finished module, whose own names must go on working."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
-_LIBRARY = "lit_loss."
+_LIBRARY, _MIXINS = "lit_loss.", "lit_loss.mixins."
 _SHARED_OPTION = "vocab_size"  # the one name that means the same to both
 
 
@@ -14,7 +15,7 @@ def is_ours(part: Any) -> bool:
 
 def wrapped_classes(kind: type) -> tuple[type, ...]:
     """The bases that come after every mixin."""
-    last = max(index for index, base in enumerate(kind.__mro__) if base.__module__.startswith(f"{_LIBRARY}mixins."))
+    last = max(index for index, base in enumerate(kind.__mro__) if base.__module__.startswith(_MIXINS))
     return kind.__mro__[last + 1 :]
 
 
@@ -24,17 +25,27 @@ def make_room(kind: type) -> None:
     own_generate = next((vars(base)["generate"] for base in wrapped if "generate" in vars(base)), None)
     if own_generate is not None and is_ours(getattr(kind, "generate", None)):
         kind.generate = own_generate  # type: ignore[attr-defined]
-    options = {name for base in kind.__mro__ if is_ours(base) and base not in wrapped for name in _arguments(base)}
     for base in wrapped:
-        if clashes := sorted((options & _arguments(base).keys()) - {_SHARED_OPTION}) if not is_ours(base) else ():
-            raise TypeError(
-                f"`{base.__name__}.__init__` takes `{clashes[0]}`, which the mixin of {kind.__name__} would take as "
-                f"its own option. Rename it, or list the mixin among the bases of {base.__name__} itself."
-            )
+        if not is_ours(base):
+            _refuse_clashes(kind, _arguments(base), f"`{base.__name__}.__init__` takes")
+
+
+def refuse_own_attributes(module: Any) -> None:
+    """Call between the wrapped classes' ``__init__`` and the mixins', which would overwrite these."""
+    _refuse_clashes(type(module), vars(module), f"A base class of {type(module).__name__} sets")
+
+
+def _refuse_clashes(kind: type, names: Iterable[str], finding: str) -> None:
+    mixins = [base for base in kind.__mro__ if base.__module__.startswith(_MIXINS)]
+    if clashes := sorted({name for base in mixins for name in _arguments(base)}.intersection(names) - {_SHARED_OPTION}):
+        raise TypeError(
+            f"{finding} `{clashes[0]}`, which is also an option of the mixin and would be lost. Rename it or, if it "
+            "means the same, give it to the mixin instead."
+        )
 
 
 def share_vocab_size(kind: type, given: int | None, args: tuple[Any, ...]) -> tuple[int | None, dict[str, Any]]:
-    """The size for the mixin, and the keyword that gives a wrapped class the same, if it takes one."""
+    """The size that a wrapped class will have, and the keyword that passes a given one on, if it takes one."""
     arguments = _reachable_arguments(wrapped_classes(kind))
     if _SHARED_OPTION not in arguments:
         return given, {}

@@ -68,7 +68,7 @@ class Comparison:
             f"{full.first.strategy} on {len(devices)} {devices[0].type} device{'s' * (len(devices) > 1)}, "
             f"W = {full.ranks}, K = {full.first.accumulation}, {str(full.first.dtype).removeprefix('torch.')}"
         )
-        return Report(layout, tuple(checks), tuple(_notes(results, arguments.get("num_nodes", 1))))
+        return Report(layout, tuple(checks), tuple(_notes(results, checks, arguments.get("num_nodes", 1))))
 
     def _checks(self, results: dict[str, LayoutResult]) -> list[Check]:
         updates, values = [], []
@@ -91,11 +91,16 @@ class Comparison:
         return updates + values
 
 
-def _notes(results: dict[str, LayoutResult], nodes: int) -> list[str]:
+def _notes(results: dict[str, LayoutResult], checks: list[Check], nodes: int) -> list[str]:
     full, short = results[FULL].first, results[SHORT].first
     unmoved = [name for name, change in full.update.items() if not change.any()]
     zeros = [name for name, value in short.validation.items() if value == 0]
+    updates = [check for check in checks if check.name in (FULL, SHORT)]
     notes = {
+        "No known fault explains the update. Check that padding is neither scored nor seen by the network, and that "
+        "every part of the loss is a term with its own count.": (
+            any(check.verdict == "failed" and not check.diagnoses for check in updates)
+        ),
         "With one rank and no accumulation, the Trainer does not split a window.": (
             full.accumulation * len(results[FULL].validations) == 1
         ),

@@ -5,7 +5,7 @@ import os
 import random
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ _SPLIT_SIZES = {
     "accumulation": re.compile("accum", re.IGNORECASE),
     "ranks": re.compile("world_size|num_gpus|num_devices"),
 }
+_CONFIG_DEPTH = 2
 _INSTEAD_OF_ZEROS = 0.02
 _DROPOUT_LAYER = re.compile(r"Dropout|StochasticDepth")
 
@@ -127,12 +128,22 @@ def replace_zeros(module: nn.Module) -> None:
             parameter.copy_(_INSTEAD_OF_ZEROS * torch.randn(parameter.shape, generator=generator, device="cpu"))
 
 
-def tell_it_is_unsplit(module: Any, **sizes: int) -> None:
+def tell_it_is_unsplit(module: Any, patches: Patches, **sizes: int) -> None:
     """A module that was given K or W as an argument would divide one batch by it too, and so hide its factor."""
-    for settings in (vars(module), module.hparams if isinstance(module.hparams, dict) else {}):
+    for settings in (*_settings_in(vars(module)), *_settings_in(module.hparams)):
         for name, value in list(settings.items()):
-            if type(value) is int and any(value == sizes[size] and p.search(name) for size, p in _SPLIT_SIZES.items()):
+            if type(value) is int and any(value == sizes[k] and p.search(str(name)) for k, p in _SPLIT_SIZES.items()):
+                patches.callback(settings.__setitem__, name, value)  # a config may be the user's own object
                 settings[name] = 1
+
+
+def _settings_in(holder: Any, depth: int = _CONFIG_DEPTH) -> Iterator[MutableMapping[Any, Any]]:
+    """A mapping or a plain object, and the configs inside it."""
+    settings = holder if isinstance(holder, MutableMapping) else getattr(holder, "__dict__", None)
+    if isinstance(settings, MutableMapping) and not callable(holder):
+        yield settings
+        for name in [name for name in settings if depth and not str(name).startswith("_")]:
+            yield from _settings_in(settings[name], depth - 1)
 
 
 def training_batch_norms(module: nn.Module) -> list[str]:

@@ -11,8 +11,8 @@ MEAN_OF_MEANS = {
     f"large one. (A loss that compares a batch's rows with each other looks the same.) {_USE_OURS}"
 }
 LOGGED_MEAN_OF_MEANS = {
-    "logged mean of means": "`self.log` averages the batches' values, and not by what each has counted. Report the "
-    "values that a mixin logs, or keep a sum and a count in a torchmetrics Metric."
+    "logged mean of means": "`self.log` averages the batches' values, and not by what each has counted. (Scored "
+    "padding looks the same.) Report the values that a mixin logs, or keep a sum and a count in a torchmetrics Metric."
 }
 RANKS_LOG_APART = {
     "ranks log apart": "Each rank reports the value of its own rows. Report the values that a mixin logs, or keep a "

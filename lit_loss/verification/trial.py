@@ -104,7 +104,7 @@ def _fit(build: Builder, trial: Trial, loss_scale_power: int) -> Outcome:
         subject = build()
         if trial.rows is not None:
             subject = subject.on_one_device(with_mesh=trial.with_mesh)
-            controls.tell_it_is_unsplit(subject.module, accumulation=trial.split[0], ranks=trial.split[1])
+            controls.tell_it_is_unsplit(subject.module, patches, accumulation=trial.split[0], ranks=trial.split[1])
         controls.replace_zeros(subject.module)
         probe = type("Probe", (_Probe, package_of(subject.module).Callback), {})(trial, patches, folder)
         trainer = subject.trainer(probe, folder)

@@ -55,7 +55,7 @@ class CallOrder:
         self._has_stepped = True
         self._awaits_backward = isinstance(loss, Tensor) and not self._fit_loop._skip_backward  # as SWA does
         if self._awaits_backward and self.first_loss is None and not window.on_filler:
-            self.first_loss = loss.detach()  # type: ignore[union-attr]
+            self.first_loss = loss.detach().clone()  # type: ignore[union-attr]
 
     def before_backward(self) -> None:
         if not self._awaits_backward:

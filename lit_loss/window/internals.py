@@ -91,9 +91,11 @@ def expect(root: Any, entries: Iterable[str]) -> None:
 
 
 def _check_parameters(owner: Any, name: str, expected: str) -> None:
-    # The class's method, since a tool may have wrapped the instance's as we do.
-    method = require(owner if isinstance(owner, type | ModuleType) else type(owner), name)
-    parameters = [p for p in inspect.signature(method).parameters.values() if p.name != "self"]
+    # The class's method, since a tool may have wrapped the instance's as we do. A proxy's class has none.
+    holder = owner if isinstance(owner, type | ModuleType) or not hasattr(type(owner), name) else type(owner)
+    parameters = list(inspect.signature(require(holder, name)).parameters.values())
+    if isinstance(holder, type) and parameters and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL:
+        parameters = parameters[1:]
     passes_all_on = [p.kind for p in parameters] == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
     if (found := ", ".join(p.name for p in parameters)) != expected and not passes_all_on:
         raise unexpected(f"`{_label(owner, name)}` takes ({found}) instead of ({expected})")

@@ -3,10 +3,12 @@
 import os
 import random
 import shutil
+import subprocess
 import threading
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -182,11 +184,24 @@ def test_what_hooks_write_spares_older_files_and_leaves_no_weights():
             torch.save(self.state_dict(), "partial")
             os.replace("partial", "last.pt")
             os.remove("previous.pt")
+            os.symlink("new.pt", "previous.pt")
             shutil.rmtree("folder")
+            os.makedirs("folder")
+            os.rename("folder", "moved")
+            for copy in (shutil.copy, shutil.copy2, shutil.copy):
+                copy("new.pt", "copied.pt")
+            torch.save(self.state_dict(), "copied.pt")
+            torch.save(self.state_dict(), "partial")
+            os.replace("partial", "renamed.pt")
+            assert bytes(np.memmap("results.csv", "u1")) == b"precious"
+            subprocess.run("printf precious > live.pt", shell=True, check=True)  # as a job that is running would
+            torch.save(self.state_dict(), "live.pt")
+            Path("live.pt").write_text("1")
             Path(self.trainer.log_dir, self.trainer.checkpoint_callback.best_model_path + "samples.txt").write_text("1")
 
     Path("folder").mkdir()
     names = ["best.pt", "best.pt.safetensors", "results.csv", "log.txt", "last.pt", "previous.pt", "folder/run.ckpt"]
+    names += ["copied.pt", "live.pt"]
     for name in names:
         Path(name).write_text("precious")
     assert verify(Writes).ok

@@ -1,6 +1,7 @@
 """Exact set-ups pass, and planted faults are caught and named."""
 
 import json
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +16,7 @@ from tests.harness.exactness import relative_error
 from tests.harness.layouts import DDP, ENGINES, FSDP, OFFLOAD, ONE_DEVICE, STOCK_DDP, ZERO_2, on
 from tests.harness.pool import on_ranks
 from tests.harness.reference import sgd_update
-from tests.harness.tasks import LM, StockLM, Tokens
+from tests.harness.tasks import LM, StockLM, Tokens, pad
 from tests.verification.subjects import EQUAL, RAGGED, Stock, findings, scaled_by, verify
 
 pytestmark = pytest.mark.usefixtures("pooled")
@@ -171,7 +172,25 @@ def test_a_factor_that_the_module_was_given_as_an_argument_is_named():
         def training_step(self, batch):
             return super().training_step(batch) / self.grad_accum_steps
 
-    assert set(verify(DividesByItsOwn).diagnoses) == {"factor of 1/K"}
+    config = SimpleNamespace(training={"gradient_accumulation_steps": 3})
+
+    class DividesByItsConfig(LM):
+        def __init__(self, task):
+            super().__init__(task)
+            self.config = config
+
+        def training_step(self, batch):
+            return super().training_step(batch) / self.config.training["gradient_accumulation_steps"]
+
+    for module_class in (DividesByItsOwn, DividesByItsConfig):
+        assert set(verify(module_class).diagnoses) == {"factor of 1/K"}
+    assert config.training == {"gradient_accumulation_steps": 3}
+
+
+def test_scored_padding_fails_with_a_hint():
+    report = verify(collate_fn=lambda rows: {key: values.clamp(min=0) for key, values in pad(rows).items()})
+    assert findings(report)["full window"] == set()
+    assert "padding" in report.notes[0]
 
 
 def test_bfloat16_shows_a_factor_in_a_parameter_that_hardly_counts():
