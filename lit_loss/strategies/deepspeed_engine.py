@@ -24,6 +24,12 @@ OF_ENGINE = (
 _REDUCE = "reduce_ready_partitions_and_remove_grads"
 
 
+def inner_optimizers(engine: Any) -> list[Any]:
+    """Those that DeepSpeed's own optimizer steps, on its partitions."""
+    optimizers = engine.basic_optimizer, getattr(engine.optimizer, "backup_optimizer", None)
+    return [optimizer for optimizer in optimizers if optimizer is not None]
+
+
 class DeepSpeedEngine(Engine):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
@@ -114,11 +120,9 @@ class DeepSpeedEngine(Engine):
     def skip_step(self) -> None:
         # `zero_grad()` leaves ZeRO-1 and 2 holding the window's gradients. The engine's own step clears them at every
         # stage and keeps its count equal to `global_step`, so it runs, around an optimizer that does nothing.
-        optimizers = (self._engine.basic_optimizer, getattr(self._engine.optimizer, "backup_optimizer", None))
         with Patches() as patches:
-            for optimizer in optimizers:
-                if optimizer is not None:
-                    patches.set(optimizer, "step", lambda *args, **kwargs: None)
+            for optimizer in inner_optimizers(self._engine):
+                patches.set(optimizer, "step", lambda *args, **kwargs: None)
             self._engine.step()
 
     def _optimized_parameters(self) -> list[Tensor]:

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
+from lit_loss.strategies.deepspeed_engine import inner_optimizers
 from lit_loss.window.patches import Patches
 
 _DROPOUT_RATE = re.compile(r"dropout|pdrop$|layerdrop$|(^|_)drop(_path)?(_rate|_prob|_p)?$")
@@ -41,10 +42,7 @@ class PlainSGD:
 
     def replace_steps(self, trainer: Any, patches: Patches) -> None:
         engine = trainer.strategy.model
-        optimizers = trainer.optimizers
-        if hasattr(engine, "basic_optimizer"):  # DeepSpeed's own steps these, on its partitions
-            optimizers = [engine.basic_optimizer, getattr(engine.optimizer, "backup_optimizer", None)]
-        for optimizer in filter(None, optimizers):
+        for optimizer in inner_optimizers(engine) if hasattr(engine, "basic_optimizer") else trainer.optimizers:
             patches.set(optimizer, "step", partial(self._step, optimizer))
             if hasattr(optimizer, "_step_supports_amp_scaling"):  # a fused step would unscale the gradients itself
                 patches.set(optimizer, "_step_supports_amp_scaling", False)

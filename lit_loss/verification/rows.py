@@ -161,7 +161,7 @@ def _digest(value: Any) -> bytes:
     def as_bytes(tensor: Tensor) -> bytes:  # a pickled tensor holds its address
         return tensor.to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
-    plain = apply_to_collection(copy.deepcopy(value), Tensor, as_bytes, allow_frozen=True)
+    plain = apply_to_collection(value, Tensor, as_bytes, allow_frozen=True)
     return hashlib.sha256(pickle.dumps(plain)).digest()
 
 

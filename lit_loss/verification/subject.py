@@ -57,10 +57,8 @@ class Subject:
         return replace(self, trainer_arguments=arguments)
 
     def trainer(self, callback: Any, folder: str) -> Any:
-        arguments, module = (
-            {name: _copy_of(value) for name, value in self._without("logger", "profiler").items()},
-            self.module,
-        )
+        module, replaced = self.module, ("logger", "profiler")
+        arguments = {name: _copy_of(value) for name, value in self.trainer_arguments.items() if name not in replaced}
         # These two do nothing, but hooks expect to find them.
         idle_checkpoint = self.part("callbacks").ModelCheckpoint(folder, save_top_k=0)
         folders = dict.fromkeys(["save_dir", "root_dir", "log_dir"], folder)
@@ -85,9 +83,6 @@ class Subject:
     def part(self, name: str) -> Any:
         """A part of the Lightning package that the module was built on."""
         return import_module(f"{package_of(self.module).__name__}.{name}")
-
-    def _without(self, *names: str) -> dict[str, Any]:
-        return {name: value for name, value in self.trainer_arguments.items() if name not in names}
 
     def _kept(self, callbacks: Any) -> list[Any]:
         package = package_of(self.module).__name__
