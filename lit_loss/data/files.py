@@ -24,6 +24,10 @@ _NOT_TEXT = re.compile("[\0\udfff]")
 codecs.register_error("lit_loss.mark", lambda error: ("\udfff", error.end))
 
 
+class Cells(dict[str, str]):
+    """A row of a CSV or TSV file. Its values are text, whatever they look like."""
+
+
 def is_json_lines(path: Path) -> bool:
     return path.suffix.lower() in _JSON_SUFFIXES
 

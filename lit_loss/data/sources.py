@@ -1,8 +1,10 @@
 """Where records come from, and a fingerprint that changes when they do."""
 
 import hashlib
+import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,47 @@ _SETTLED_SECONDS = 2  # a file's times are coarse, so they say nothing about one
 _QUIET_SECONDS = 1  # short work shows no progress bar
 
 
-class Files:
+class Source(ABC):
+    """Records that can be read again and again, in the same order."""
+
+    name: str
+    can_change = False  # whether the records can change while they are read, as those of a file can
+    has_only_lines = False  # whether every record is a line of a plain text file
+
+    @abstractmethod
+    def fingerprint(self, cache_dir: Path) -> str:
+        """Covers the content, and everything that decides how it is read."""
+
+    @abstractmethod
+    def released_fingerprint(self, cache_dir: Path) -> str | None:
+        """The fingerprint that version 0.1.0 gave, or None if that version did not read the same records."""
+
+    @abstractmethod
+    def records(self, *, progress: bool = True, skip: int = 0) -> Iterator[tuple[str, Any]]:
+        """Each record after the first ``skip``, as its place and its content."""
+
+    def pieces(self) -> list["Source"]:
+        """One source for each file. In turn, they give the same records."""
+        return [self]
+
+
+def source_of(
+    paths: str | Sequence[str] | None, dataset: Any, *, name: str, keys: Collection[str], streaming: bool = False
+) -> Source:
+    """The source for either ``paths`` or ``dataset``."""
+    return Records(dataset, name) if paths is None else Files(paths)
+
+
+class Files(Source):
     """Text or JSON Lines files, one after another."""
+
+    can_change = True
 
     def __init__(self, paths: str | Sequence[str]) -> None:
         self._paths = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str) else paths)]
         self.name = ", ".join(map(str, self._paths))
         self.has_json = any(map(is_json_lines, self._paths))
+        self.has_only_lines = not self.has_json
         if not self._paths:
             raise ValueError("The list of files is empty.")
         for path in self._paths:
@@ -32,14 +68,24 @@ class Files:
     def fingerprint(self, cache_dir: Path) -> str:
         return repr([(_digest(path, cache_dir), is_json_lines(path)) for path in self._paths])
 
-    def records(self) -> Iterator[tuple[str, Any]]:
+    def released_fingerprint(self, cache_dir: Path) -> str | None:
+        return self.fingerprint(cache_dir)
+
+    def records(self, *, progress: bool = True, skip: int = 0) -> Iterator[tuple[str, Any]]:
         for path in self._paths:
             size, label = path.stat().st_size, f"Tokenizing {path.name}"
-            with tqdm(desc=label, total=size, unit="B", unit_scale=True, delay=_QUIET_SECONDS) as bar:
-                yield from read_records(path, bar.update)
+            with tqdm(
+                desc=label, total=size, unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=not progress
+            ) as bar:
+                for record in read_records(path, bar.update):
+                    if (skip := skip - 1) < 0:
+                        yield record
+
+    def pieces(self) -> list[Source]:
+        return [Files(str(path)) for path in self._paths]
 
 
-class Records:
+class Records(Source):
     """A Hugging Face dataset, a torch dataset or a list."""
 
     def __init__(self, dataset: Any, name: str) -> None:
@@ -54,21 +100,24 @@ class Records:
         if type(self._dataset).__module__ == "datasets.arrow_dataset":  # a wrapper's or subclass's would be stale
             return self._dataset._fingerprint
         digest = hashlib.sha256()
-        for record in self._progress("Reading"):
+        for record in self._progress("Reading", True):
             digest.update(f"{_as_plain(record)!a}\n".encode())
         return digest.hexdigest()
 
-    def records(self) -> Iterator[tuple[str, Any]]:
-        for index, record in enumerate(self._progress("Tokenizing")):
+    def released_fingerprint(self, cache_dir: Path) -> str | None:
+        return self.fingerprint(cache_dir)
+
+    def records(self, *, progress: bool = True, skip: int = 0) -> Iterator[tuple[str, Any]]:
+        for index, record in itertools.islice(enumerate(self._progress("Tokenizing", progress)), skip, None):
             yield f"{self.name}, record {index}", record
 
-    def _progress(self, doing: str) -> Iterator[Any]:
+    def _progress(self, doing: str, shown: bool) -> Iterator[Any]:
         dataset = self._dataset
         total = None if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") else len(dataset)
         records = (
             iter(dataset) if total is None or hasattr(dataset, "__iter__") else map(dataset.__getitem__, range(total))
         )
-        return iter(tqdm(records, f"{doing} {self.name}", total, delay=_QUIET_SECONDS))
+        return iter(tqdm(records, f"{doing} {self.name}", total, delay=_QUIET_SECONDS, disable=not shown))
 
 
 def _as_plain(value: Any) -> Any:
