@@ -107,16 +107,20 @@ class Bookmark:
         own = self._own_loaded_position()
         is_loaded = self._progress.loaded is None or (own is not None and bool(own.loader_states))
         has_state = self._is_stateful and is_loaded
+        if self._takes_all_states:
+            has_state = self._load_all_states()
         if own is not None:
             if not has_state:
                 self._start_persistent_workers()
-            else:
+            elif not self._takes_all_states:
                 loaders._load_state_dicts(own.loader_states)
                 if not served:
                     self._finish_previous_epoch(own)
             set_random_state(own.random_at_start, device, loaders.flattened)
             forget_orders(loaders.flattened)
         at_start = random_state(device, loaders.flattened)
+        # Asked for now, since this rank may get no batch before the next checkpoint.
+        states = copy.deepcopy(loaders._state_dicts()) if self._takes_all_states and has_state else None
         read = self._reuse.batches_read(served, is_held=own is not None and own.held is not None)
         self._stream = self._stream_after(read, is_there_already=has_state)
         if own is not None and served:
@@ -132,6 +136,7 @@ class Bookmark:
         own = RankPosition([], False, digests, at_start, random_state(device), self._stream.random_before_ahead)
         if before is not None:
             own = replace(own, loader_states=before.loader_states, is_exhausted=before.is_exhausted, held=before.held)
+        own = own if states is None else replace(own, loader_states=states)
         self._progress.current, self._progress.loaded = (self._position(served), own), None
         return self._stream
 
@@ -171,6 +176,23 @@ class Bookmark:
     def _is_stateful(self) -> bool:
         return all(hasattr(loader, "load_state_dict") for loader in self._loaders.flattened)
 
+    @property
+    def _takes_all_states(self) -> bool:
+        """Whether the loaders find their place in any layout, given the states of all the ranks that saved."""
+        return all(hasattr(loader, "_load_states") for loader in self._loaders.flattened)
+
+    def _all_states(self, saved: dict[str, Any]) -> list[Any]:
+        states = [rank["loader_states"] for rank in saved["ranks"] or ()]
+        return states if self._takes_all_states and all(states) else []
+
+    def _load_all_states(self) -> bool:
+        if self._progress.loaded is None:
+            return True
+        states = self._all_states(self._progress.loaded)
+        for index, loader in enumerate(self._loaders.flattened if states else ()):
+            loader._load_states([of_rank[index] for of_rank in states])
+        return bool(states)
+
     def _position(self, served: int) -> Position:
         trainer = self._trainer
         accumulation, total = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_progress.total.ready
@@ -186,7 +208,10 @@ class Bookmark:
 
     def _is_same_layout(self, saved: dict[str, Any]) -> bool:
         reuse = self._reuse
-        if saved.get("uses", 1) != reuse.uses or (reuse.uses > 1 and saved["accumulation"] != reuse.accumulation):
+        is_tied = reuse.uses > 1 or self._takes_all_states
+        if saved.get("uses", 1) != reuse.uses or (
+            is_tied and saved["accumulation"] != self._trainer.accumulate_grad_batches
+        ):
             return False
         return (saved["world_size"], saved["loader_length"]) == (self._run.ranks.size, self._length)
 
@@ -195,6 +220,8 @@ class Bookmark:
         accumulation = self._trainer.accumulate_grad_batches
         if not saved["batches"] or self._is_same_layout(saved):
             return saved["batches"]
+        if self._all_states(saved):
+            return math.ceil(saved["updates"] / saved.get("uses", 1)) * self._reuse.uses * accumulation
         if self._length and saved["loader_length"] and saved.get("uses", 1) == self._reuse.uses:
             updates, saved_updates = self._length / accumulation, saved["loader_length"] / saved["accumulation"]
             if math.ceil(updates) == math.ceil(saved_updates):

@@ -25,6 +25,5 @@ def _generators(holders: Sequence[Any]) -> Iterator[torch.Generator]:
         attributes = getattr(holder, "__dict__", {})
         if isinstance(attributes.get("generator"), torch.Generator):
             yield attributes["generator"]
-        yield from _generators(
-            [attributes[name] for name in ("batch_sampler", "sampler", "source") if name in attributes]
-        )
+        parts = [attributes[name] for name in ("batch_sampler", "sampler", "source") if name in attributes]
+        yield from _generators([part for part in parts if part is not holder])  # a loader may be its own sampler

@@ -78,6 +78,9 @@ def shard_loader(loader: Any, stage: RunningStage, trainer: Any, ranks: Ranks, p
 
     ``index`` is its place among the stage's loaders, each of which shuffles in its own way.
     """
+    if hasattr(loader, "_trainer_ranks"):  # it shards itself
+        patches.set(loader, "_trainer_ranks", (ranks.rank, ranks.size))
+        return loader
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
     may_inject = trainer._accelerator_connector.use_distributed_sampler
