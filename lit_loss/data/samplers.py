@@ -12,12 +12,19 @@ from torch.utils.data import Sampler
 
 from lit_loss.data.packing import plan_packs
 
+_CHUNK = 1 << 12
+
 
 class WindowSampler(Sampler[list[int]]):
     """Deals out an epoch's items, which are rows or packs, so that which of them share an update is the same anywhere.
 
     An update has ``per_update`` items, in as many microbatches of at most ``per_microbatch`` as that takes, and equally
     many on each rank. Without ``per_update``, each rank gets one full microbatch at a time.
+
+    ``withheld`` holds the sorted positions of rows that count when an epoch is planned, but are never yielded. So the
+    other rows keep their order. The indices that are yielded are those of a dataset without the withheld rows.
+
+    ``lengths`` has the tokens of each of the ``items`` rows. They are needed only to resume an epoch that was packed.
     """
 
     _trainer_ranks: tuple[int, int] | None = None  # set by the Trainer's window for the length of a run
@@ -28,6 +35,8 @@ class WindowSampler(Sampler[list[int]]):
         *,
         per_microbatch: int,
         per_update: int | None = None,
+        withheld: np.ndarray | None = None,
+        lengths: np.ndarray | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
         seed: int = 0,
@@ -41,6 +50,8 @@ class WindowSampler(Sampler[list[int]]):
         self.epoch = 0
         self._order_digest: int | None = None
         self._items, self._per_microbatch, self._per_update = items, per_microbatch, per_update
+        self._withheld = np.zeros(0, np.int64) if withheld is None else np.asarray(withheld, np.int64)
+        self._row_lengths = lengths
         self._skipped = 0
 
     @property
@@ -62,7 +73,7 @@ class WindowSampler(Sampler[list[int]]):
 
     def __len__(self) -> int:
         ranks = self._ranks()[1]
-        whole, rest = divmod(self._items, self._per_update or self._per_microbatch * ranks)
+        whole, rest = divmod(self._dealt_items(), self._per_update or self._per_microbatch * ranks)
         return whole * self._accumulation(ranks) + self._rounds(rest, ranks)
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -70,11 +81,14 @@ class WindowSampler(Sampler[list[int]]):
         skipped, self._skipped = self._skipped, 0
         random = np.random.RandomState([self.seed % 2**32, self.epoch])  # whose stream never changes between versions
         for microbatch in itertools.islice(self._microbatches(random, ranks), skipped * ranks + rank, None, ranks):
-            yield microbatch.tolist()
+            yield (microbatch - self._withheld.searchsorted(microbatch)).tolist()
+
+    def _dealt_items(self) -> int:
+        return self._items - len(self._withheld)
 
     def _microbatches(self, random: np.random.RandomState, ranks: int) -> Iterator[np.ndarray]:
         """Those of all ranks, in turn."""
-        for rows in self._windows(self._order(random), ranks):
+        for rows in self._windows(without(self._order(random), self._withheld), ranks):
             yield from np.array_split(rows, ranks * self._rounds(len(rows), ranks))
 
     def _order(self, random: np.random.RandomState) -> np.ndarray:
@@ -135,7 +149,12 @@ class PackedBatchSampler(WindowSampler):
     @property
     def fill(self) -> float:
         """The share of the packs' room that holds tokens."""
-        return float(self._lengths.sum() / max(self._items * self.max_tokens, 1))
+        return float(
+            (self._lengths.sum() - self._lengths[self._withheld].sum()) / max(self._items * self.max_tokens, 1)
+        )
+
+    def _dealt_items(self) -> int:
+        return self._items
 
     def _microbatches(self, random: np.random.RandomState, ranks: int) -> Iterator[np.ndarray]:
         order = self._order(random)
@@ -147,23 +166,28 @@ class PackedBatchSampler(WindowSampler):
             order = order[np.argsort(order == np.diff(self._starts).argmax(), kind="stable")]
         for window in self._windows(order, ranks):
             packs = [in_slots[self._starts[pack] : self._starts[pack + 1]] for pack in window]
+            packs = [without(pack, self._withheld) for pack in packs]
             yield from self._spread(packs, ranks * self._rounds(len(window), ranks))
 
     def _spread(self, packs: list[np.ndarray], microbatches: int) -> list[np.ndarray]:
         """Halve packs until every rank has one. No document moves to another update, so some may still get none."""
+        planned = len(packs)  # these keep their places even if empty, or later packs would move to other updates
         while len(packs) < microbatches:
             fullest = max(range(len(packs)), key=lambda index: len(packs[index]))
             packs[fullest], half = np.array_split(packs[fullest], 2)
             packs.append(half)
         is_in_trainer = self._trainer_ranks is not None and self._per_update is None
-        return [pack for pack in packs if len(pack) or not is_in_trainer]  # where a filler spares the user's collator
+        # In a Trainer, a filler spares the user's collator an empty list.
+        return packs[:planned] + [pack for pack in packs[planned:] if len(pack) or not is_in_trainer]
 
 
 class PackedWindowSampler(PackedBatchSampler):
     """With a fixed number of packs in an update, on any number of ranks."""
 
-    def __init__(self, *args: Any, per_update: int | None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, per_update: int | None, withheld: np.ndarray | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if withheld is not None:
+            self._withheld = np.asarray(withheld, np.int64)
         self._per_update = per_update
 
 
@@ -173,6 +197,19 @@ def shuffled_range(size: int, random: np.random.RandomState | None) -> np.ndarra
     if random is not None:
         random.shuffle(numbers)
     return numbers
+
+
+def without(rows: np.ndarray, withheld: np.ndarray) -> np.ndarray:
+    """The rows that are not among the sorted ``withheld``. It overwrites ``rows``, since a copy would double memory."""
+    if not len(withheld):
+        return rows
+    end = 0
+    for start in range(0, len(rows), _CHUNK):
+        chunk = rows[start : start + _CHUNK]
+        kept = chunk[withheld.take(withheld.searchsorted(chunk), mode="clip") != chunk]
+        rows[end : end + len(kept)] = kept
+        end += len(kept)
+    return rows[:end]
 
 
 def _checked_lengths(given: Any, max_tokens: int) -> np.ndarray:
