@@ -1,0 +1,156 @@
+"""The loader of a stream: what a Trainer sees of it, and what a checkpoint keeps."""
+
+import math
+import warnings
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from torch import Tensor
+
+from lit_loss.data.rows import Overlong
+from lit_loss.data.streaming.blocks import Start
+from lit_loss.data.streaming.epoch import OTHER_DATA, Epoch, Finding
+from lit_loss.data.streaming.mix import Mix, Offset, StreamSource
+from lit_loss.data.streaming.position import Deal, Position
+from lit_loss.data.streaming.rows import Row, RowMaker, collate
+from lit_loss.data.streaming.survey import Survey, survey
+from lit_loss.data.streaming.worker import in_worker
+
+
+class StreamLoader:
+    """One rank's microbatches, tokenized as they are needed. It has no length, and uses no collective.
+
+    Args:
+        sources: Either all have a weight, or none has.
+        held_out: The identities of the records that are never trained on.
+        max_length: The most tokens in a row.
+        overlong: Whether a longer sequence is split into several rows, or truncated.
+        packing: Join a microbatch's rows into one, with no padding.
+        room: If given, a microbatch is one pack of at most this many tokens.
+        per_microbatch: Without ``room``, the most rows in a microbatch.
+        per_update: The packs or rows of an update, over all ranks.
+        seed: Decides each epoch's order.
+        num_workers: From 1 on, one process works ahead. More would each have to read the whole stream.
+    """
+
+    _trainer_ranks: tuple[int, int] | None = None  # set by the Trainer's window for the length of a run
+
+    def __init__(
+        self,
+        sources: list[StreamSource],
+        *,
+        held_out: Container[bytes],
+        max_length: int,
+        overlong: Overlong,
+        packing: bool,
+        room: int | None,
+        per_microbatch: int,
+        per_update: int,
+        seed: int,
+        num_workers: int,
+    ) -> None:
+        weights = [source.weight for source in sources]
+        if set(weights) != {None} and not (weights and all(w is not None and 0 < w < math.inf for w in weights)):
+            raise ValueError(f"Give every source of a stream a weight above 0, or none, but the weights are {weights}.")
+        self._sources, self._held_out, self._seed = sources, held_out, seed
+        self._maker = RowMaker(sources, max_length, overlong)
+        self._cutting = f"{max_length} {overlong}"
+        self._packing, self._room = packing, room
+        self._per_microbatch, self._per_update = per_microbatch if room is None else 1, per_update
+        self.num_workers = min(num_workers, 1)
+        self.epoch = 0
+        self._state: dict[str, Any] = {}
+        self._loaded: Position | None = None
+        self._warned: set[str] = set()
+        if num_workers > 1:
+            rank_zero_warn(f"A stream uses one worker process on each rank, so num_workers={num_workers} acts as 1.")
+
+    @property
+    def sampler(self) -> "StreamLoader":
+        """Lightning calls ``set_epoch`` on a loader's ``sampler``, never on the loader."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        return map(self.collate, self.microbatches())
+
+    def microbatches(self) -> Iterator[list[Row]]:
+        """The rows of each, for :meth:`collate`."""
+        position = self._starting_position().with_lanes(self._per_update)
+        mix = Mix(self._sources, self._held_out, position.seed, self.epoch)
+        epoch = Epoch(mix, self._maker, position, self._room, self._per_microbatch, *self._ranks())
+        for item in in_worker(epoch) if self.num_workers else epoch:
+            if isinstance(item, Finding):
+                self._warn(item)
+            else:
+                self._state = item.state | {"ranks": [epoch.rank, epoch.ranks]}
+                yield item.rows
+
+    def collate(self, rows: list[Row]) -> dict[str, Tensor]:
+        return collate(rows, packing=self._packing, has_groups=self._survey.has_groups)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's position after its last microbatch. It is empty before the first."""
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up a state of this same rank, or of a run on one device."""
+        if state and state["ranks"] != [0, 1]:
+            is_same_layout = (
+                state["ranks"] == list(self._ranks()) and Deal.parse(state["deal"]).lanes == self._per_update
+            )
+            if not is_same_layout:
+                raise ValueError(
+                    "The state is that of rank {} of {} alone, and says nothing of the other ranks' rows. "
+                    "Resume a stream with one of lit_loss's strategies.".format(*state["ranks"])
+                )
+        self._load_states([state])
+        self._state = state
+
+    def _load_states(self, states: Sequence[dict[str, Any] | None]) -> None:
+        """Take up the states of all the ranks of a run, whatever its layout was."""
+        given = [state for state in states if state]
+        self._loaded = Position.of_states(given) if given else None
+        if self._loaded is not None:
+            self.epoch = max(self.epoch, self._loaded.epoch)
+            self._state = self._loaded.state() | {"ranks": [0, 1]}
+
+    def _starting_position(self) -> Position:
+        loaded, self._loaded = self._loaded, None
+        data, start = f"{self._survey.digest} {self._cutting}", Start(0, (Offset(),) * len(self._sources))
+        fresh = Position(self.epoch, self._seed, data, start, Deal.fresh(self._per_update, start.block))
+        if loaded is None:
+            return fresh
+        if loaded.data != data:
+            self._warn(OTHER_DATA)
+        if loaded.seed != self._seed:
+            rank_zero_warn(
+                f"The checkpoint's stream has seed {loaded.seed}, but this run has seed {self._seed}. An epoch that "
+                "has begun keeps its order, so that no row is repeated or missed. Later epochs follow the new seed."
+            )
+        if loaded.epoch != self.epoch:
+            return fresh
+        if len(loaded.start.offsets) != len(self._sources):
+            rank_zero_warn(f"The number of sources has changed, so epoch {self.epoch} starts over.")
+            return replace(fresh, batches=loaded.batches)
+        return replace(loaded, data=data)
+
+    @cached_property
+    def _survey(self) -> Survey:
+        return survey(Mix(self._sources, self._held_out, self._seed, 0), self._maker)
+
+    def _ranks(self) -> tuple[int, int]:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        return self._trainer_ranks or ((dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1))
+
+    def _warn(self, finding: Finding) -> None:
+        """On any rank, since no other may ever meet such a record."""
+        if finding.kind not in self._warned:
+            self._warned.add(finding.kind)
+            warnings.warn(finding.warning, stacklevel=1)

@@ -1,0 +1,53 @@
+"""A look at the start of each source, which every rank takes alike before it trains on its own part."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lit_loss.data.streaming import blocks
+from lit_loss.data.streaming.mix import Mix
+from lit_loss.data.streaming.rows import RowMaker
+
+_RECORDS = 1000
+
+
+@dataclass(frozen=True)
+class Survey:
+    digest: str  # changes with the sources' first records, their tokens, their weights and their numbers of files
+    has_groups: bool
+
+
+def survey(mix: Mix, maker: RowMaker) -> Survey:
+    """Refuses a source that has no row. No rank could tell that later on, since each sees only its own lanes.
+
+    It tokenizes records until it has found a row, and from there on only the first with each set of keys.
+    """
+    digest, has_groups = hashlib.sha256(), False
+    for index, source in enumerate(mix.sources):
+        pieces = source.source.pieces()
+        digest.update(repr((source.weight and float(source.weight), len(pieces))).encode())
+        has_row, seen_keys, characters = False, set(), 0
+        for count, (_, _, record) in enumerate(mix.records_in(index, pieces), start=1):
+            digest.update(record.identity)
+            if (keys := _keys_of(record.content)) not in seen_keys or not has_row:
+                seen_keys.add(keys)
+                for row in maker.rows_of([record])[0]:
+                    digest.update(row.ids.astype("<i4").tobytes())
+                    has_row, has_groups = True, has_groups or row.group_id is not None
+            characters += blocks.size_of(record.content)
+            if has_row and (count >= _RECORDS or characters >= blocks.BLOCK_CHARACTERS):
+                break
+        if not has_row:
+            raise ValueError(
+                f"{source.name} has nothing to train on: its records, if any, are held out or have no token to score."
+            )
+    return Survey(digest.hexdigest()[:32], has_groups)
+
+
+def _keys_of(content: Any) -> frozenset[Any]:
+    return (
+        frozenset(k for k, value in content.items() if value is not None)
+        if isinstance(content, Mapping)
+        else frozenset()
+    )
