@@ -217,18 +217,17 @@ def record_run(name, scratch):
 
 
 def record_pickles():
-    """Whole modules, as ``torch.save(module)`` stores them after training."""
+    """Whole modules after training, each with the Trainer that holds its count of tokens."""
     cases, batch = {}, {"input_ids": [[0, 3, 1, 4, 1, 5, 2, 6]]}
     Path("pickles").mkdir()
     for kind in (user_modules.Causal, user_modules.Denoiser):
         torch.manual_seed(0)
         module, path = kind(), f"pickles/{kind.__name__}.pt"
-        runs.train_once(module, batch)
-        torch.save(module, path)
+        torch.save((module, runs.train_once(module, batch)), path)
         held = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        loss = runs.train_once(torch.load(path, weights_only=False), batch).callback_metrics["train_loss"]
+        loss = runs.train_once(torch.load(path, weights_only=False)[0], batch).callback_metrics["train_loss"]
         names = sorted(name for name in held if name.startswith("lit_loss."))
-        cases[kind.__name__] = {"names": names, "batch": batch, "loss": float(loss)}
+        cases[kind.__name__] = {"names": names, "tokens_seen": module.tokens_seen, "batch": batch, "loss": float(loss)}
     return cases
 
 

@@ -6,10 +6,11 @@ from contextlib import chdir
 
 import lightning as L
 import torch
+from torch.utils.data import DataLoader
 
 from tests.harness.command import ON_CPU, in_table, lit_loss
 from tests.harness.layouts import ONE_DEVICE
-from tests.harness.runs import QUIET, flat_weights, loader_of
+from tests.harness.runs import QUIET, flat_weights
 from tests.released.releases import LAYOUTS
 
 SAVED_AT_UPDATE = 2
@@ -86,6 +87,8 @@ def generated(folder, name):
 
 def train_once(module, batch):
     """The Trainer, after one update on a batch that is given as lists."""
-    trainer = L.Trainer(accelerator="cpu", devices=1, max_steps=1, logger=False, limit_val_batches=0, **QUIET)
-    trainer.fit(module, loader_of([{key: torch.tensor(rows) for key, rows in batch.items()}]))
+    # The root is relative, so that a pickled Trainer holds no path of this machine.
+    options = QUIET | {"logger": False, "limit_val_batches": 0, "default_root_dir": "."}
+    trainer = L.Trainer(accelerator="cpu", devices=1, max_steps=1, **options)
+    trainer.fit(module, DataLoader([{key: torch.tensor(rows) for key, rows in batch.items()}], batch_size=None))
     return trainer

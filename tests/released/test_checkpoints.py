@@ -96,6 +96,8 @@ def test_a_checkpoint_from_a_script_loads_and_trains(release, name, case, files)
 def test_a_pickled_module_loads_and_trains(release, name, case, files):
     for held in case["names"]:
         assert callable(pkgutil.resolve_name(held))
-    module = torch.load(files / f"pickles/{name}.pt", weights_only=False)
+    module, trainer = torch.load(files / f"pickles/{name}.pt", weights_only=False)
+    module.trainer = trainer
+    assert module.tokens_seen == case["tokens_seen"] > 0
     loss = runs.train_once(module, case["batch"]).callback_metrics["train_loss"]
     assert float(loss) == pytest.approx(case["loss"], rel=1e-5)
