@@ -18,14 +18,14 @@ LAYERS = [
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "lit_loss").rglob("*.py"))
 
 
-def test_importing_adds_neither_deepspeed_nor_transformers():
+def test_importing_adds_no_package_of_an_extra():
     # Lightning itself loads parts of transformers, through torchmetrics, wherever that is installed.
     program = """
 import sys, lightning
 before = set(sys.modules)
 import lit_loss, lit_loss.cli, lit_loss.models
 assert "deepspeed" not in sys.modules
-assert not [name for name in set(sys.modules) - before if name.startswith("transformers")]
+assert not [name for name in set(sys.modules) - before if name.startswith(("transformers", "datasets", "pyarrow"))]
 """
     launch(["-c", program])
 

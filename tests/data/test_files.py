@@ -1,151 +1,217 @@
-"""Files as people save them, and records that are broken."""
+"""Text and JSON files as people save them, and files that are broken."""
 
 import codecs
+import gzip
 import json
-from pathlib import Path
+import random
+import tracemalloc
 
 import pytest
 
-from lit_loss.data import TextDataModule, files
-from tests.harness.data import documents_of
-from tests.harness.pretrained import WORDS, save_decoder
+from lit_loss.data import TextDataModule
+from lit_loss.data.files import MAX_RECORD_CHARACTERS, decoding
+from lit_loss.data.files.limits import MAX_NESTING
+from tests.harness.files import records, refusal, source, write
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 LINES = ["First line.", "Zweite Zeile: äöü", "第三行\u2028still the third \U0001f600", "x"]
+OBJECTS = [{"id": 7, "Text": line, "messages": None} for line in LINES]
 SAVERS = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf16": lambda text: text.encode("utf-16"),
     "utf16_be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf32": lambda text: text.encode("utf-32"),
+    "utf32_be": lambda text: codecs.BOM_UTF32_BE + text.encode("utf-32-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank_lines": lambda text: text.replace("\n", " \n \n\n\t").encode(),
     "no_last_newline": lambda text: text.rstrip().encode(),
-    "joined": lambda text: b"".join(f"{line}\n".encode("utf-8-sig") for line in text.split("\n")),
 }
 TEXTS = {
     "a text.txt": "".join(f"{line}\n" for line in LINES),
-    "a text.JSONL": "".join(
-        json.dumps({"id": 7, "text": t, "messages": None}, ensure_ascii=False) + "\n" for t in LINES
-    ),
-    "escaped.json": "".join(json.dumps({"text": line}) + "\n" for line in LINES),
+    "a text.JSONL": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in OBJECTS),
+    "escaped.json": "".join(json.dumps(record) + "\n" for record in OBJECTS),
+    "array.json": json.dumps(OBJECTS, ensure_ascii=False, indent=2),
+    "array.jsonl": json.dumps(OBJECTS),
+    "pretty.json": "\n".join(json.dumps(record, indent=2) for record in OBJECTS),
 }
 
 
 @pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
-@pytest.mark.parametrize("name", TEXTS)
-def test_a_file_reads_the_same_however_it_was_saved(name, save):
-    Path(name).write_bytes(save(TEXTS[name]))
-    assert [ids for ids, _ in documents_of(name)] == [[256, *line.encode(), 256] for line in LINES]
-
-
-def test_several_files_of_either_kind_are_read_in_turn():
+def test_a_file_reads_the_same_however_it_was_saved(save):
     for name, text in TEXTS.items():
-        Path(name).write_text(text, encoding="utf-8")
-    assert documents_of(list(TEXTS)) == documents_of("a text.txt") * 3
+        assert records(write(name, save(text))) == (LINES if name.endswith("txt") else OBJECTS)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_joined_files_have_a_mark_at_the_start_of_each_part(encoding):
+    for name, expected in (("a text.txt", LINES), ("a text.JSONL", OBJECTS)):
+        joined = b"".join(f"{line}\n".encode(encoding) for line in TEXTS[name].split("\n"))
+        assert records(write(name, joined)) == expected
+
+
+def test_several_files_are_read_in_turn_with_their_places():
+    names = [write("a.txt", "one\n\ntwo"), write("b.json", '["three", [4, 5]]'), write("c.jsonl", '\n{"text": "six"}')]
+    assert list(source(names).records()) == [
+        ("a.txt, line 1", "one"),
+        ("a.txt, line 3", "two"),
+        ("b.json, record 1", "three"),
+        ("b.json, record 2", [4, 5]),
+        ("c.jsonl, line 2", {"text": "six"}),
+    ]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+def test_valid_unicode_is_read_as_such_however_odd_and_wherever_a_block_ends(name, monkeypatch):
+    chance = random.Random(0)
+    for _ in range(150):
+        monkeypatch.setattr(decoding, "_BLOCK_BYTES", chance.randrange(24, 60))
+        lines = ["text", "a" * chance.randrange(1, 90)]
+        lines += [
+            "".join(chance.choices("aÃ©é¿§\x01\x1b行\u0a0dЖ\U0001f600", k=chance.randrange(1, 30))) for _ in "123"
+        ]
+        text = "".join(line + chance.choice(["\n", "\r\n", "\r"]) for line in lines)
+        read = list(source(write(name, text.encode(chance.choice(["utf-8", "utf-8", "utf-16", "utf-32"])))).records())
+        expected = [(f"{name}, line {number}", line) for number, line in enumerate(lines, 1)]
+        assert read == (expected if name == "a.txt" else [(place, {"text": line}) for place, line in expected[1:]])
+
+
+def test_the_first_byte_beyond_ascii_may_come_very_late():
+    lines = ["# coding: latin-1", *["plain," * 100] * 3000, "café"]
+    assert records(write("a.txt", "\n".join(lines))) == lines
+
+
+@pytest.mark.parametrize("start", ["PAR1 is a gene", "BZh9 too", "ARROW1", "+/v8-", "%PDF-1.4 is a version"])
+def test_text_may_start_like_a_binary_format(start):
+    assert records(write("a.gz", f"{start} é")) == [f"{start} é"]
 
 
 @pytest.mark.parametrize(
-    ("data", "text"),
+    ("data", "message"),
     [
-        (b"one\ntwo\ncaf\xe9 au lait\n", "text.txt, line 3: not valid utf-8"),
+        (b"one\ntwo\ncaf\xe9 au lait\n", "text.txt, line 3: not valid utf-8. Save it as UTF-8"),
+        ("é\r\n".encode() * 20_000 + b"\xc3", "text.txt, line 20001: not valid utf-8"),
         ("one\ntwo".encode("utf-16") + b"x", "text.txt, line 2: not valid utf-16"),
         ("one\ntwo".encode("utf-16-le"), "text.txt, line 1: a NUL character"),
-        (b" \n\n", "text.txt has no text"),
-        (b"one\ntwo\n", "2 documents, too few"),
+        (b"PK\x03\x04\x14\0", "text.txt: this is a zip archive or a workbook. Unpack it, or save the sheet as CSV"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "text.txt: this is an Excel workbook"),
+        (gzip.compress(b"a.txt".ljust(257, b"\0") + b"ustar\x0000"), "text.txt: this is an archive. Unpack it"),
+        (b"%PDF-1.4\n1 0 obj", "text.txt: this is a PDF"),
+        (b"\x89PNG\r\n\x1a\n\0", "text.txt, line 1: not valid utf-8"),
     ],
+    ids=lambda value: value[10:40] if isinstance(value, str) else "",
 )
-def test_a_file_that_cannot_be_used_is_named_with_the_cause(data, text):
-    Path("text.txt").write_bytes(data)
-    with pytest.raises(ValueError, match=text):
-        TextDataModule("text.txt").setup("fit")
+def test_a_file_that_is_not_text_is_named_with_the_cause(data, message):
+    assert refusal(write("text.txt", data)).startswith(message)
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"),
+    ("text", "message"), [(" \n\n", "text.txt has no text"), ("one\ntwo\n", "2 documents, too few")]
+)
+def test_a_file_with_too_little_text_is_named(text, message):
+    with pytest.raises(ValueError, match=message):
+        TextDataModule(write("text.txt", text)).setup("fit")
+
+
+def nested(levels):
+    return '{"text": "a", "b": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
     [
         ('{"text": "cut', "not valid JSON"),
+        ('{"text": "a",}', "not valid JSON"),
         ('[{"text": "a"}]', "a list"),
-        ("[" * 100_000, "recursion"),
-        ('{"text": "a", "text": "b"}', "'text' comes twice"),
-        ('{"content": "a"}', r"its keys are \['content'\]"),
-        ('{"text": 5}', "`text` must be a string, but is int"),
-        ('{"text": "\\ud83d"}', "half a character"),
-        ('{"completion": "a"}', "`prompt` must be a string, but is missing"),
-        ('{"prompt": "a"}', "it needs"),
-        ('{"prompt": "a", "completion": null, "text": null}', "it needs"),
-        ('{"messages": "hi"}', "must be a list"),
-        ('{"messages": [{"role": "Assistant", "content": "a"}]}', "message 1 must be"),
-        ('{"messages": [{"role": "assistant", "content": [1]}]}', "`content` must be a string"),
-        ('{"messages": [{"role": "user", "content": "a"}]}', "no message is the assistant's"),
-        ('{"input_ids": [1, -2]}', "one row of token ids"),
-        ('{"input_ids": [1, 2], "labels": [2, 3]}', "unshifted"),
-        ('{"input_ids": [1, 2], "loss_weights": [2, 3]}', "would be lost"),
+        ("null", "null"),
+        ("[" * 100_000, "nested more than 500 levels"),
+        (nested(MAX_NESTING + 1), "nested more than 500 levels"),
+        ('{"text": "a", "text": "b"}', "the key 'text' comes twice"),
+        ('{"id": ' + "1" * 5000 + "}", "Exceeds the limit"),
     ],
-    ids=lambda value: value[:30],
+    ids=lambda value: value[:20],
 )
-def test_a_broken_record_is_an_error_with_file_line_and_cause(line, cause):
-    Path("data.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n{{"text": "fine"}}\n')
-    with pytest.raises(ValueError, match=f"^data.jsonl, line 3: .*{cause}"):
-        documents_of("data.jsonl")
+def test_broken_json_is_an_error_with_file_record_and_cause(record, cause):
+    fine = '{"text": "fine"}'
+    assert refusal(write("a.jsonl", f"{fine}\n\n{record}\n{fine}\n")).startswith(f"a.jsonl, line 3: {cause}")
+    assert refusal(write("a.json", f"[{fine}, {record}, {fine}]")).startswith(f"a.json, record 2: {cause}")
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_json_that_is_odd_but_unambiguous_is_read(form):
+    assert records(write("a.json", form.format('{"text": "a\tb\x01", "n": 1, "n": 1}'))) == [
+        {"text": "a\tb\x01", "n": 1}
+    ]
+    assert records(write("a.json", form.format(nested(MAX_NESTING))))[0]["text"] == "a"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('["a" "b"]', "a.json, record 2: not valid JSON (a comma must come before it, line 1)"),
+        ('[\n"a",\n]', "a.json, record 2: not valid JSON (Expecting value, line 3)"),
+        ('[{"role": "user"}]\n[{"role": "user"}]', "a.json, line 2: more follows the array"),
+        ('{"version": 1, "data": [{"Text": "a"}]}', "a.json, line 1: the records seem to be wrapped in 'data'"),
+        ('{\n"rows": [{"text": "a"}]}', "a.json, record 1: the records seem to be wrapped in 'rows'"),
+    ],
+)
+def test_json_of_another_shape_is_refused(text, message):
+    assert refusal(write("a.json", text)).startswith(message)
+
+
+def random_value(chance, depth):
+    if depth and chance.random() < 0.5:
+        parts = [random_value(chance, depth - 1) for _ in range(chance.randrange(4))]
+        return chance.choice([parts, {f"k]{index}": part for index, part in enumerate(parts)}])
+    text = "".join(chance.choices('a ,]}[{"\\\né\U0001f600', k=chance.randrange(30)))
+    return chance.choice([text, text, None, True, False, -1.5e-30, 1234567, float("-inf")])
+
+
+def test_any_array_reads_as_it_was_written_and_none_that_is_cut_does(monkeypatch):
+    chance = random.Random(0)
+    for _ in range(200):
+        monkeypatch.setattr(decoding, "_BLOCK_BYTES", chance.randrange(8, 40))
+        values = [{"text": random_value(chance, 3)} for _ in range(chance.randrange(5))]
+        text = json.dumps(values, indent=chance.choice([None, 1]), ensure_ascii=chance.random() < 0.5)
+        assert records(write("a.json", text)) == values
+        assert refusal(write("a.json", text[: chance.randrange(1, len(text))])).startswith("a.json, record")
 
 
 def test_json_lines_under_another_name_are_warned_of():
-    Path("data.txt").write_text('{"text": "a"}')
     with pytest.warns(UserWarning, match="read as plain text"):
-        documents_of("data.txt")
-
-
-def test_an_endless_line_is_refused_after_reading_no_more_than_the_limit(monkeypatch):
-    monkeypatch.setattr(files, "MAX_RECORD_CHARACTERS", 1000)
-    Path("text.txt").write_bytes(b"a" * 1000 + b"\n" + b"b" * 1001 + b"\xff")  # the bad byte is never reached
-    with pytest.raises(ValueError, match="line 2: more than 1,000 characters"):
-        documents_of("text.txt")
-
-
-@pytest.mark.parametrize(("path", "text"), [("absent.txt", "does not exist"), (".", "not a regular file")])
-def test_a_path_that_is_no_file_is_named(path, text):
-    with pytest.raises(FileNotFoundError, match=text):
-        documents_of(path)
-
-
-def write(*records):
-    Path("data.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return "data.jsonl"
-
-
-def test_only_a_completion_and_its_stop_token_are_scored():
-    path = write({"prompt": "ab", "completion": "c", "text": "an extra key"})
-    assert documents_of(path) == [([256, *b"abc", 256], [*b"c", 256])]
-    assert documents_of(path, add_end_token=False) == [([256, *b"abc"], [*b"c"])]
-
-
-CHAT = [
-    {"role": role, "content": content}
-    for role, content in [("system", "x"), ("user", "y"), ("assistant", "y z"), ("user", "y z"), ("assistant", "the")]
-]
-
-
-def test_only_the_assistants_turns_and_their_stop_tokens_are_scored(tmp_path):
-    path = write({"prompt": "an extra key", "messages": CHAT})
-    assert documents_of(path)[0][1] == [*b"y z", 256, *b"the", 256]
-    ((ids, scored),) = documents_of(path, tokenizer_name=save_decoder(tmp_path / "model"))
-    turns = "[CLS] s x [SEP] n [CLS] u y [SEP] n [CLS] a y z [SEP] n [CLS] u y z [SEP] n [CLS] a the [SEP] n"
-    assert (" ".join(WORDS[i] for i in ids), " ".join(WORDS[i] for i in scored)) == (turns, "y z [SEP] the [SEP]")
-
-
-def test_tool_calls_that_a_template_would_drop_are_refused(tmp_path):
-    path = write({"messages": [*CHAT[:2], {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}]})
-    with pytest.raises(ValueError, match="leaves `tool_calls` out"):
-        documents_of(path, tokenizer_name=save_decoder(tmp_path / "model"))
+        assert records(write("data.txt", '{"text": "a"}')) == ['{"text": "a"}']
 
 
 @pytest.mark.parametrize(
-    ("template", "cause"),
-    [("{{ messages[-1].content }}", "writes message 3 otherwise"), ("{{ raise_exception('no system') }}", "no system")],
+    ("name", "start", "filler", "place"),
+    [
+        ("a.txt.gz", "one\n", "a", "line 2"),
+        ("a.jsonl.gz", '{"text": "', "a", "line 1"),
+        ("a.json.gz", '["one", "', "a", "record 2"),
+        ("a.csv.gz", 'text\n"', "a" * 999 + "\n", "line 2"),
+    ],
+    ids=["text", "lines", "array", "table"],
 )
-def test_a_template_that_hides_the_assistants_tokens_is_refused(template, cause, tmp_path):
-    folder = save_decoder(tmp_path / "model")
-    Path(folder, "chat_template.jinja").write_text(template)
-    with pytest.raises(ValueError, match=f"line 1: .*{cause}"):
-        documents_of(write({"messages": CHAT}), tokenizer_name=folder)
+def test_an_endless_record_is_refused_before_the_files_end(name, start, filler, place):
+    tenth = gzip.compress(filler.encode() * (MAX_RECORD_CHARACTERS // 10 // len(filler)))
+    write(name, gzip.compress(start.encode()) + tenth * 25 + b"damage that is never reached")
+    assert refusal(name).startswith(f"{name}, {place}: more than 10,000,000 characters")
+
+
+def test_a_line_may_be_as_long_as_the_limit():
+    line = "a" * MAX_RECORD_CHARACTERS
+    assert records(write("a.txt", f"{line}\r\nb")) == [line, "b"]
+
+
+def test_an_arrays_memory_does_not_grow_with_it():
+    def peak(count):
+        array = source(write("a.json", json.dumps([{"text": "a" * 1000}] * count)))
+        tracemalloc.start()
+        assert sum(1 for _ in array.records(progress=False)) == count
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used
+
+    assert peak(300) * 1.2 > peak(3000)
