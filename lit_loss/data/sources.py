@@ -21,7 +21,7 @@ from lit_loss.data.files.reading import layout_of, read_records
 from lit_loss.data.files.skipping import Skip
 from lit_loss.data.files.streams import is_compressed, stored_bytes
 
-_READER_VERSION = 1  # raise it when the same bytes give other records
+_READER_VERSION = 1  # of what 0.1.0 did not read alike; raise it when the same bytes give other records
 _SETTLED_SECONDS = 2  # a file's times are coarse, so they say nothing about one that has only just changed
 _QUIET_SECONDS = 1  # short work shows no progress bar
 _BYTES_AT_ONCE = 1 << 16
@@ -106,6 +106,8 @@ class Files(Source):
         def reading(file: File) -> Any:
             return sorted(self._keys) if file.suffix in TABLE_SUFFIXES else file.suffix in JSON_SUFFIXES
 
+        if released := self.released_fingerprint(cache_dir):  # the same records keep their name
+            return released
         contents = [_glance(file) if self._streaming else _content(file, cache_dir) for file in self._files]
         return repr((_READER_VERSION, contents, list(map(reading, self._files))))
 
@@ -145,11 +147,12 @@ class Records(Source):
         has_length = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
         self._length = len(dataset) if has_length else None
         self._is_table = type(dataset).__module__ == "datasets.arrow_dataset"  # not a wrapper or a subclass
+        self._has_arrow_nulls = any(base.__module__.startswith("datasets.") for base in type(dataset).__mro__)
 
     def fingerprint(self, cache_dir: Path) -> str:
         if self._streaming and not self._is_table:
             return repr((_READER_VERSION, type(self._dataset).__name__, self._length))
-        return repr((_READER_VERSION, self._content))
+        return repr((_READER_VERSION, self._content)) if self._has_arrow_nulls else self._content
 
     def released_fingerprint(self, cache_dir: Path) -> str | None:
         return None if self._streaming else self._content
@@ -165,7 +168,7 @@ class Records(Source):
 
     def records(self, *, progress: bool = True, skip: int = 0) -> Iterator[tuple[str, Any]]:
         records = self._after(skip)
-        if any(base.__module__.startswith("datasets.") for base in type(self._dataset).__mro__):
+        if self._has_arrow_nulls:
             features = self._dataset.features
             records = map(without_nulls, records, itertools.repeat(features.type if features else None))
         with _bar(f"Tokenizing {self.name}", self._length, progress, iterable=records, initial=skip) as bar:

@@ -137,10 +137,10 @@ def test_an_abandoned_iterator_closes_its_file(streaming):
 
 
 def test_the_fingerprint_covers_the_content_and_how_it_is_read():
-    def of(name, content="text\na", **options):
+    def of(name, content="text\noutput", **options):
         return source(write(name, content), **options).fingerprint(Path())
 
-    differing = [of("a.txt"), of("a.txt", "text\nb"), of("a.jsonl"), of("a.csv"), of("a.csv", keys=["a"])]
+    differing = [of("a.txt"), of("a.txt", "text\nb"), of("a.jsonl"), of("a.csv"), of("a.csv", keys=["text"])]
     differing += [of("a.txt", streaming=True), of("a.txt", "text\nb", streaming=True)]
     assert len(set(differing)) == len(differing)
     assert of("elsewhere.md", keys=["a"]) == of("a.txt")

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from lit_loss.data.extras import import_extra
-from lit_loss.data.files.limits import BadFile
+from lit_loss.data.files.limits import BadFile, naming
 from lit_loss.data.files.locations import File
 
 _START_BYTES = 512
@@ -98,7 +98,7 @@ def decompressed(file: File, on_bytes: Callable[[int], Any] = lambda _: None) ->
 
 
 def is_compressed(file: File) -> bool:
-    with stored_bytes(file) as stored:
+    with naming(file.name), stored_bytes(file) as stored:
         return matching(_COMPRESSIONS, Stream(stored).start) is not None
 
 
