@@ -7,10 +7,21 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import diffusion_variance, errors, fine_tuning, output_layer, packing, perplexity, step_time, throughput
+from benchmarks import (
+    containers,
+    diffusion_variance,
+    errors,
+    fine_tuning,
+    output_layer,
+    packing,
+    perplexity,
+    step_time,
+    throughput,
+)
 from benchmarks.errors_reference import Fault, row_weights
 from benchmarks.errors_task import ONE_DEVICE, ragged_rows
 from lit_loss.data.files import python_manual
+from tests.harness.files import records
 from tests.harness.launch import launch
 from tests.harness.pretrained import save_decoder, save_encoder
 
@@ -114,3 +125,15 @@ def test_each_fault_weighs_the_rows_of_two_ranks_as_it_says(faults, expected):
     one, two, four = rows = [(0,) * (tokens + 1) for tokens in (1, 2, 4)]
     weights = row_weights([([one, two], [four, one])], faults, accumulation=4)
     assert [weights[row] for row in rows] == pytest.approx(expected)
+
+
+def test_the_containers_benchmark_writes_the_same_texts_into_each():
+    texts = containers.texts_of(0.01)
+    for name, write in containers.CONTAINERS.values():
+        write(Path(name), texts)
+        assert [record if isinstance(record, str) else record["text"] for record in records(name)] == texts
+
+
+def test_the_containers_benchmark_reports_ratios():
+    (output,) = launch([containers.__file__, "--megabytes=0.01", "--pairs=1", "--only", "CSV"])
+    assert output.splitlines()[-1].startswith("| CSV | ")
