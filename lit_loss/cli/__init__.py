@@ -2,18 +2,20 @@
 
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
-from lit_loss.cli import export, generate, verify
+from lit_loss.cli import export, generate, preview, verify
 from lit_loss.cli.trainer_commands import TrainerCLI
 
 _NOT_THE_USERS_DOING = (".*`tensorboardX` has been removed", r".*`isinstance\(treespec, LeafSpec\)` is deprecated")
 _ABOUT = (
-    "Trains and evaluates a model. `lit-loss verify` checks a run against one batch. "
+    "Trains and evaluates a model. `lit-loss preview` shows a run's data, and `lit-loss verify` checks it against one "
+    "batch. "
     "For a checkpoint there are also `lit-loss generate` and `lit-loss export`."
 )
-_OWN_COMMANDS = {"verify": verify.main, "generate": generate.main, "export": export.main}
+_OWN_COMMANDS = {"preview": preview.main, "verify": verify.main, "generate": generate.main, "export": export.main}
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -23,7 +25,19 @@ def main(args: Sequence[str] | None = None) -> None:
     for message in _NOT_THE_USERS_DOING:
         warnings.filterwarnings("ignore", message)
     args = list(sys.argv[1:] if args is None else args)
-    if args and args[0] in _OWN_COMMANDS:
-        _OWN_COMMANDS[args[0]](args[1:])
-    else:
-        TrainerCLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss", "description": _ABOUT})
+    try:
+        if args and args[0] in _OWN_COMMANDS:
+            _OWN_COMMANDS[args[0]](args[1:])
+        else:
+            TrainerCLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss", "description": _ABOUT})
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        if not _is_about_data(error):
+            raise
+        sys.exit(f"error: {error}")
+
+
+def _is_about_data(error: Exception) -> bool:
+    """Then its one line says all, whereas a fault in the user's own code needs its traceback."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals["__name__"]
+    return module.startswith("lit_loss.data.") or module == "lit_loss.window.ranks"  # which relays another rank's

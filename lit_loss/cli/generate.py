@@ -8,6 +8,8 @@ from typing import Any, get_args
 import torch
 
 from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
+from lit_loss.data.chats import ChatEncoder
+from lit_loss.data.chats.choice import chosen_template
 from lit_loss.data.tokenizer import HuggingFaceTokenizer, Tokenizer, tokenizer_of
 from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
@@ -74,7 +76,7 @@ def _generate(options: argparse.Namespace) -> list[str]:
     if options.temperature is not None:
         arguments["temperature"] = options.temperature
     mask_id = getattr(module, "mask_token_id", -1)
-    prompt = tokenizer.encode_question(options.prompt) if options.chat else _encode(options.prompt, tokenizer, mask_id)
+    prompt = _question(options.prompt, tokenizer, data) if options.chat else _encode(options.prompt, tokenizer, mask_id)
     new_tokens = options.max_new_tokens
     if new_tokens is None:
         room = getattr(data, "max_length", len(prompt) + _MOST_NEW_TOKENS) - len(prompt)
@@ -114,6 +116,12 @@ def _tokenizer(name: str | None, data: Any) -> Tokenizer:
             'Add --tokenizer_name with a Hugging Face tokenizer, or with "bytes".'
         )
     return data.tokenizer
+
+
+def _question(prompt: str, tokenizer: Tokenizer, data: Any) -> list[int]:
+    """By the template that the run was trained with."""
+    template = chosen_template(getattr(data, "chat_template", None), tokenizer)
+    return ChatEncoder(tokenizer, template, getattr(data, "chat_template_kwargs", None)).encode_question(prompt)
 
 
 def _encode(prompt: str, tokenizer: Tokenizer, mask_token_id: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from lit_loss.data import TextDataModule
 from lit_loss.strategies.sharded_checkpoint import is_sharded_folder, read_folder
 
 _CLASS = "_class_path"
+_TEXT_ARGUMENTS = {"path", "tokenizer_name", "add_end_token", "max_length", "overlong", "global_batch_tokens"}
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> Any:
@@ -70,7 +72,9 @@ class SavedRun:
         arguments = self._arguments("data", LightningDataModule)
         if _CLASS in arguments:
             return instantiate_module(LightningDataModule, arguments)
-        return TextDataModule(**arguments) if set(arguments) == set(TextDataModule().hparams) else None
+        # Saved outside the command, they name no class. Ours are told by those that every version has had.
+        is_ours = _TEXT_ARGUMENTS <= arguments.keys() <= inspect.signature(TextDataModule).parameters.keys()
+        return TextDataModule(**arguments) if is_ours else None
 
     def _arguments(self, section: str, kind: type[LightningModule | LightningDataModule]) -> dict[str, Any]:
         given = self._config.get(section) or {}

@@ -145,9 +145,10 @@ def _saved_classes(path: Any) -> list[dict[str, Any] | None]:
 
 def _print_summary(metrics: dict[str, Any], checkpoint: str) -> None:
     for name, value in metrics.items():
-        metric, _, loader = name.partition("/dataloader_idx_")
+        metric, _, loader = name.partition("/")
+        loader = loader.replace("dataloader_idx_", "loader ")
         if metric in ("val_loss", "val_perplexity"):
             error = metrics.get(name.replace(metric, f"{metric}_stderr"))
-            label = f"Validation {metric.removeprefix('val_')}{f' of loader {loader}' if loader else ''}"
+            label = f"Validation {metric.removeprefix('val_')}{f' of {loader}' if loader else ''}"
             print(f"{label}: {value:.4f}{'' if error is None else f' ± {error:.4f}'}")
     print(f"Checkpoint: {checkpoint or 'none was saved'}")

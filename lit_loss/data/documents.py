@@ -1,13 +1,18 @@
 """From records to documents, many at a time, since a pretrained tokenizer works on many texts in parallel."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lit_loss.data.notes import Notes
-from lit_loss.data.records import other_document, plain_text, text_document
+from lit_loss.data.chats import ChatEncoder
+from lit_loss.data.chats.encoder import Plan, Span
+from lit_loss.data.notes import Findings, Notes
+from lit_loss.data.records import Chat, Completion, Record, RecordReader, Text, Tokens
 from lit_loss.data.tokenizer import Tokenizer
+
+_CHARACTERS_AT_ONCE = 200_000
 
 
 @dataclass
@@ -19,26 +24,176 @@ class Document:
     group_id: int | None = None
 
 
+@dataclass
+class _Waiting:
+    place: str
+    record: Record
+    plan: Plan | None  # None for a record that is tokenized already
+    findings: Findings
+
+
 class Encoder:
-    """Turns one source's records into documents. ``notes`` counts what the user should hear of."""
+    """Turns one source's records into documents. ``notes`` counts what the user should hear of.
 
-    def __init__(self, tokenizer: Tokenizer, *, add_end: bool = True) -> None:
-        self.tokenizer, self.add_end, self.notes = tokenizer, add_end, Notes()
+    Args:
+        tokenizer: Makes the ids.
+        add_end: Whether a text or completion is followed by the end token.
+        parse_markers: Whether special tokens that a text, prompt or completion spells out are read as such.
+        columns: The user's own key for some of ours.
+        chats: Writes the chats. By default, with the tokenizer's template.
+    """
 
-    def encode(self, records: Sequence[tuple[str, Any]]) -> list[Document]:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        add_end: bool = True,
+        parse_markers: bool = False,
+        columns: Mapping[str, str] | None = None,
+        chats: ChatEncoder | None = None,
+    ) -> None:
+        self.tokenizer, self.add_end, self.parse_markers = tokenizer, add_end, parse_markers
+        self.reader, self.chats, self.notes = RecordReader(columns), chats or ChatEncoder(tokenizer), Notes()
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that decides a record's tokens."""
+        options = self.add_end, self.parse_markers, sorted(self.reader.columns.items())
+        return repr((self.tokenizer.fingerprint, self.chats.fingerprint, options))
+
+    def encode(self, records: Iterable[tuple[str, Any]]) -> list[Document]:
         """A document for each place and record. A bad one raises a ValueError that starts with its place."""
-        documents = []
-        for place, record in records:
-            try:
-                if (text := plain_text(record)) is None:
-                    ids = other_document(record, self.tokenizer, add_end=self.add_end)
-                else:
-                    ids = text_document(self.tokenizer.encode(text), self.tokenizer, add_end=self.add_end)
-            except ValueError as error:
-                raise ValueError(f"{place}: {error}.") from None
-            documents.append(Document([ids] if ids else []))
-        return documents
+        return [document for documents in self.in_batches(records) for document in documents]
+
+    def in_batches(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[Document]]:
+        """The same, holding only a few at a time."""
+        batch, size = [], 0
+        for place, given in records:
+            findings = Findings()
+            with _naming(place):
+                record = self.reader.read(given, findings)
+                plan = self._plan(record.body, findings)
+            batch.append(_Waiting(place, record, plan, findings))
+            size += _size(record.body) + 1 if plan is None or not plan.texts else sum(map(len, plan.texts)) + 1
+            if size >= _CHARACTERS_AT_ONCE:
+                yield self._finish(batch)
+                batch, size = [], 0
+        yield self._finish(batch)
 
     def identity(self, place: str, record: Any) -> bytes:
-        """Equal for copies of a record, and found without tokenizing it."""
-        return hashlib.blake2b(repr(plain_text(record) or record).encode(), digest_size=8).digest()
+        """Equal for copies of a record, whatever their format and weights, and found without tokenizing."""
+        with _naming(place):
+            body = self.reader.read(record, Findings()).body
+        said: Any
+        if isinstance(body, Chat):
+            calls = [[(call.name, call.arguments) for call in message.calls] for message in body.messages]
+            said = [(m.role, m.content, m.reasoning) for m in body.messages], calls
+        elif isinstance(body, Tokens):
+            said = [[max(i, ~i) for i in ids] for ids in body.sequences]
+        else:
+            said = body.text if isinstance(body, Text) else body.prompt + body.completion
+        return hashlib.blake2b(ascii(said).encode(), digest_size=8).digest()
+
+    def is_plain_text(self, place: str, given: Any) -> bool:
+        """Whether a record is a text and says nothing more. It is noted as if it had been encoded."""
+        findings = Findings()
+        with _naming(place):
+            record = self.reader.read(given, findings)
+        if not isinstance(record.body, Text) or record != Record(record.body):
+            return False
+        self._plan(record.body, findings)
+        self.notes.add_all(findings, place)
+        return True
+
+    def _plan(self, body: Text | Completion | Chat | Tokens, findings: Findings) -> Plan | None:
+        if isinstance(body, Tokens):
+            return None
+        if isinstance(body, Chat):
+            return self.chats.plan(body, findings)
+        texts = [body.text] if isinstance(body, Text) else [body.prompt, body.completion]
+        for marker in () if self.parse_markers else filter(None, map(self.tokenizer.spelt_marker, texts)):
+            findings.add(
+                f"the text spells out {marker}, which stays plain text. To read it as that special token, set "
+                "parse_special_tokens=True"
+            )
+            break
+        if isinstance(body, Text):
+            return Plan(
+                texts, self.parse_markers, lambda ids: self._framed([], ids[body.text]) if ids[body.text] else []
+            )
+        if self.tokenizer.starts_a_word:  # so the completion alone would gain a space
+            return Plan(
+                [],
+                False,
+                lambda _: self._framed(*self.tokenizer.encode_pair(*texts, parse_markers=self.parse_markers), True),
+            )
+        return Plan(texts, self.parse_markers, lambda ids: self._framed(ids[body.prompt], ids[body.completion], True))
+
+    def _framed(self, context: list[int], target: list[int], has_prompt: bool = False) -> list[list[Span]]:
+        """With the ids that start and end a document, unless the text has spelt them out."""
+        first, last = list(self.tokenizer.first_ids), [self.tokenizer.end_id] * self.add_end
+        if self.parse_markers:
+            first = [] if (context or target)[: len(first)] == first else first
+            last = [] if target and target[-1] in self.tokenizer.stop_ids else last
+        return [[(first, float(not has_prompt)), (context, 0.0), (target + last, 1.0)]]
+
+    def _finish(self, batch: list[_Waiting]) -> list[Document]:
+        ids = {}
+        for parse in (False, True):
+            plans = (w.plan for w in batch if w.plan is not None and w.plan.parse_markers == parse)
+            texts = list(dict.fromkeys(text for plan in plans for text in plan.texts))
+            ids[parse] = (
+                dict(zip(texts, self.tokenizer.encode_many(texts, parse_markers=parse), strict=True)) if texts else {}
+            )
+        return [self._document(waiting, ids) for waiting in batch]
+
+    def _document(self, waiting: _Waiting, ids: Mapping[bool, Mapping[str, list[int]]]) -> Document:
+        record, plan, unknown = waiting.record, waiting.plan, self.tokenizer.unknown_id
+        if plan is None:
+            assert isinstance(record.body, Tokens)
+            document = Document(record.body.sequences, record.body.weights)
+        else:
+            sequences = plan.finish(ids[plan.parse_markers])
+            if unknown is not None and any(unknown in span for spans in sequences for span, _ in spans):
+                waiting.findings.add("the tokenizer has no token for some characters, and writes its unknown token")
+            document = _joined(sequences)
+        self.notes.add_all(waiting.findings, waiting.place)
+        document.group_id = record.group_id
+        return document if record.weight == 1 else _weighted(document, record.weight)
+
+
+def _joined(sequences: list[list[Span]]) -> Document:
+    sequences = [spans for spans in sequences if any(ids for ids, _ in spans)]
+    document = Document([])
+    for spans in sequences:
+        document.sequences.append([])
+        for ids, weight in spans:
+            document.sequences[-1] += ids if weight else [~i for i in ids]
+    if any(weight not in (0, 1) for spans in sequences for _, weight in spans):
+        document.weights = [[weight for ids, weight in spans for _ in ids] for spans in sequences]
+    return document
+
+
+def _weighted(document: Document, factor: float) -> Document:
+    if not factor:
+        return Document([[min(i, ~i) for i in ids] for ids in document.sequences], None, document.group_id)
+    weights = document.weights or [[1.0] * len(ids) for ids in document.sequences]
+    return Document(document.sequences, [[factor * weight for weight in row] for row in weights], document.group_id)
+
+
+def _size(body: Text | Completion | Chat | Tokens) -> int:
+    if isinstance(body, Chat):
+        return sum(len(message.content) + 1 for message in body.messages)
+    if isinstance(body, Tokens):
+        return sum(map(len, body.sequences))
+    return sum(map(len, vars(body).values()))
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"{place}: it is nested too deeply.") from None

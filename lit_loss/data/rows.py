@@ -1,6 +1,7 @@
 """Rows: a cache's documents, split or truncated to the length that a model takes."""
 
 import tempfile
+from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
@@ -8,56 +9,116 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lit_loss.data.cache import TokenCache
+from lit_loss.data.cache.reading import NO_GROUP, TokenCache
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
 
 Overlong = Literal["split", "truncate"]
-
-_ROW = np.dtype([("start", "<i8"), ("length", "<i4")])
 
 
 class Rows(Dataset[dict[str, Tensor]]):
     """The rows of the chosen documents that have something to score, and counts of what became of the rest.
 
     A row's first token is only context, so the rows of a split document overlap by one, and each token is scored once.
+
+    Args:
+        cache: Holds the documents.
+        is_chosen: A truth value for each document, or None for all.
+        max_length: The most tokens in a row.
+        overlong: What becomes of a longer sequence.
+        extras: Whether rows have ``"weights"`` and ``"groups"``. All that meet in a batch need the same keys.
     """
 
-    def __init__(self, cache: TokenCache, chosen: np.ndarray | None, max_length: int, overlong: Overlong) -> None:
-        self.cache, self._max_length, self._truncates = cache, max_length, overlong == "truncate"
-        self.documents = self.overlong_documents = self.unscored_documents = 0
+    def __init__(
+        self,
+        cache: TokenCache,
+        is_chosen: np.ndarray | None,
+        max_length: int,
+        overlong: Overlong,
+        extras: Collection[str] = (),
+    ) -> None:
+        self.cache, self.extras = cache, extras
+        self._max_length, self._truncates = max_length, overlong == "truncate"
+        self.documents = cache.documents if is_chosen is None else int(is_chosen.sum())
         self.tokens = self.scored_tokens = self.truncated_tokens = 0
-        is_chosen = np.zeros(cache.info["documents"], bool)
-        is_chosen[slice(None) if chosen is None else chosen] = True
-        with tempfile.TemporaryFile(dir=cache.folder.parent) as file:  # so that the index takes no memory either
+        self._overlong, self._scored = _DistinctCount(), _DistinctCount()
+        # Files, so that the index takes no memory either.
+        with (
+            tempfile.TemporaryFile(dir=cache.folder.parent) as starts_file,
+            tempfile.TemporaryFile(dir=cache.folder.parent) as lengths_file,
+        ):
             for documents, starts, ends in cache.spans():
-                file.write(self._cut(starts[is_chosen[documents]], ends[is_chosen[documents]]).tobytes())
-            file.flush()
-            index = np.memmap(file, _ROW, "r") if self.tokens else np.zeros(0, _ROW)
-        self._starts, self.lengths = index["start"], index["length"]
+                taken = slice(None) if is_chosen is None else is_chosen[documents]
+                starts, lengths = self._cut(documents[taken], starts[taken], ends[taken])
+                starts_file.write(starts.astype("<i8").data)
+                lengths_file.write(lengths.astype("<i4").data)
+            starts_file.flush()
+            lengths_file.flush()
+            self.starts = np.memmap(starts_file, "<i8", "r") if self.tokens else np.zeros(0, "<i8")
+            self.lengths = np.memmap(lengths_file, "<i4", "r") if self.tokens else np.zeros(0, "<i4")
 
-    def _cut(self, document_starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """The rows of these documents, which are also counted."""
-        sizes, stride = ends - document_starts, self._max_length - 1
+    @property
+    def overlong_documents(self) -> int:
+        return self._overlong.count
+
+    @property
+    def scored_documents(self) -> int:
+        return self._scored.count
+
+    def _cut(self, documents: np.ndarray, first_places: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the rows of these sequences start, and their lengths. They are also counted."""
+        sizes, stride = ends - first_places, self._max_length - 1
         pieces = ((sizes - 2) // stride + 1).clip(1, 1 if self._truncates else None)
         firsts = pieces.cumsum() - pieces
-        starts = np.repeat(document_starts - firsts * stride, pieces) + np.arange(pieces.sum()) * stride
+        starts = np.repeat(first_places - firsts * stride, pieces) + np.arange(pieces.sum()) * stride
         lengths = np.minimum(np.repeat(ends, pieces) - starts, self._max_length)
         scored = lengths - 1 - self.cache.unscored(starts + 1, starts + lengths)
 
-        self.documents += len(sizes)
-        self.overlong_documents += int((sizes > self._max_length).sum())
-        self.unscored_documents += int((np.add.reduceat(scored, firsts) == 0).sum())
+        self._overlong.add(documents[sizes > self._max_length])
+        self._scored.add(np.repeat(documents, pieces)[scored > 0])
         self.truncated_tokens += int((sizes - lengths).sum()) if self._truncates else 0
         self.tokens += int(lengths[scored > 0].sum())
         self.scored_tokens += int(scored.sum())
-        return np.rec.fromarrays([starts[scored > 0], lengths[scored > 0]], dtype=_ROW)
+        return starts[scored > 0], lengths[scored > 0]
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        start = self._starts[index]
-        stored = torch.from_numpy(np.array(self.cache.tokens[start : start + self.lengths[index]], np.int64))
+        start = int(self.starts[index])
+        span = slice(start, start + int(self.lengths[index]))
+        stored = torch.from_numpy(np.array(self.cache.tokens[span], np.int64))
         labels = stored.masked_fill(stored < 0, IGNORE_INDEX)
         labels[0] = IGNORE_INDEX
-        return {"input_ids": torch.where(stored < 0, ~stored, stored), "labels": labels}
+        row = {"input_ids": torch.where(stored < 0, ~stored, stored), "labels": labels}
+        if "weights" in self.extras:
+            weights = self.cache.extras.get("weights")
+            row["loss_weights"] = torch.ones(len(labels)) if weights is None else torch.tensor(weights[span])
+        if "groups" in self.extras:
+            row["group_id"] = torch.tensor(self._group_at(start))
+        return row
+
+    def blank_with_extras(self) -> dict[str, Tensor] | None:
+        """A row of no tokens, if rows have further keys than the ids and labels."""
+        keys = {"weights": ("loss_weights", torch.float32), "groups": ("group_id", torch.int64)}
+        extras = {key: torch.zeros(0, dtype=dtype) for name, (key, dtype) in keys.items() if name in self.extras}
+        return {"input_ids": torch.zeros(0, dtype=torch.int64), **extras} if extras else None
+
+    def _group_at(self, place: int) -> int:
+        """A document that names no group is a group of its own, with a negative id."""
+        extras, sequence = self.cache.extras, int(np.searchsorted(self.cache.ends, place, side="right"))
+        if "groups" in extras and extras["groups"][sequence] != NO_GROUP:
+            return int(extras["groups"][sequence])
+        while "continues" in extras and extras["continues"][sequence]:
+            sequence -= 1
+        return -1 - int(self.cache.folder.name[:15], 16) - sequence
+
+
+class _DistinctCount:
+    """Counts the distinct values among numbers that come in order."""
+
+    def __init__(self) -> None:
+        self.count, self._last = 0, -1
+
+    def add(self, numbers: np.ndarray) -> None:
+        self.count += int(np.count_nonzero(np.diff(numbers, prepend=self._last)))
+        self._last = numbers[-1] if len(numbers) else self._last

@@ -1,56 +1,113 @@
 """What a run is about to train on, in a few lines, and warnings of what it loses."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
-from lit_loss.data.rows import Rows
+from lit_loss.data.corpus import Portion, RowSet
 from lit_loss.data.samplers import WindowSampler
+from lit_loss.data.streaming import StreamSource
 
 
-def summary(rows: Rows, sampler: WindowSampler, trainer: Any, ranks: int) -> str:
-    """It counts the steps itself, because the Trainer's estimate would build the loaders before it is time."""
-    microbatches, fill = len(sampler), getattr(sampler, "fill", None)
+def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int) -> str:
+    """Without a Trainer, it says nothing of steps."""
+    portions, fill = training.portions, getattr(sampler, "fill", None)
+    epoch = [rows for portion in portions for rows in portion.epoch]
+    tokens, scored = sum(rows.tokens for rows in epoch), sum(rows.scored_tokens for rows in epoch)
+    lines = [
+        ("Documents", _documents(portions)),
+        *_shares(portions),
+        ("Overlong", _overlong(portions)),
+        ("Tokens", f"{tokens:,} in {len(training.dataset):,} rows, {scored / max(tokens, 1):.1%} scored"),
+        ("Fill", "not packed to a number of tokens" if fill is None else f"{fill:.1%}"),
+        *([] if trainer is None else _steps(tokens, len(sampler), trainer, ranks)),
+    ]
+    unread = sorted({key for portion in portions for key in portion.rows.cache.notes.unread_keys})
+    return _table(lines + [("Unread keys", ", ".join(unread))] * bool(unread))
+
+
+def stream_summary(streams: Sequence[StreamSource], held_out: int, update: str, trainer: Any) -> str:
+    lines = [("Documents", f"streamed (besides {held_out:,} held out)")]
+    total = sum(stream.weight or 0 for stream in streams)
+    for stream in streams if len(streams) > 1 else ():
+        share = f"{stream.weight / total:.1%} of the documents" if stream.weight else "each document once"
+        lines.append(("Source", f"{stream.name}: {share}"))
+    lines.append(("Each step", update))
+    if trainer is not None:
+        lines.append(("Steps", f"{trainer.max_steps:,} at most" if trainer.max_steps >= 0 else "not known in advance"))
+    return _table(lines)
+
+
+def _table(lines: list[tuple[str, str]]) -> str:
+    return "\n".join(["Training data", *(f"  {label:<17}{text}" for label, text in lines)])
+
+
+def _documents(portions: Sequence[Portion]) -> str:
+    left_out = {
+        "held out": sum(portion.held_out for portion in portions),
+        "copies of held-out ones": sum(portion.copies for portion in portions),
+        "empty": sum(portion.rows.cache.info["empty_records"] for portion in portions),
+        "with nothing to score": sum(portion.rows.documents - portion.rows.scored_documents for portion in portions),
+    }
+    besides = ", ".join(f"{number:,} {kind}" for kind, number in left_out.items() if number)
+    return f"{sum(portion.rows.scored_documents for portion in portions):,}" + (f" (besides {besides})" * bool(besides))
+
+
+def _shares(portions: Sequence[Portion]) -> list[tuple[str, str]]:
+    documents = [sum(rows.scored_documents for rows in portion.epoch) for portion in portions]
+    scored = [sum(rows.scored_tokens for rows in portion.epoch) for portion in portions]
+    return [
+        (
+            "Source",
+            f"{portion.name}: {own_documents / sum(documents):.1%} of the documents, {own_scored / sum(scored):.1%} of "
+            f"the scored tokens, {own_documents / portion.rows.scored_documents:.2f} passes an epoch",
+        )
+        for portion, own_documents, own_scored in zip(portions, documents, scored, strict=True)
+        if portion.name is not None
+    ]
+
+
+def _overlong(portions: Sequence[Portion]) -> str:
+    documents = sum(portion.rows.overlong_documents for portion in portions)
+    lost = sum(portion.rows.truncated_tokens for portion in portions)
+    return f"{documents:,} {f'truncated, losing {lost:,} tokens' if lost else 'split'}" if documents else "none"
+
+
+def _steps(tokens: int, microbatches: int, trainer: Any, ranks: int) -> list[tuple[str, str]]:
+    """It counts them itself, because the Trainer's estimate would build the loaders before it is time."""
     accumulation = trainer.accumulate_grad_batches
-    tokens_per_update = rows.tokens / max(math.ceil(microbatches / accumulation), 1)
+    tokens_per_update = tokens / max(math.ceil(microbatches / accumulation), 1)
     limit = trainer.limit_train_batches
     used = min(microbatches, limit) if isinstance(limit, int) else int(microbatches * limit)
     per_epoch = math.ceil(used / accumulation)
     limits = [n for n in (trainer.max_steps, (trainer.max_epochs or -1) * per_epoch) if n >= 0]
-
-    scored = f"{rows.scored_tokens / max(rows.tokens, 1):.1%} scored"
-    overlong = "none"
-    if rows.overlong_documents:
-        fate = f"truncated, losing {rows.truncated_tokens:,} tokens" if rows.truncated_tokens else "split"
-        overlong = f"{rows.overlong_documents:,} {fate}"
-    left_out = {"held out": rows.cache.info["documents"] - rows.documents, "empty": rows.cache.info["empty_records"]}
-    left_out["with nothing to score"] = rows.unscored_documents
-    besides = ", ".join(f"{number:,} {kind}" for kind, number in left_out.items() if number)
-    lines = {
-        "Documents": f"{rows.documents - rows.unscored_documents:,}" + (f" (besides {besides})" if besides else ""),
-        "Overlong": overlong,
-        "Tokens": f"{rows.tokens:,} in {len(rows):,} rows, {scored}",
-        "Fill": "not packed to a number of tokens" if fill is None else f"{fill:.1%}",
-        "Tokens per step": f"{tokens_per_update:,.0f} on average (ranks: {ranks}, accumulation: {accumulation})",
-        "Steps": f"{per_epoch:,} an epoch, " + (f"{min(limits):,} in all" if limits else "with no set end"),
-    }
-    return "\n".join(["Training data", *(f"  {label:<17}{text}" for label, text in lines.items())])
+    return [
+        ("Tokens per step", f"{tokens_per_update:,.0f} on average (ranks: {ranks}, accumulation: {accumulation})"),
+        ("Steps", f"{per_epoch:,} an epoch, " + (f"{min(limits):,} in all" if limits else "with no set end")),
+    ]
 
 
-def warn_of_losses(split: str, rows: Rows, max_length: int) -> None:
+def warn_of_losses(split: str, portion: Portion, max_length: int) -> None:
+    rows = portion.rows
+    of_all = f"of the {rows.documents:,} {split} documents" + (f" of {portion.name}" if portion.name else "")
     if rows.truncated_tokens:
         rank_zero_warn(
-            f"{rows.overlong_documents:,} of the {rows.documents:,} {split} documents are truncated to "
-            f"max_length={max_length}, which loses {rows.truncated_tokens:,} tokens."
+            f"{rows.overlong_documents:,} {of_all} are truncated to max_length={max_length}, which loses "
+            f"{rows.truncated_tokens:,} tokens."
         )
-    if rows.unscored_documents:
-        rank_zero_warn(
-            f"{rows.unscored_documents:,} of the {rows.documents:,} {split} documents have nothing to score, and are "
-            f"left out.{' Raise max_length if their answers were cut off.' if rows.truncated_tokens else ''}"
-        )
+    if unscored := rows.documents - rows.scored_documents:
+        advice = " Raise max_length if their answers were cut off." if rows.truncated_tokens else ""
+        rank_zero_warn(f"{unscored:,} {of_all} have nothing to score, and are left out.{advice}")
     if rows.overlong_documents and not rows.truncated_tokens and rows.cache.info["has_unscored"]:
         rank_zero_warn(
-            f"{rows.overlong_documents:,} of the {rows.documents:,} {split} documents are split at max_length="
-            f"{max_length}, so the later part of an answer does not see its prompt. Raise max_length to avoid that."
+            f"{rows.overlong_documents:,} {of_all} are split at max_length={max_length}, so the later part of an "
+            "answer does not see its prompt. Raise max_length to avoid that."
+        )
+    if portion.copies:
+        others = "held out" if split == "train" else "trained on or in another held-out set"
+        rank_zero_warn(
+            f"{portion.copies:,} {split} documents{f' of {portion.name}' if portion.name else ''} are left out, since "
+            f"a copy of each is {others}."
         )

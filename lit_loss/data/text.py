@@ -2,50 +2,67 @@
 
 import math
 import os
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch.utils.data import DataLoader
 
-from lit_loss.data.cache import TokenCache, default_cache_dir, tokenized
+from lit_loss.data.cache import default_cache_dir, remembered_date
+from lit_loss.data.chats import ChatEncoder, ScoredTurns
+from lit_loss.data.chats.choice import chosen_template, with_file_read
 from lit_loss.data.collate import collate_packed, collate_padded
-from lit_loss.data.files import python_manual
-from lit_loss.data.rows import Overlong, Rows
-from lit_loss.data.samplers import PackedWindowSampler, WindowSampler, shuffled_range
-from lit_loss.data.sources import Files, Records
-from lit_loss.data.summary import summary, warn_of_losses
+from lit_loss.data.corpus import HELD_OUT, Corpus, RowSet
+from lit_loss.data.documents import Encoder
+from lit_loss.data.mix import DATA_KEYS, Ingredient, as_plain_values, as_strings, ingredients_of
+from lit_loss.data.preview import LEGEND, shown
+from lit_loss.data.records import RecordReader
+from lit_loss.data.rows import Overlong
+from lit_loss.data.samplers import PackedWindowSampler, WindowSampler
+from lit_loss.data.streamed_corpus import StreamedCorpus
+from lit_loss.data.streaming import StreamLoader
+from lit_loss.data.summary import stream_summary, summary, warn_of_losses
 from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
 from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.window.ranks import replicas_of
 
 Paths = str | Path | list[str] | None
 
-_HELD_OUT = ("val", "test")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 _FRACTION_TOLERANCE = 0.011  # so that 0.33 is a third
 _DERIVED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # each Trainer's accumulation, where it is not the user's
 
 
 class TextDataModule(LightningDataModule):
-    """Rows of tokens from text files, JSON Lines files or datasets, padded or packed.
+    """Rows of tokens from files or datasets, padded or packed.
 
-    A record is a text, a ``prompt`` with a ``completion``, chat ``messages``, or ``input_ids``. Each source is
-    tokenized once, into a cache that the ranks share.
+    A record is a text, a ``prompt`` with a ``completion``, a chat in one of the usual formats, or ``input_ids``. Each
+    source is tokenized once, into a cache that the ranks share, unless it is streamed.
 
     Args:
-        path: The training file, or several. By default, the language reference that ships with Python.
+        path: The training file, folder, glob or URL, or several. By default, Python's language reference.
         val_path: The validation files. By default, a share of the training documents is held out.
         test_path: The test files. By default, another share is held out.
-        dataset: In place of ``path``: a Hugging Face dataset, a torch dataset or a list.
+        dataset: In place of ``path``: a Hugging Face dataset, its name or ``load_dataset``'s arguments, a torch dataset
+            or a list.
         val_dataset: In place of ``val_path``.
         test_dataset: In place of ``test_path``.
+        mix: In place of ``path``: several sources, each a mapping with ``path`` or ``dataset``, and optionally its
+            ``weight`` among the documents, a ``name``, ``columns`` and held-out data of its own.
+        columns: Your own key for some of ours, such as ``{"prompt": "question", "completion": "answer"}``.
+        streaming: Tokenize the training data while it is trained on, with no cache.
         tokenizer_name: A Hugging Face tokenizer's name or folder. By default a token is a byte.
+        chat_template: Jinja text, a file, or another tokenizer's name. By default, the tokenizer's own.
+        chat_template_kwargs: Variables for the template, such as ``{"enable_thinking": False}``.
+        scored_turns: Whether all of a chat's answers are scored, or the last alone.
+        parse_special_tokens: Whether special tokens that a text, prompt or completion spells out are read as such.
         add_end_token: Whether a text or completion is followed by the tokenizer's end token.
         val_fraction: The share held out for validation, where no validation data is given.
         test_fraction: The share held out for testing, where no test data is given.
@@ -71,7 +88,14 @@ class TextDataModule(LightningDataModule):
         dataset: Any = None,
         val_dataset: Any = None,
         test_dataset: Any = None,
+        mix: list[dict[str, Any] | str] | None = None,
+        columns: dict[str, str] | None = None,
+        streaming: bool = False,
         tokenizer_name: str | None = None,
+        chat_template: str | Path | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        scored_turns: ScoredTurns = "all",
+        parse_special_tokens: bool = False,
         add_end_token: bool = True,
         val_fraction: float = 0.05,
         test_fraction: float = 0.05,
@@ -88,20 +112,29 @@ class TextDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         # As strings, since a checkpoint that holds a Path cannot be loaded with `weights_only`.
-        path, val_path, test_path = (_as_strings(given) for given in (path, val_path, test_path))
-        tokenizer_name, cache_dir = (None if given is None else str(given) for given in (tokenizer_name, cache_dir))
-        self._datasets = {"train": dataset, "val": val_dataset, "test": test_dataset}
-        if all(given is None for given in self._datasets.values()):  # or a checkpoint would claim the default text
-            self.save_hyperparameters(ignore=["dataset", "val_dataset", "test_dataset"], logger=False)
+        path, val_path, test_path = (as_strings(given) for given in (path, val_path, test_path))
+        tokenizer_name, chat_template, cache_dir = map(as_strings, (tokenizer_name, chat_template, cache_dir))
+        self._datasets = {"dataset": dataset, "val_dataset": val_dataset, "test_dataset": test_dataset}
+        # Not if a source is an object, or a checkpoint would claim the default text.
+        if (plain := as_plain_values({"mix": mix, **self._datasets})) is not None:
+            self.save_hyperparameters(ignore=[name for name in self._datasets if plain[name] is None], logger=False)
+            plain["chat_template"] = with_file_read(chat_template)
+            self.hparams.update({name: value for name, value in plain.items() if value and name in self.hparams})
         self.path, self.val_path, self.test_path = path, val_path, test_path
+        self.mix, self.columns, self.streaming = mix, columns, streaming
         self.tokenizer_name, self.add_end_token = tokenizer_name, add_end_token
+        self.chat_template, self.chat_template_kwargs = chat_template, chat_template_kwargs
+        self.scored_turns, self.parse_special_tokens = scored_turns, parse_special_tokens
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.max_length, self.overlong = max_length, overlong
         self.batch_size, self.packing, self.max_tokens = batch_size, packing, max_tokens
         self.global_batch_size, self.global_batch_tokens = global_batch_size, global_batch_tokens
         self.seed, self.cache_dir, self.num_workers = seed, cache_dir, num_workers
-        self._rows: dict[str, Rows] = {}
+        self._row_sets: dict[str, list[RowSet]] = {}
+        self._training: Corpus | None = None
         self._training_data: str | None = None
+        self._today: date | None = None  # for a chat template that writes the date
+        self._has_train_loader = False
         self._check_options()
 
     @cached_property
@@ -113,24 +146,51 @@ class TextDataModule(LightningDataModule):
         # Not in `prepare_data`: here every rank meets a broken record itself, and none waits in a collective.
         self._check_options()
         self._rows_per_microbatch()
-        self._rows |= self._read_splits(_SPLITS_OF_STAGE.get(stage, ()))
-        if stage == "fit" and self.trainer is not None:
-            self._plan_training(self.trainer)
-        for split in _SPLITS_OF_STAGE.get(stage, ()) if stage != "fit" else ():
-            if self._source(split) is None and not getattr(self, f"{split}_fraction"):
+        splits = _SPLITS_OF_STAGE.get(stage, ())
+        for split in splits if stage != "fit" else ():
+            if not (getattr(self, f"{split}_fraction") or any(split in i.locations for i in self._ingredients())):
                 raise ValueError(f"There is no {split} data, since {split}_fraction is 0. Give {split}_path.")
+        self._read(splits)
+        if stage == "fit" and self.trainer is not None:
+            self._derive_accumulation(self.trainer)
+            rank_zero_info(self._summary())
 
-    def train_dataloader(self) -> DataLoader:
-        return self._loader("train")
+    def train_dataloader(self) -> DataLoader | StreamLoader:
+        if self._training is None:
+            self._read(("train",))
+        self._has_train_loader = True
+        return self._stream() if self.streaming else self._loader(self._row_sets["train"][0], "train")
 
-    def val_dataloader(self) -> DataLoader:
-        return self._loader("val")
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        return self._held_out_loaders("val")
 
-    def test_dataloader(self) -> DataLoader:
-        return self._loader("test")
+    def test_dataloader(self) -> DataLoader | list[DataLoader]:
+        return self._held_out_loaders("test")
+
+    def preview(self, rows: int = 3) -> str:
+        """The summary, and the first rows of each source as the model will see them, with the scored tokens marked."""
+        check_whole_number("rows", rows, 0)
+        self._check_options()
+        self._read(_SPLITS_OF_STAGE["fit"])
+        if self.trainer is not None:
+            self._derive_accumulation(self.trainer)
+        if self.streaming:
+            stream = self._stream()
+            batches = (stream.collate([row]) for microbatch in stream.microbatches() for row in microbatch)
+            firsts = {"": [{key: values[0] for key, values in batch.items()} for batch in islice(batches, rows)]}
+        else:
+            portions = self._row_sets["train"][0].portions
+            firsts = {p.name or "": [p.rows[index] for index in range(min(rows, len(p.rows)))] for p in portions}
+        texts = [
+            shown(row, f"Row {number}{f' of {name}' if name else ''}", self.tokenizer)
+            for name, found in firsts.items()
+            for number, row in enumerate(found, start=1)
+        ]
+        return "\n\n".join([self._summary(), *[LEGEND] * bool(texts), *texts])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": _STATE_VERSION, "training_data": self._training_data}
+        today = None if self._today is None else self._today.isoformat()
+        return {"format_version": _STATE_VERSION, "training_data": self._training_data, "template_date": today}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (version := state_dict.get("format_version", _STATE_VERSION)) > _STATE_VERSION:
@@ -138,82 +198,128 @@ class TextDataModule(LightningDataModule):
                 f"The checkpoint's data state has format {version}, but this version reads up to format "
                 f"{_STATE_VERSION}. Upgrade lit_loss."
             )
-        is_resuming = self.trainer is not None and self.trainer.state.fn == "fit"
-        if is_resuming and state_dict.get("training_data") not in (None, self._training_data):
+        if self.trainer is None or self.trainer.state.fn != "fit" or self._training is None:
+            return
+        if self._today is not None and state_dict.get("template_date") not in (None, self._today.isoformat()):
+            self._return_to_date(date.fromisoformat(state_dict["template_date"]))
+        own = self._training.format_1_identity() if version == 1 and not self.streaming else self._training_data
+        if state_dict.get("training_data") is not None and state_dict["training_data"] != own:
             rank_zero_warn(
                 "The training data is not what the checkpoint was trained on. The rest of the epoch may repeat or miss "
                 "rows, and documents that are held out now may have been trained on."
             )
 
-    def _read_splits(self, wanted: tuple[str, ...]) -> dict[str, Rows]:
-        sources = {split: self._source(split) for split in _HELD_OUT}
-        parts: dict[str, tuple[TokenCache, np.ndarray | None]] = {}
-        if "train" in wanted or any(sources[split] is None for split in wanted):
-            parts = self._split_training_data([split for split in _HELD_OUT if sources[split] is None])
-        parts |= {s: (self._tokenized(source), None) for s in _HELD_OUT if s in wanted and (source := sources[s])}
-        splits = {split: Rows(*parts[split], self.max_length, self.overlong) for split in wanted}
-        for split, rows in splits.items():
-            warn_of_losses(split, rows, self.max_length)
-        return splits
+    def _ingredients(self) -> list[Ingredient]:
+        given = {key: self._datasets[key] if key in self._datasets else getattr(self, key) for key in DATA_KEYS}
+        return ingredients_of(given, self.mix, self.columns)
 
-    def _split_training_data(self, held_out: list[str]) -> dict[str, tuple[TokenCache, np.ndarray | None]]:
-        training = self._source("train") or Records(python_manual(), "Python's language reference")
-        cache = self._tokenized(training)
-        documents, parts = cache.info["documents"], {}
-        remaining = shuffled_range(documents, np.random.RandomState(0))  # the held-out text is the same in every run
-        for split in held_out:
-            share = getattr(self, f"{split}_fraction")
-            parts[split], remaining = np.split(remaining, [max(round(share * documents), 1) if share else 0])
-        if not len(remaining):
+    def _read(self, splits: Sequence[str]) -> None:
+        chats = self._chats()
+        if chats.today is not None and splits:
+            chats.today = self._today = self._today or self._agreed_date()
+        shares = {split: getattr(self, f"{split}_fraction") for split in HELD_OUT}
+        new_encoder = partial(
+            Encoder, self.tokenizer, add_end=self.add_end_token, parse_markers=self.parse_special_tokens, chats=chats
+        )
+        corpus = (StreamedCorpus if self.streaming else Corpus)(
+            self._ingredients(), splits, shares, new_encoder, self._cache_dir(), self.max_length, self.overlong
+        )
+        for split in splits:
+            if split == "train":
+                self._row_sets[split] = [] if self.streaming else [corpus.training()]
+                self._training_data = "a stream" if self.streaming else corpus.identity(self._row_sets[split][0])
+                self._training, self._has_train_loader = corpus, False
+            else:
+                self._row_sets[split] = corpus.held_out(split)
+            for portion in (portion for row_set in self._row_sets[split] for portion in row_set.portions):
+                warn_of_losses(split, portion, self.max_length)
+
+    def _chats(self) -> ChatEncoder:
+        template = chosen_template(as_strings(self.chat_template), self.tokenizer)
+        return ChatEncoder(self.tokenizer, template, self.chat_template_kwargs, scored_turns=self.scored_turns)
+
+    def _agreed_date(self, replace_by: date | None = None) -> date:
+        """Nodes with caches of their own may remember different days."""
+        day = remembered_date(self._cache_dir(), self.tokenizer.fingerprint, replace_by=replace_by)
+        return day if self.trainer is None else self.trainer.strategy.broadcast(day)
+
+    def _return_to_date(self, day: date) -> None:
+        """To that of a checkpoint, so that the rows are those that it was trained on."""
+        self._agreed_date(replace_by=day)
+        if self._has_train_loader:  # some engines load a checkpoint only after the loaders are built
+            rank_zero_warn(f"The checkpoint's chats were dated {day}. Start this run again to get the same rows.")
+        else:
+            self._today = day
+            self._read(_SPLITS_OF_STAGE["fit"])
+
+    def _cache_dir(self) -> Path:
+        return default_cache_dir() if self.cache_dir is None else Path(self.cache_dir).expanduser().absolute()
+
+    def _ranks(self) -> int:
+        return 1 if self.trainer is None else self.trainer.world_size // replicas_of(self.trainer.strategy)
+
+    def _derive_accumulation(self, trainer: Any) -> None:
+        if (per_update := self._items_per_update()) is None:
+            return
+        accumulation = math.ceil(per_update / (self._items_per_microbatch() * self._ranks()))
+        is_scheduled = any(hasattr(callback, "get_accumulate_grad_batches") for callback in trainer.callbacks)
+        if is_scheduled or trainer.accumulate_grad_batches not in (1, accumulation, _DERIVED.get(trainer)):
             raise ValueError(
-                f"{training.name} has {documents} documents, too few to hold some out. "
-                "Give val_path and test_path, or set val_fraction and test_fraction to 0."
+                f"The data's global batch gives an accumulation of {accumulation} on {self._ranks()} ranks, "
+                f"but the Trainer has {'a schedule for it' if is_scheduled else trainer.accumulate_grad_batches}. "
+                "Set it in one place only."
             )
-        self._training_data = f"{cache.folder.name} {len(remaining)} {self.max_length} {self.overlong}"
-        return {split: (cache, chosen) for split, chosen in (parts | {"train": remaining}).items()}
+        trainer.accumulate_grad_batches = _DERIVED[trainer] = accumulation
 
-    def _source(self, split: str) -> Files | Records | None:
-        prefix = "" if split == "train" else f"{split}_"
-        paths, dataset = getattr(self, f"{prefix}path"), self._datasets[split]
-        if paths is not None and dataset is not None:
-            raise ValueError(f"Give {prefix}path or {prefix}dataset, not both.")
-        if paths is not None:
-            return Files(_as_strings(paths))
-        return None if dataset is None else Records(dataset, f"{prefix}dataset")
+    def _summary(self) -> str:
+        if isinstance(self._training, StreamedCorpus):
+            room, held_out = self._pack_size(), len(self._training.held_out_identities)
+            update = f"{self._streamed_per_update():,} " + (f"packs of up to {room:,} tokens" if room else "rows")
+            return stream_summary(self._training.streams, held_out, update, self.trainer)
+        (training,), ranks = self._row_sets["train"], self._ranks()
+        sampler = self._sampler(training, "train", rank=0, num_replicas=ranks)  # each rank's is as long
+        return summary(training, sampler, self.trainer, ranks)
 
-    def _tokenized(self, source: Files | Records) -> TokenCache:
-        cache_dir = default_cache_dir() if self.cache_dir is None else Path(self.cache_dir).expanduser().absolute()
-        return tokenized(source, self.tokenizer, cache_dir, add_end=self.add_end_token)
+    def _pack_size(self) -> int | None:
+        """None where a microbatch is a number of rows, packed or not. An *item* is such a pack, or else a row."""
+        return self.max_tokens or self.max_length if self.packing and not self.global_batch_size else None
 
-    def _plan_training(self, trainer: Any) -> None:
-        ranks = trainer.world_size // replicas_of(trainer.strategy)
-        sampler = self._sampler("train", rank=0, num_replicas=ranks)  # each rank's is as long
-        if self.global_batch_size or self.global_batch_tokens:
-            accumulation = sampler._accumulation(ranks)
-            is_scheduled = any(hasattr(callback, "get_accumulate_grad_batches") for callback in trainer.callbacks)
-            if is_scheduled or trainer.accumulate_grad_batches not in (1, accumulation, _DERIVED.get(trainer)):
-                raise ValueError(
-                    f"The data's global batch gives an accumulation of {accumulation} on {ranks} ranks, "
-                    f"but the Trainer has {'a schedule for it' if is_scheduled else trainer.accumulate_grad_batches}. "
-                    "Set it in one place only."
-                )
-            trainer.accumulate_grad_batches = _DERIVED[trainer] = accumulation
-        if not len(self._rows["train"]):
-            raise ValueError(f"No training document has a token to score within max_length={self.max_length}.")
-        rank_zero_info(summary(self._rows["train"], sampler, trainer, ranks))
+    def _items_per_microbatch(self) -> int:
+        return 1 if self._pack_size() else self._rows_per_microbatch()
 
-    def _sampler(self, split: str, **ranks: int) -> WindowSampler:
-        rows, is_training = self._rows[split], split == "train"
-        seed = int(os.getenv("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
-        options: dict[str, Any] = {"seed": seed, "shuffle": is_training, **ranks}
-        if not self.packing or self.global_batch_size:
-            per_update = self.global_batch_size if is_training else None
-            return WindowSampler(
-                len(rows), per_microbatch=self._rows_per_microbatch(), per_update=per_update, **options
-            )
-        room = self.max_tokens or self.max_length
-        per_update = self.global_batch_tokens // room if self.global_batch_tokens and is_training else None
-        return PackedWindowSampler(rows.lengths, room, per_update=per_update, **options)
+    def _items_per_update(self) -> int | None:
+        room = self._pack_size()
+        return self.global_batch_tokens // room if self.global_batch_tokens and room else self.global_batch_size
+
+    def _streamed_per_update(self) -> int:
+        accumulation = 1 if self.trainer is None else self.trainer.accumulate_grad_batches
+        return self._items_per_update() or self._ranks() * accumulation * self._items_per_microbatch()
+
+    def _seed(self) -> int:
+        return int(os.getenv("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+
+    def _sampler(self, rows: RowSet, split: str, **ranks: int) -> WindowSampler:
+        is_training, lengths = split == "train", rows.planned_lengths
+        options: dict[str, Any] = {"seed": self._seed(), "shuffle": is_training, "withheld": rows.withheld, **ranks}
+        options["per_update"] = self._items_per_update() if is_training else None
+        if room := self._pack_size():
+            return PackedWindowSampler(lengths, room, **options)
+        return WindowSampler(len(lengths), per_microbatch=self._rows_per_microbatch(), lengths=lengths, **options)
+
+    def _stream(self) -> StreamLoader:
+        assert isinstance(self._training, StreamedCorpus)
+        return StreamLoader(
+            self._training.streams,
+            held_out=self._training.held_out_identities,
+            max_length=self.max_length,
+            overlong=self.overlong,
+            packing=self.packing,
+            room=self._pack_size(),
+            per_microbatch=self._items_per_microbatch(),
+            per_update=self._streamed_per_update(),
+            seed=self._seed(),
+            num_workers=self.num_workers,
+        )
 
     def _rows_per_microbatch(self) -> int:
         """Of all the ranks that share them."""
@@ -226,13 +332,21 @@ class TextDataModule(LightningDataModule):
             "A batch_size of 1/n needs ExactModelParallelStrategy(sequence_parallel_size=n)."
         )
 
-    def _loader(self, split: str) -> DataLoader:
-        if split not in self._rows:
-            self._rows |= self._read_splits((split,))
-        collate = collate_packed if self.packing else collate_padded
-        return DataLoader(
-            self._rows[split], batch_sampler=self._sampler(split), collate_fn=collate, num_workers=self.num_workers
-        )
+    def _held_out_loaders(self, split: str) -> DataLoader | list[DataLoader]:
+        if split not in self._row_sets:
+            self._read((split,))
+        loaders = [self._loader(rows, split) for rows in self._row_sets[split]]
+        return loaders if len(loaders) > 1 else loaders[0]
+
+    def _loader(self, rows: RowSet, split: str) -> DataLoader:
+        collate: Callable[..., Any] = collate_packed if self.packing else collate_padded
+        if blank := rows.portions[0].rows.blank_with_extras():
+            collate = partial(_collate_or_blank, collate, blank)
+        sampler = self._sampler(rows, split)
+        loader = DataLoader(rows.dataset, batch_sampler=sampler, collate_fn=collate, num_workers=self.num_workers)
+        if split != "train" and (name := rows.portions[0].name) is not None:
+            vars(loader)["source_name"] = name  # under which its values are logged
+        return loader
 
     def _check_options(self) -> None:
         if not (isinstance(self.batch_size, int | float) and 0 < self.batch_size < math.inf):
@@ -250,6 +364,8 @@ class TextDataModule(LightningDataModule):
                 "and must leave something to train on."
             )
         check_choice("overlong", self.overlong, Overlong)
+        check_choice("scored_turns", self.scored_turns, ScoredTurns)
+        RecordReader(self.columns)
         if (self.max_tokens or self.global_batch_tokens) and (self.global_batch_size or not self.packing):
             raise ValueError(
                 "max_tokens and global_batch_tokens need packing=True, and don't go with global_batch_size, "
@@ -266,7 +382,6 @@ class TextDataModule(LightningDataModule):
             )
 
 
-def _as_strings(paths: Any) -> Any:
-    if paths is None:
-        return None
-    return [str(path) for path in paths] if isinstance(paths, list | tuple) else str(paths)
+def _collate_or_blank(collate: Callable[..., Any], blank: Mapping[str, Any], rows: list[Any]) -> Any:
+    """A rank without rows needs the keys of the others' batches too."""
+    return collate(rows or [blank])

@@ -1,53 +1,96 @@
 """Tokenizers: bytes, which need no download, or one of Hugging Face's."""
 
 import hashlib
-from bisect import bisect
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from lit_loss.data.extras import import_extra
 
 _DOCUMENT_BOUNDARY = 256
+_BOUNDARY_MARKER = "<|boundary|>"
 BYTE_VOCAB_SIZE = 257
 
-Messages = Sequence[Mapping[str, Any]]
+_ANCHORS = ("\n", "0", "|")  # in most vocabularies, one of these never merges with what follows it
 
 
 class Tokenizer:
-    """A token is a UTF-8 byte, and one more id marks a document's ends. No text encodes to a special id."""
+    """A token is a UTF-8 byte, and one more id marks a document's ends.
+
+    A *marker* is a token that is matched whole, such as a template's ``<|im_end|>``. No text encodes to a special one
+    unless ``parse_markers`` says so.
+    """
 
     vocab_size = BYTE_VOCAB_SIZE
     start_id = end_id = _DOCUMENT_BOUNDARY
     first_ids: Sequence[int] = (_DOCUMENT_BOUNDARY,)  # what a document starts with
-    fingerprint = "bytes"
+    unknown_id: int | None = None
+    fingerprint = released_fingerprint = "bytes"
+
+    def __init__(self) -> None:
+        self.markers = {_BOUNDARY_MARKER: _DOCUMENT_BOUNDARY}
+        self.special_markers = [_BOUNDARY_MARKER]
+        self.named_markers: dict[str, Any] = dict.fromkeys(["bos_token", "eos_token"], _BOUNDARY_MARKER)
+        self.model_stop_ids: list[int] = []  # from the model's generation config, if that is known
+        self.chat_template: str | dict[str, str] | None = None
+
+    @property
+    def stop_ids(self) -> set[int]:
+        return {self.end_id, *self.model_stop_ids}
 
     def vocabulary(self) -> dict[str, int]:
         return {chr(byte): byte for byte in range(_DOCUMENT_BOUNDARY)}
 
-    def encode(self, text: str) -> list[int]:
-        return self.encode_many([text])[0]
+    def encode(self, text: str, *, parse_markers: bool = False) -> list[int]:
+        return self.encode_many([text], parse_markers=parse_markers)[0]
 
-    def encode_many(self, texts: list[str]) -> list[list[int]]:
-        return [list(text.encode()) for text in texts]
+    def encode_many(self, texts: list[str], *, parse_markers: bool = False) -> list[list[int]]:
+        if not parse_markers:
+            return [list(text.encode()) for text in texts]
+        split = (text.split(_BOUNDARY_MARKER) for text in texts)
+        return [[i for part in parts for i in (_DOCUMENT_BOUNDARY, *part.encode())][1:] for parts in split]
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(byte for byte in ids if byte < _DOCUMENT_BOUNDARY).decode(errors="replace")
 
-    def encode_chat(self, messages: Messages, tools: Any = None) -> tuple[list[int], list[bool]]:
-        """The ids, and whether each is the assistant's. A turn is its role, a colon, its text and the end id."""
-        if tools or any(message.get("tool_calls") for message in messages):
-            raise ValueError("tools need a tokenizer with a chat template")
-        parts: list[tuple[Sequence[int], bool]] = [(self.first_ids, False)]
-        for message in messages:
-            parts.append((self.encode(f"{message['role']}:\n"), False))
-            parts.append(([*self.encode(message["content"]), self.end_id], message["role"] == "assistant"))
-        return [i for ids, _ in parts for i in ids], [is_scored for ids, is_scored in parts for _ in ids]
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text, with every marker written out."""
+        parts = (_BOUNDARY_MARKER.encode() if i == _DOCUMENT_BOUNDARY else bytes([i]) for i in ids)
+        return b"".join(parts).decode(errors="replace")
 
-    def encode_question(self, text: str) -> list[int]:
-        """A user's turn, and the start of the assistant's."""
-        ids, scored = self.encode_chat([{"role": "user", "content": text}, {"role": "assistant", "content": "a"}])
-        return ids[: scored.index(True)]
+    def spelt_marker(self, text: str) -> str | None:
+        """The first special marker that a text spells out."""
+        found = self._special_pattern.search(text)
+        return found and found[0]
+
+    @cached_property
+    def starts_a_word(self) -> bool:
+        """Whether each text is taken to start a word, as SentencePiece and WordPiece do, so that pieces don't join."""
+        return self.spell(self.encode("a") + self.encode("b")) != self.spell(self.encode("ab"))
+
+    def encode_pair(self, first: str, second: str, *, parse_markers: bool = False) -> tuple[list[int], list[int]]:
+        """The ids of ``first`` alone, as a model is given a prompt, and those that carry on from it with ``second``.
+
+        Where the vocabulary can't start ``second`` inside a word, a token that spans both texts counts to the second.
+        """
+        first_ids, joint = self.encode_many([first, first + second], parse_markers=parse_markers)
+        if joint[: len(first_ids)] == first_ids:
+            return first_ids, joint[len(first_ids) :]
+        for anchor in ("", *_ANCHORS):
+            lead, anchored = self.encode_many([anchor, anchor + second], parse_markers=parse_markers)
+            second_ids = anchored[len(lead) :]
+            if anchored[: len(lead)] == lead and self.spell(first_ids + second_ids) == self.spell(joint):
+                return first_ids, second_ids
+        shared = next((i for i, (a, b) in enumerate(zip(first_ids, joint, strict=False)) if a != b), len(joint))
+        return joint[:shared], joint[shared:]
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return any_of(self.special_markers)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -55,61 +98,76 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __init__(self, name: str) -> None:
         tokenizer = self._tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(name)
-        ends = [i for i in (tokenizer.sep_token_id, tokenizer.eos_token_id) if i is not None]
-        if not ends:
-            raise ValueError(f"The tokenizer {name} has no token to end a document: neither sep_token nor eos_token.")
-        self.vocab_size, self.end_id = len(tokenizer), ends[0]
-        self.start_id = next(i for i in (tokenizer.cls_token_id, tokenizer.bos_token_id, ends[0]) if i is not None)
+        # Before the first call, which changes the backend's settings.
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-        self.fingerprint = hashlib.sha256(repr((rules, tokenizer.chat_template, self.end_id)).encode()).hexdigest()
-        with_special = tokenizer.encode("a")
-        self.first_ids = with_special[: with_special.index(self.encode("a")[0])]
-        self._special_ids = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.vocab_size, self.chat_template = len(tokenizer), tokenizer.chat_template
+        self.named_markers = dict(tokenizer.special_tokens_map)
+        added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        # Many vocabularies have no such token, and name their end token in its place.
+        self.unknown_id = tokenizer.unk_token_id if "unk" in str(tokenizer.unk_token).lower() else None
+        self.markers = {token.content: i for i, token in added.items()}
+        self.special_markers = [token.content for i, token in added.items() if token.special and i != self.unknown_id]
+
+        plain, with_special = self.encode("a"), tokenizer.encode("a")
+        self.first_ids = with_special[: with_special.index(plain[0])]
+        ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None]
+        # A config that nobody filled in names some default id, which is then no marker of an end.
+        no_ends = {self.unknown_id, tokenizer.mask_token_id, tokenizer.bos_token_id, tokenizer.cls_token_id} - {*ends}
+        self.model_stop_ids = [i for i in _model_stop_ids(name) if (i in added or i in ends) and i not in no_ends]
+        appended = [i for i in ends if i == with_special[-1]]  # an encoder's, which has no generation config
+        choices = [*(i for i in ends if i in self.model_stop_ids), *self.model_stop_ids, *appended, *ends]
+        if not choices:
+            raise ValueError(f"The tokenizer {name} has no token to end a document: neither sep_token nor eos_token.")
+        self.end_id = choices[0]
+        self.start_id = next(i for i in (tokenizer.cls_token_id, tokenizer.bos_token_id, self.end_id) if i is not None)
+
+        self.released_fingerprint = _digest(rules, tokenizer.chat_template, ends[-1] if ends else None)
+        ids = self.first_ids, self.end_id, self.model_stop_ids, self.unknown_id
+        versions = [version(package) for package in ("transformers", "tokenizers")]
+        self.fingerprint = _digest(rules, added, self.named_markers, ids, _settings(tokenizer), versions)
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
 
-    def encode_many(self, texts: list[str]) -> list[list[int]]:
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return self._tokenizer(texts, return_attention_mask=False, **options)["input_ids"] if texts else []
+    def encode_many(self, texts: list[str], *, parse_markers: bool = False) -> list[list[int]]:
+        options = {"add_special_tokens": False, "split_special_tokens": not parse_markers, "verbose": False}
+        unwanted = {"return_attention_mask": False, "return_token_type_ids": False}
+        return self._tokenizer(texts, **options, **unwanted)["input_ids"] if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([i for i in ids if i not in (self.start_id, self.end_id)])
 
-    def encode_chat(self, messages: Messages, tools: Any = None) -> tuple[list[int], list[bool]]:
-        """By the chat template. What it adds for an assistant's turn is scored, up to the last special token."""
-        if self._tokenizer.chat_template is None:
-            return super().encode_chat(messages, tools)
-        text = self._render(messages, tools)
-        if any(m.get("tool_calls") for m in messages) and "tool_calls" not in str(self._tokenizer.chat_template):
-            raise ValueError("the chat template leaves `tool_calls` out. Write them into `content`")
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, scored = encoded["input_ids"], [False] * len(encoded["input_ids"])
-        for turn in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
-            if turn == 0:
-                raise ValueError("it starts with the assistant's message. Put a system or user message first")
-            before, after = self._render(messages[:turn], tools, asks=True), self._render(messages[: turn + 1], tools)
-            if not (text.startswith(after) and after.startswith(before)):
-                raise ValueError(
-                    f"the chat template writes message {turn + 1} otherwise than the model would have, so its tokens "
-                    "cannot be told. Give each of the assistant's turns a record of its own"
-                )
-            spans = encoded["offset_mapping"]
-            places = range(
-                bisect(spans, len(before), key=itemgetter(1)), bisect(spans, len(after) - 1, key=itemgetter(0))
-            )
-            stop = max((place for place in places if ids[place] in self._special_ids), default=len(ids))
-            for place in places:
-                scored[place] = place <= stop
-        return ids, scored
-
-    def _render(self, messages: Messages, tools: Any, *, asks: bool = False) -> str:
-        try:
-            options = {"tools": tools, "tokenize": False, "add_generation_prompt": asks}
-            return self._tokenizer.apply_chat_template(list(messages), **options)
-        except Exception as error:  # a template is a program, and raises what it likes
-            raise ValueError(f"the chat template refuses it: {error}") from None
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
 
 def tokenizer_of(name: str | None) -> Tokenizer:
     return Tokenizer() if name in (None, "bytes") else HuggingFaceTokenizer(str(name))
+
+
+def any_of(markers: Sequence[str]) -> re.Pattern[str]:
+    """Matches the longest of these strings, or nothing if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+
+
+def _model_stop_ids(name: str) -> list[int]:
+    with suppress(OSError):  # a tokenizer without its model, or a model that does not generate
+        ids = import_extra("transformers").GenerationConfig.from_pretrained(name).eos_token_id
+        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    return []
+
+
+def _settings(tokenizer: Any) -> list[Any]:
+    """What a tokenizer's Python code may act on, beside its backend's rules, wherever its files lie."""
+    settings: list[Any] = [type(tokenizer).__name__]
+    for key, value in sorted(tokenizer.init_kwargs.items()):
+        if key.endswith("_file"):
+            is_read = not tokenizer.is_fast and value is not None and Path(value).is_file()
+            settings += [hashlib.sha256(Path(value).read_bytes()).hexdigest()] if is_read else []
+        elif key not in ("name_or_path", "is_local", "local_files_only", "chat_template", "vocab", "merges"):
+            settings += [(key, value)] if isinstance(value, str | int | float | list | dict) else []
+    return settings
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lit_loss.window.fillers import make_fillers
 from lit_loss.window.internals import not_called
 from lit_loss.window.loaders import batches_of
-from lit_loss.window.logs import Logs
+from lit_loss.window.logs import NUMBERED, Logs
 from lit_loss.window.reader import Reader
 from lit_loss.window.run import Run
 from lit_loss.window.samplers import check_same_order, order_digests
@@ -30,6 +30,7 @@ class EvaluationReader(Reader):
         self._planned = loop.max_batches
         self._stage, self._step_name = stage, step_name
         self._tally = Tally()
+        self._whole: Totals | None = None
         self._plan: Any = None
         self._awaits_step = False
         self._batches = self._read_all()
@@ -56,13 +57,19 @@ class EvaluationReader(Reader):
         members = self._loaders.flattened
         if self._loaders._mode != "sequential":
             planned = (min if self._loaders._mode == "min_size" else max)(self._planned)
-            yield from self._read(_started_late(self._loaders), members, planned, index=0, of=1)
+            yield from self._read(_started_late(self._loaders), members, planned, index=0, of=1, suffix="")
             return
+        # The sources of a mix are reported by name, and as one set too.
+        names = [getattr(loader, "source_name", None) for loader in members]
+        self._whole = Totals() if all(isinstance(name, str) for name in names) else None
         for index, (loader, planned) in enumerate(zip(members, self._planned, strict=True)):
-            yield from self._read(loader, [loader], planned, index=index, of=len(members))
+            suffix = f"/{names[index]}" if self._whole else f"{NUMBERED}{index}" if len(members) > 1 else ""
+            yield from self._read(loader, [loader], planned, index=index, of=len(members), suffix=suffix)
+        if self._whole is not None:
+            self._logs.log_evaluation(self._whole.values() | self._whole.perplexity(), suffix="")
 
     def _read(
-        self, batches: Iterable[Any], members: list[Any], planned: float, *, index: int, of: int
+        self, batches: Iterable[Any], members: list[Any], planned: float, *, index: int, of: int, suffix: str
     ) -> Iterator[tuple[Any, int, int]]:
         run, trainer = self._run, self._run.trainer
         limit_name = f"limit_{self._stage}_batches"
@@ -79,6 +86,8 @@ class EvaluationReader(Reader):
             sums, lengths, has_more, digests = map(list, zip(*reports, strict=True))
             check_same_order(digests)
             totals.update(sums)
+            if self._whole is not None:
+                self._whole.update(sums)
             if not any(lengths):
                 break
             for position, batch in enumerate(own + make_fillers(own, lengths, run.ranks)):
@@ -97,7 +106,7 @@ class EvaluationReader(Reader):
             rank_zero_warn(
                 f"The {self._stage} set of loader {index} is empty: nothing was scored, so no loss is logged."
             )
-        self._logs.log_evaluation(values, suffix=f"/dataloader_idx_{index}" if of > 1 else "")
+        self._logs.log_evaluation(values, suffix)
 
     def _fetch(self, stream: Stream, members: list[Any], own: list[Any]) -> tuple[RankSums, int, bool, list[Any]]:
         """Sum up the batches that have run, and read the next ones into ``own``."""

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from lit_loss.window.run import Run
 
+NUMBERED = "/dataloader_idx_"
+
 _SOURCE = "lit_loss"
 _ON_PROGRESS_BAR = ("loss", "perplexity")
 
@@ -33,15 +35,21 @@ class Logs:
             connector.log_metrics(metrics)
 
     def log_evaluation(self, values: Mapping[str, Tensor], suffix: str) -> None:
-        """Log for the loader that has just ended, while Lightning's results still point at it."""
+        """Log for the loader that has just ended, while Lightning's results still point at it.
+
+        Lightning adds its own suffix, ``/dataloader_idx_1``, by itself. Any other becomes part of the names.
+        """
         trainer = self._run.trainer
         connector = trainer._logger_connector
         for name in self._logged_by_suffix.pop(suffix, []):  # an empty set must not show the previous run's value
             for metrics in (connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics):
                 metrics.pop(name + suffix, None)
+        is_numbered = suffix.startswith(NUMBERED)
+        own_suffix = "" if is_numbered else suffix
         for name, value, on_bar in self._named(values):
             # With no `sync_dist_fn`, `sync_dist` only silences Lightning's advice to set it.
-            trainer._results.log(_SOURCE, name, value, prog_bar=on_bar, batch_size=1, sync_dist=True)
+            options = {"batch_size": 1, "sync_dist": True, "add_dataloader_idx": is_numbered}
+            trainer._results.log(_SOURCE, name + own_suffix, value, prog_bar=on_bar and not own_suffix, **options)
             self._logged_by_suffix.setdefault(suffix, []).append(name)
 
     def _named(self, values: Mapping[str, Tensor]) -> list[tuple[str, Tensor, bool]]:

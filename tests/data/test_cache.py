@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from lit_loss.data import TextDataModule, cache, sources
+from lit_loss.data import TextDataModule, documents, sources
 from lit_loss.data import packing as packing_module
+from lit_loss.data.cache import building, reading
 from lit_loss.data.tokenizer import Tokenizer
 from tests.harness.data import documents_of
 from tests.harness.pool import on_ranks
@@ -64,10 +65,12 @@ def test_a_changed_tokenizer_or_dataset_is_noticed(tmp_path):
 
 def test_a_build_that_is_killed_is_done_again(monkeypatch):
     Path("text.txt").write_text("line\n" * 1000)
-    monkeypatch.setattr(cache, "_CHARACTERS_AT_ONCE", 100)
+    monkeypatch.setattr(documents, "_CHARACTERS_AT_ONCE", 100)
     if not (child := os.fork()):
         calls = iter(range(99))
-        Tokenizer.encode_many = lambda _, texts: [[1]] * len(texts) if next(calls) < 9 else os.kill(os.getpid(), 9)
+        Tokenizer.encode_many = lambda _, texts, **__: (
+            [[1]] * len(texts) if next(calls) < 9 else os.kill(os.getpid(), 9)
+        )
         try:
             TextDataModule("text.txt").setup("fit")
         finally:
@@ -92,9 +95,9 @@ def test_ranks_share_one_build_and_all_meet_a_broken_record(tmp_path):
     (tmp_path / "bad.jsonl").write_text("{")
 
     def read(rank):
-        builds, write = [], cache._write
+        builds, write = [], building.write_cache
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(cache, "_write", lambda *args: builds.append(write(*args)))
+            patch.setattr(building, "write_cache", lambda *args: builds.append(write(*args)))
             TextDataModule(tmp_path / "good.txt", cache_dir=tmp_path / "cache").setup("fit")
         with pytest.raises(ValueError, match="line 1"):
             TextDataModule(tmp_path / "bad.jsonl", cache_dir=tmp_path / "cache").setup("fit")
@@ -119,7 +122,7 @@ def test_neither_memory_nor_what_a_worker_is_sent_grows_with_the_text():
 
 @pytest.mark.parametrize(("packing", "most_bytes"), [(False, 6), (True, 32)])
 def test_a_row_takes_a_few_bytes_of_memory(packing, most_bytes, monkeypatch):
-    monkeypatch.setattr(cache, "_DOCUMENTS_AT_ONCE", 100)
+    monkeypatch.setattr(reading, "_SEQUENCES_AT_ONCE", 100)
     monkeypatch.setattr(packing_module, "_CHUNK", 100)
 
     def peak(rows):
@@ -140,10 +143,11 @@ def test_the_stored_format():
     records = [{"prompt": "a", "completion": "b"}, {"text": ""}, {"text": "c"}]
     TextDataModule(dataset=records, val_fraction=0, test_fraction=0).setup("fit")
     (folder,) = caches()
-    counts = {"documents": 2, "tokens": 7, "empty_records": 1}
+    counts = {"documents": 2, "sequences": 2, "tokens": 7, "empty_records": 1}
+    notes = {"counts": {}, "first_places": {}, "unread_keys": []}
     assert (
         json.loads((folder / "info.json").read_text())
-        == {"format_version": 1, "dtype": "<i4", "has_unscored": True} | counts
+        == {"format_version": 2, "dtype": "<i4", "has_unscored": True, "extras": [], "notes": notes} | counts
     )
     assert np.fromfile(folder / "tokens.bin", "<i4").tolist() == [~256, ~97, 98, 256, 256, 99, 256]
     assert np.fromfile(folder / "ends.bin", "<i8").tolist() == [4, 7]

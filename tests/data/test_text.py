@@ -11,7 +11,8 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning_utilities.core import rank_zero
 
-from lit_loss.data import TextDataModule, cache
+from lit_loss.data import TextDataModule
+from lit_loss.data.cache import reading
 from lit_loss.models import CausalLM
 from tests.harness.data import documents_of
 from tests.harness.exactness import relative_error
@@ -78,8 +79,8 @@ def test_a_truncated_answer_counts_what_is_left_and_is_warned_of(max_length, cou
 
 @pytest.mark.parametrize("max_length", [2, 3, 5, 8])
 def test_splitting_scores_each_answer_token_once(max_length, monkeypatch):
-    monkeypatch.setattr(cache, "_TOKENS_AT_ONCE", 7)
-    monkeypatch.setattr(cache, "_DOCUMENTS_AT_ONCE", 5)
+    monkeypatch.setattr(reading, "_TOKENS_AT_ONCE", 7)
+    monkeypatch.setattr(reading, "_SEQUENCES_AT_ONCE", 5)
     records = [{"prompt": "p" * n, "completion": "abcdef"[: n % 7]} for n in range(12)]
     with pytest.warns(UserWarning, match="does not see its prompt"):
         rows = documents_of(dataset=records, max_length=max_length)

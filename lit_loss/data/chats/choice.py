@@ -1,0 +1,49 @@
+"""What the ``chat_template`` option names."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
+
+MAX_TEMPLATE_BYTES = 10_000_000
+
+
+def with_file_read(given: str | None) -> str | None:
+    """The template's text if ``given`` is a file, so that a checkpoint needs no file beside it."""
+    if given is None or _is_jinja(given) or not (path := Path(given).expanduser()).is_file():
+        return given
+    if path.stat().st_size > MAX_TEMPLATE_BYTES:
+        raise ValueError(f"chat_template: {path} has more than {MAX_TEMPLATE_BYTES:,} bytes, so it is no template.")
+    text = path.read_text("utf-8-sig")
+    if path.suffix.lower() == ".json":  # a tokenizer_config.json or chat_template.json
+        try:
+            text = json.loads(text)["chat_template"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            text = ""
+    if not (isinstance(text, str) and _is_jinja(text)):
+        raise ValueError(f"chat_template: {path} holds no Jinja template.")
+    return text
+
+
+def chosen_template(given: str | None, tokenizer: Tokenizer) -> str | Mapping[str, str] | None:
+    """From Jinja text, a file, the name of one of the tokenizer's templates, or another tokenizer's name or folder."""
+    given, own = with_file_read(given), tokenizer.chat_template
+    if given is None or _is_jinja(given):
+        return given or own
+    if isinstance(own, Mapping) and given in own:
+        return own[given]
+    kinds = "Give Jinja text, a file, or the name or folder of a tokenizer that has a template"
+    if Path(given).suffix.lower() in (".jinja", ".jinja2", ".j2", ".json", ".txt"):
+        raise FileNotFoundError(f"chat_template: {given} does not exist. {kinds}.")
+    try:
+        template = tokenizer_of(given).chat_template
+    except (OSError, ValueError):
+        template = None
+    if not template:
+        raise ValueError(f"chat_template: no template was found under {given!r}. {kinds}.")
+    return template
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

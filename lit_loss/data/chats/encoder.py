@@ -1,0 +1,177 @@
+"""Turning a chat's turns into tokens."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time
+from typing import Any, Literal
+
+from lit_loss.data.chats.endings import Endings
+from lit_loss.data.chats.omissions import Omissions
+from lit_loss.data.chats.template import Template
+from lit_loss.data.chats.turns import Turn, turns_of
+from lit_loss.data.notes import Findings
+from lit_loss.data.records import Chat, Message
+from lit_loss.data.tokenizer import Tokenizer, any_of
+
+ScoredTurns = Literal["all", "last"]
+Span = tuple[list[int], float]  # ids, and their weight in the loss
+
+
+@dataclass
+class Plan:
+    """A record before it is tokenized, so that the texts of many can go to the tokenizer in one call."""
+
+    texts: list[str]
+    parse_markers: bool
+    finish: Callable[[Mapping[str, list[int]]], list[list[Span]]]  # from each text's ids to the record's sequences
+
+
+class ChatEncoder:
+    """Writes chats by a template, or else each turn as its role, a colon, a new line, its text and the end token.
+
+    Args:
+        tokenizer: Gives the markers, and the template by default.
+        template: Jinja text, or several by name as a tokenizer may have them.
+        options: Variables for the template.
+        scored_turns: Whether all answers are scored, or the last alone.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str | Mapping[str, str] | None = None,
+        options: Mapping[str, Any] | None = None,
+        *,
+        scored_turns: ScoredTurns = "all",
+    ) -> None:
+        template = template or tokenizer.chat_template or {}
+        self._sources = {"default": template} if isinstance(template, str) else dict(template)
+        self._tokenizer, self._options, self._scored_turns = tokenizer, dict(options or {}), scored_turns
+        # None unless the template writes the date. It may be set to another day until the first chat is written.
+        self.today = date.today() if any("strftime_now" in source for source in self._sources.values()) else None
+        self._writers: dict[str, _Writer] = {}
+
+    @property
+    def fingerprint(self) -> str:
+        return repr((self._sources, sorted(self._options.items()), self._scored_turns, self.today))
+
+    def plan(self, chat: Chat, findings: Findings) -> Plan:
+        messages = self._with_scored_turns(chat.messages, findings)
+        chat = replace(chat, messages=messages)
+        if not self._sources:
+            return self._plan_without_template(chat, findings)
+        if messages[0].weight:
+            findings.add("the assistant speaks first, and that message is only context, since no prompt leads to it")
+            messages[0] = replace(messages[0], weight=0.0)
+        return self._writer(has_tools=bool(chat.tools)).plan(chat, findings)
+
+    def encode_question(self, text: str) -> list[int]:
+        """A user's turn, and the start of the assistant's."""
+        question = Message("user", text)
+        if self._sources:
+            template = self._writer(has_tools=False).template
+            prompt = template.render(template.written([question]), [], {}, asks=True)
+            return self._tokenizer.encode(prompt, parse_markers=True)
+        spans = self._spans_without_template([question, Message("assistant", "", weight=1.0)])
+        return [token for ids, weight in spans if not weight for token in ids]
+
+    def _with_scored_turns(self, messages: list[Message], findings: Findings) -> list[Message]:
+        if messages[-1].role != "assistant":
+            findings.add("the chat goes on after its last answer, and nothing is learnt from that part")
+        last = max(index for index, message in enumerate(messages) if message.role == "assistant")
+        is_all = self._scored_turns == "all"
+        return [m if is_all or index == last else replace(m, weight=0.0) for index, m in enumerate(messages)]
+
+    def _writer(self, *, has_tools: bool) -> "_Writer":
+        name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise ValueError(
+                f"the tokenizer has no default chat template. Set `chat_template` to one of {[*self._sources]}"
+            )
+        if name not in self._writers:
+            midnight = datetime.combine(self.today or date.min, time())
+            template = Template(self._sources[name], self._tokenizer.named_markers | self._options, midnight)
+            self._writers[name] = _Writer(template, self._tokenizer)
+        return self._writers[name]
+
+    def _plan_without_template(self, chat: Chat, findings: Findings) -> Plan:
+        if chat.tools or any(message.calls for message in chat.messages):
+            raise ValueError("tools need a chat template, and the tokenizer has none. Set `chat_template`")
+        if any(message.reasoning for message in chat.messages):
+            findings.add("an answer's reasoning is left out, since there is no chat template. Set `chat_template`")
+        findings.unread_keys.update(key for message in chat.messages for key in message.extras)
+        return Plan([], False, lambda _: [self._spans_without_template(chat.messages)])
+
+    def _spans_without_template(self, messages: list[Message]) -> list[Span]:
+        tokenizer = self._tokenizer
+        spans: list[Span] = [(list(tokenizer.first_ids), 0.0)]
+        for message in messages:
+            texts = f"{message.role}:\n", message.content
+            header, content = (
+                tokenizer.encode_pair(*texts) if tokenizer.starts_a_word else tokenizer.encode_many([*texts])
+            )
+            spans += [(header, 0.0), ([*content, tokenizer.end_id], message.weight)]
+        return spans
+
+
+class _Writer:
+    """Gives each prompt the ids that it has alone, as at inference, and yet tokenizes shared context only once."""
+
+    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+        self.template, self._tokenizer = template, tokenizer
+        self._endings = Endings(template, tokenizer)
+        self._omissions = Omissions(template, self._endings)
+        # Reasoning and calls that are written into the content are meant as markers.
+        self._unmeant = any_of([m for m in tokenizer.special_markers if not re.search("think|tool", m)])
+
+    def plan(self, chat: Chat, findings: Findings) -> Plan:
+        for found in filter(None, (self._unmeant.search(message.content) for message in chat.messages)):
+            findings.add(f"a message spells out {found[0]}, which is read as that special token, as in transformers")
+        turns = turns_of(chat, self.template, self._endings, findings)
+        if not turns:  # it stays a document, to be counted among those with nothing to score
+            template = self.template
+            text = template.render(template.written(chat.messages), template.written_tools(chat.tools), chat.options)
+            return Plan([text], True, lambda ids: [[(ids[text], 0.0)]])
+        self._omissions.check(chat, turns, findings)
+        pieces, stop = [], ""
+        for turn in turns:
+            context = stop + turn.context if turn.continues else turn.context
+            header, stop = self._endings.from_last_marker(context), self._endings.from_last_marker(turn.answer)
+            pieces.append(_Pieces(turn, context, header, header + turn.answer, stop + turn.rest))
+        texts = [text for p in pieces for text in (p.context, p.header, p.headed_answer)] + [pieces[-1].rest]
+        return Plan(texts, True, lambda ids: self._sequences(pieces, ids))
+
+    def _sequences(self, turns: list["_Pieces"], ids: Mapping[str, list[int]]) -> list[list[Span]]:
+        sequences: list[list[Span]] = []
+        prompt, can_continue = "", False
+        for pieces in turns:
+            turn = pieces.turn
+            prompt = prompt + turn.context if turn.continues else turn.context
+            if turn.continues and can_continue:
+                sequences[-1].append((ids[pieces.context][1:], 0.0))
+            else:
+                sequences.append([(ids.get(prompt) or self._tokenizer.encode(prompt, parse_markers=True), 0.0)])
+            header, headed = ids[pieces.header], ids[pieces.headed_answer]
+            answer = headed[len(header) :]
+            # Where the answer's start merges with the header, later prompts hold other ids for the same text.
+            can_continue = headed[: len(header)] == header
+            if not can_continue:
+                kept, answer = self._tokenizer.encode_pair(pieces.header, turn.answer, parse_markers=True)
+                context, _ = sequences[-1][-1]
+                sequences[-1][-1] = context[: max(len(context) - len(header) + len(kept), 0)], 0.0
+            sequences[-1].append((answer, turn.weight))
+            prompt += turn.answer
+        sequences[-1].append((ids[turns[-1].rest][1:], 0.0))
+        return sequences
+
+
+@dataclass
+class _Pieces:
+    """A turn's texts for the tokenizer. One that carries on from another starts with that one's last marker."""
+
+    turn: Turn
+    context: str
+    header: str  # the end of the context
+    headed_answer: str
+    rest: str

@@ -1,0 +1,190 @@
+"""A chat template, and the form in which it wants its messages. That is found by trying, never by the model's name."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from lit_loss.data.extras import import_extra
+from lit_loss.data.records.messages import Call, Message, as_function
+
+Written = dict[str, Any]  # a message as the template gets it
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CLOSING_TAG = re.compile(r"</((?:\w+:)?(?:think|thinking|thought|reasoning))>")
+
+
+def stand_in(*label: str | int) -> str:
+    """A text to look for in a template's output, which neither escaping nor trimming alters."""
+    return f"zq{'x'.join(map(str, label))}qz"
+
+
+QUESTION, ANSWER, RESULT = (stand_in(label) for label in "qar")
+
+
+def some_tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+    return {"name": name, "description": "x", "parameters": parameters}
+
+
+@dataclass(frozen=True)
+class _CallForm:
+    arguments_as_text: bool = False
+    needs_ids: bool = False
+
+
+class Template:
+    """Renders as transformers does, but without copying the chat for each call.
+
+    Args:
+        source: The Jinja text.
+        variables: What it can read beside the chat, such as ``eos_token``.
+        today: What it takes for the present.
+    """
+
+    def __init__(self, source: str, variables: Mapping[str, Any], today: datetime) -> None:
+        self.source, self.variables = source, dict(variables)
+        self._fixed = {"documents": None, "strftime_now": today.strftime}
+        try:
+            self._compiled  # noqa: B018
+        except Exception as error:
+            raise ValueError(f"The chat template is not valid Jinja: {one_line(error)}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+    def render(
+        self, messages: Sequence[Written], tools: list[Any], options: Mapping[str, Any], *, asks: bool = False
+    ) -> str:
+        """With ``asks``, the text ends in the generation prompt."""
+        chat = {"messages": list(messages), "tools": tools or None, "add_generation_prompt": asks}
+        try:
+            return self._compiled.render({**self._fixed, **self.variables, **options, **chat})
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise ValueError(f"the chat template refuses it: {one_line(error)}") from None
+
+    def written(self, messages: Sequence[Message]) -> list[Written]:
+        """The messages in the form that this template shows."""
+        has_calls = any(message.calls for message in messages)
+        return self._written(messages, self._call_form if has_calls else _CallForm())
+
+    def written_tools(self, tools: list[Any]) -> list[Any]:
+        return [*map(as_function, tools)] if tools and self._needs_wrapped_tools else tools
+
+    def try_out(self, *messages: Message, tools: Sequence[Any] = ()) -> str:
+        """The text of these messages, or nothing if the template refuses them."""
+        return self._attempt(self.written(messages), list(tools))
+
+    @cached_property
+    def reasoning_tag(self) -> str | None:
+        """The name of the tags between which the template expects reasoning, if it knows any."""
+        found = _CLOSING_TAG.search(self.source)
+        return found and found[1]
+
+    def reasoning_and_reply(self, message: Message) -> tuple[str, str]:
+        """An answer's two parts, also where its content holds both."""
+        content, tag = message.content, self.reasoning_tag or "think"
+        # Without a block that starts the content, a closing tag is reasoning only to a template that looks for it.
+        is_block = self.reasoning_tag is not None or content.lstrip().startswith(f"<{tag}>")
+        if message.reasoning or not is_block or f"</{tag}>" not in content:
+            return message.reasoning, content
+        reasoning, _, reply = content.partition(f"</{tag}>")
+        return reasoning.lstrip().removeprefix(f"<{tag}>").strip("\n"), reply.lstrip("\n")
+
+    def _written(self, messages: Sequence[Message], form: _CallForm) -> list[Written]:
+        written, unanswered, calls_so_far = [], [], 0
+        for message in messages:
+            role = "system" if message.role == "developer" and not self._shows_developer else message.role
+            one = {**message.extras, "role": role, "content": message.content}
+            if role == "assistant":
+                one |= self._with_reasoning(message)
+                unanswered = [_written_call(call, form, calls_so_far + n) for n, call in enumerate(message.calls)]
+                calls_so_far += len(unanswered)
+                one |= {"tool_calls": unanswered} if unanswered else {}
+            elif role == "tool" and unanswered and form.needs_ids:
+                call, *unanswered = unanswered
+                one = {"tool_call_id": call["id"], "name": call["function"]["name"]} | one
+            written.append(self._with_content(one, one["content"]))
+        return written
+
+    def _with_reasoning(self, message: Message) -> Written:
+        tag, (reasoning, reply) = self.reasoning_tag, self.reasoning_and_reply(message)
+        if not reasoning or (tag and not message.reasoning):  # it finds a block in the content by itself
+            return {}
+        if self._shows_reasoning_key:
+            return {"content": reply, **dict.fromkeys(_REASONING_KEYS, reasoning)}
+        return {"content": f"<{tag}>\n{reasoning}\n</{tag}>\n\n{reply}"} if tag else {}
+
+    def _with_content(self, message: Written, text: str) -> Written:
+        return message | {"content": [{"type": "text", "text": text}] if self._needs_parts else text}
+
+    def _attempt(self, messages: Sequence[Written], tools: list[Any] | None = None, **options: Any) -> str:
+        try:
+            return self.render(messages, tools or [], options)
+        except ValueError:
+            return ""
+
+    @cached_property
+    def _compiled(self) -> Any:
+        import_extra("transformers")
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        return _compile_jinja_template(self.source)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """As some templates of models that also take images do."""
+        as_text, as_parts = (
+            self._attempt([{"role": "user", "content": content}])
+            for content in (QUESTION, [{"type": "text", "text": QUESTION}])
+        )
+        return QUESTION not in as_text and QUESTION in as_parts
+
+    @cached_property
+    def _shows_developer(self) -> bool:
+        first = self._with_content({"role": "developer"}, RESULT)
+        return RESULT in self._attempt([first, *self.written([Message("user", QUESTION)])])
+
+    @cached_property
+    def _shows_reasoning_key(self) -> bool:
+        """Some templates show reasoning only before a tool call, or only when thinking is switched on."""
+        for answer in (Message("assistant", ANSWER), Message("assistant", "", calls=[Call("f", {})])):
+            question, written = self.written([Message("user", QUESTION), answer])
+            if RESULT in self._attempt(
+                [question, written | dict.fromkeys(_REASONING_KEYS, RESULT)], enable_thinking=True
+            ):
+                return True
+        return False
+
+    @cached_property
+    def _needs_wrapped_tools(self) -> bool:
+        question, tool = Message("user", QUESTION), some_tool(RESULT)
+        return RESULT not in self.try_out(question, tools=[tool])
+
+    @cached_property
+    def _call_form(self) -> _CallForm:
+        """The first form in which a call comes out whole, and not as Python would print it."""
+        call = Message("assistant", "", calls=[Call("f", {"x": ANSWER})])
+        messages = [Message("user", QUESTION), call, Message("tool", RESULT)]
+        forms = [_CallForm(as_text, needs_ids) for needs_ids, as_text in product((False, True), repeat=2)]
+        for shown, form in product((messages, messages[:2]), forms):
+            text = self._attempt(self._written(shown, form), [as_function(some_tool("f"))])
+            if ANSWER in text and str(call.calls[0].arguments) not in text:
+                return replace(form, needs_ids=form.needs_ids or "tool_call_id" in self.source)
+        return _CallForm()
+
+
+def _written_call(call: Call, form: _CallForm, number: int) -> dict[str, Any]:
+    arguments = call.arguments
+    if form.arguments_as_text:
+        arguments = call.written or json.dumps(arguments, ensure_ascii=False)
+    numbered = {"id": f"call{number:05}"} if form.needs_ids else {}  # nine letters and digits, as Mistral's demand
+    return {**numbered, **call.extras, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).removesuffix(".")

@@ -1,0 +1,57 @@
+"""A chat as turns of text: each answer with the context that comes before it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lit_loss.data.chats.answers import prompt_and_answer
+from lit_loss.data.chats.endings import Endings
+from lit_loss.data.chats.template import Template
+from lit_loss.data.notes import Findings
+from lit_loss.data.records import Chat
+
+MAX_CHAT_CHARACTERS = 50_000_000
+
+
+@dataclass
+class Turn:
+    index: int  # of the answer's message
+    context: str  # the prompt, or what it adds to the turn before
+    answer: str  # with its stop token
+    weight: float
+    continues: bool  # whether the prompt starts with the turn before, so that both can share a row
+    rest: str = ""  # what the template writes after the chat's last answer
+
+
+def turns_of(chat: Chat, template: Template, endings: Endings, findings: Findings) -> list[Turn]:
+    """One for each answer that is scored."""
+    turns, size = [], 0
+    for turn in _turns(chat, template, endings, findings):
+        turns.append(turn)
+        size += len(turn.context) + len(turn.answer)
+        if size > MAX_CHAT_CHARACTERS:
+            raise ValueError(
+                f"its rows would have more than {MAX_CHAT_CHARACTERS:,} characters, since each answer needs one of "
+                'its own under this chat template. Split it, or set scored_turns="last"'
+            )
+    return turns
+
+
+def _turns(chat: Chat, template: Template, endings: Endings, findings: Findings) -> Iterator[Turn]:
+    messages, tools = template.written(chat.messages), template.written_tools(chat.tools)
+    scored = [index for index, message in enumerate(chat.messages) if message.weight]
+    so_far = None
+    for index in scored:
+        message, following = chat.messages[index], chat.messages[index + 1 : index + 2]
+        reasoning, _ = template.reasoning_and_reply(message)
+        prompt, written = prompt_and_answer(template, messages[: index + 1], tools, chat.options, reasoning)
+        awaits_tool = bool(message.calls) or any(other.role == "tool" for other in following)
+        answer, rest = endings.cut(written, awaits_tool=awaits_tool, findings=findings)
+        continues = so_far is not None and prompt.startswith(so_far)
+        turn = Turn(
+            index, prompt.removeprefix(so_far or "") if continues else prompt, answer, message.weight, continues
+        )
+        so_far = prompt + answer
+        if index == scored[-1]:
+            whole = template.render(messages, tools, chat.options) if following else so_far + rest
+            turn.rest = whole[len(so_far) :] if whole.startswith(so_far) else ""
+        yield turn

@@ -1,0 +1,27 @@
+"""A row as the model will see it, with the scored tokens marked."""
+
+from collections.abc import Mapping
+from itertools import groupby
+
+from torch import Tensor
+
+from lit_loss.data.tokenizer import Tokenizer
+from lit_loss.functional.cross_entropy import IGNORE_INDEX
+
+_OPEN, _CLOSE = "\u27e6", "\u27e7"
+LEGEND = f"Scored tokens are between {_OPEN} and {_CLOSE}."
+
+
+def shown(row: Mapping[str, Tensor], title: str, tokenizer: Tokenizer) -> str:
+    ids, is_scored = row["input_ids"].tolist(), row["labels"] != IGNORE_INDEX
+    weights = (is_scored * row.get("loss_weights", 1)).tolist()
+    text, so_far, end = "", "", 0
+    for weight, run in groupby(weights):
+        end += len(list(run))
+        # From the row's start each time, since a tokenizer drops the space before the first token that it decodes.
+        spelt = tokenizer.spell(ids[:end])
+        part, so_far = spelt[len(so_far) :], spelt
+        text += f"{_OPEN}{part}{_CLOSE}{'' if weight == 1 else f'(weight {weight:g})'}" if weight else part
+    group = int(row["group_id"].flatten()[0]) if "group_id" in row else -1
+    facts = f"{len(ids):,} tokens, {int(is_scored.sum()):,} scored" + (f", group {group}" if group >= 0 else "")
+    return f"--- {title}: {facts} ---\n{text}"

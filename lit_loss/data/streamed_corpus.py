@@ -1,0 +1,101 @@
+"""The held-out data of a stream, which is drawn from its start and kept out of all of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lit_loss.data.corpus import Corpus, Portion
+from lit_loss.data.documents import Encoder
+from lit_loss.data.mix import Ingredient
+from lit_loss.data.sources import Records, Source
+from lit_loss.data.splits import Draw
+from lit_loss.data.streaming import StreamSource
+
+FIRST_RECORDS = 20_000
+_FIRST_CHARACTERS = 50_000_000
+
+
+@dataclass
+class _Start:
+    """How a source's first records are split."""
+
+    records: list[tuple[str, Any]]
+    draw: Draw
+
+
+class StreamedCorpus(Corpus):
+    """Tokenizes only what is held out."""
+
+    @cached_property
+    def streams(self) -> list[StreamSource]:
+        streams = []
+        for ingredient in self.trained:
+            encoder = self.new_encoder(columns=ingredient.columns)
+            source = self.source(ingredient, "train", encoder, streaming=True)
+            streams.append(StreamSource(source, encoder, ingredient.weight, ingredient.name or source.name))
+        return streams
+
+    @property
+    def held_out_identities(self) -> frozenset[bytes]:
+        return self._starts[1]
+
+    @cached_property
+    def _starts(self) -> tuple[list[_Start], frozenset[bytes]]:
+        starts, identities = [], []
+        for ingredient, stream in zip(self.trained, self.streams, strict=True):
+            records = list(_first_records(stream.source)) if any(self._shares_of(ingredient).values()) else []
+            starts.append(_Start(records, self._draw(ingredient, max(len(records), 1))))
+            identities.append(_identities(records, stream.encoder))
+        given = self._of_given_data(self._given_identities)
+        drawn = [(start.draw, numbers) for start, numbers in zip(starts, identities, strict=True) if start.records]
+        if drawn and self._separate([draw for draw, _ in drawn], [numbers for _, numbers in drawn], given):
+            given = []
+        given += [numbers[(draw.splits != 0) & ~draw.is_copy] for draw, numbers in drawn]
+        return starts, frozenset(number.tobytes() for numbers in given for number in numbers)
+
+    def _given_identities(self, ingredient: Ingredient, split: str) -> np.ndarray:
+        encoder = self.new_encoder(columns=ingredient.columns)
+        return _identities(self.source(ingredient, split, encoder).records(progress=False), encoder)
+
+    def _drawn(self, ingredient: Ingredient, split: str) -> Portion:
+        start = self._starts[0][self.trained.index(ingredient)]
+        records = [start.records[index] for index in np.flatnonzero(start.draw.kept(split))]
+        # A cache can't be empty, so an empty split chooses nothing from a cache of one text.
+        source = _Excerpt(records or [("", "none")], f"the {split} share of {ingredient.name or 'the stream'}")
+        cache = self._tokenized(source, self.new_encoder(columns=ingredient.columns))
+        rows = self._rows(cache, None if records else np.zeros(1, bool))
+        return Portion(ingredient.name, rows, copies=int(start.draw.copies(split).sum()))
+
+
+class _Excerpt(Source):
+    """Records that keep the places which they had in their source."""
+
+    def __init__(self, records: list[tuple[str, Any]], name: str) -> None:
+        self._records, self.name = records, name
+
+    def fingerprint(self, cache_dir: Path) -> str:
+        kinds = {type(record).__name__ for _, record in self._records}
+        return Records([record for _, record in self._records], self.name).fingerprint(cache_dir) + repr(sorted(kinds))
+
+    def released_fingerprint(self, cache_dir: Path) -> None:
+        return None
+
+    def records(self, *, progress: bool = True, skip: int = 0) -> Iterator[tuple[str, Any]]:
+        return iter(self._records[skip:])
+
+
+def _first_records(source: Source) -> Iterator[tuple[str, Any]]:
+    size = 0
+    for place, record in islice(source.records(progress=False), FIRST_RECORDS):
+        yield place, record
+        if (size := size + len(str(record))) > _FIRST_CHARACTERS:
+            return
+
+
+def _identities(records: Any, encoder: Encoder) -> np.ndarray:
+    return np.frombuffer(b"".join(encoder.identity(place, record) for place, record in records), np.uint64)
