@@ -17,6 +17,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from lit_loss.data.streaming import StreamLoader
 from lit_loss.verification.controls import seed_generators
 
 
@@ -88,6 +89,8 @@ def drops_rows(loader: Any) -> bool:
 
 def _collator_of(loader: Any) -> Callable[[list[Any]], Any]:
     """Where a loader does not batch rows itself, each of its items counts as a row, and they are concatenated."""
+    if isinstance(loader, StreamLoader):
+        return loader.collate
     if not isinstance(loader, DataLoader):
         return _concatenated
     if loader.batch_sampler is None:
@@ -127,6 +130,8 @@ def pool(by_rank: list[list[Microbatch]], *, head: int | None = None) -> tuple[P
 
 
 def _uncollated(loader: Any) -> Iterator[list[Any]]:
+    if isinstance(loader, StreamLoader):
+        return loader.microbatches()
     if not isinstance(loader, DataLoader):
         return ([batch] for batch in loader)
     clone = copy.copy(loader)  # with its workers, since a stream is sharded over those too

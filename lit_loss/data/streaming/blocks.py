@@ -6,18 +6,15 @@ layout. A checkpoint holds such names: a change to how blocks are made needs a n
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from lit_loss.data.streaming.mix import Mix, MixReader, Offset, Record
 
 BLOCK_RECORDS = 10_000
 BLOCK_CHARACTERS = 32_000_000
-
-_CHARACTERS_PER_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4  # a guess, on which only memory and the balance between lanes depend
 
 
 class Start(NamedTuple):
@@ -38,29 +35,23 @@ class Label(NamedTuple):
 class Block:
     label: Label
     records: list[Record]
-    sizes: np.ndarray  # of each record, in characters
+    sizes: list[int]  # of each record, in characters
     following: Start | None  # None after the epoch's last
 
 
-def read_blocks(mix: Mix, start: Start) -> Iterator[Block]:
-    """At least one, which is empty if the sources now end before ``start``."""
-    reader = MixReader(mix, start.offsets)
-    following: Start | None = start
-    while following is not None:
-        start, following = following, None
-        records, sizes, total = [], [], 0
-        for record in reader:
-            records.append(record)
-            sizes.append(size_of(record.content))
-            total += sizes[-1]
-            if len(records) == BLOCK_RECORDS or total >= BLOCK_CHARACTERS:
-                break
-        if not reader.has_ended:
-            following = Start(start.block + 1, reader.offsets)
-        label = Label(start, zlib.crc32(b"".join(record.identity for record in records)))
-        order = mix.random("slots", start.block).permutation(len(records))
-        records = [records[index] for index in order]
-        yield Block(label, records, np.array(sizes, np.int64)[order], following)
+def read_block(mix: Mix, start: Start, reader: MixReader) -> Block:
+    """From a reader that is at ``start``. It is empty if the sources have changed, and now end before that."""
+    records, sizes, total = [], [], 0
+    for record in reader:
+        records.append(record)
+        sizes.append(size_of(record.content))
+        total += sizes[-1]
+        if len(records) == BLOCK_RECORDS or total >= BLOCK_CHARACTERS:
+            break
+    label = Label(start, zlib.crc32(b"".join(record.identity for record in records)))
+    order = mix.random("slots", start.block).permutation(len(records)).tolist()
+    following = None if reader.has_ended else Start(start.block + 1, reader.offsets)
+    return Block(label, [records[index] for index in order], [sizes[index] for index in order], following)
 
 
 def size_of(value: Any) -> int:
@@ -71,5 +62,5 @@ def size_of(value: Any) -> int:
         return sum(map(size_of, value.values()))
     if isinstance(value, list | tuple):
         are_numbers = bool(value) and isinstance(value[0], int | float)
-        return len(value) * _CHARACTERS_PER_TOKEN if are_numbers else sum(map(size_of, value))
-    return math.prod(getattr(value, "shape", ())) * _CHARACTERS_PER_TOKEN
+        return len(value) * CHARACTERS_PER_TOKEN if are_numbers else sum(map(size_of, value))
+    return math.prod(getattr(value, "shape", ())) * CHARACTERS_PER_TOKEN

@@ -1,18 +1,18 @@
 """Handing each block's records out to one rank's lanes, in bounded memory."""
 
+import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from lit_loss.data.streaming import blocks
-from lit_loss.data.streaming.blocks import Block, Label, Start, read_blocks
-from lit_loss.data.streaming.mix import Mix, Record
+from lit_loss.data.streaming.blocks import Block, Label, Start, read_block
+from lit_loss.data.streaming.mix import Mix, MixReader, Record
 from lit_loss.data.streaming.position import Cursor, Deal
 
-_WAITING_BLOCKS = 4  # how many blocks' worth of records may wait for a rank's lanes
+# How many blocks' worth of records may wait for a rank's lanes: as a rule, and where one update takes that many.
+_WAITING_BLOCKS, _MOST_WAITING_BLOCKS = 4, 32
 _OPEN_READERS = 8
 # For a pretrained tokenizer, which is faster on many texts at once.
 _CHUNK_RECORDS, _CHUNK_CHARACTERS = 32, 32_000
@@ -25,6 +25,11 @@ class Dealt(NamedTuple):
     slot: int
     cursors: tuple[Cursor, ...]  # one for each deal; a row is left if all of them have it
 
+    @property
+    def bulk(self) -> int:
+        """Its size, but no less than that of a record in a block which is at both of its limits."""
+        return max(self.size, blocks.BLOCK_CHARACTERS // blocks.BLOCK_RECORDS)
+
 
 @dataclass
 class _Hand:
@@ -32,7 +37,7 @@ class _Hand:
 
     following: Start | None  # the first block that it has not been dealt its part of
     records: deque[Dealt] = field(default_factory=deque)
-    characters: int = 0
+    bulk: int = 0
 
 
 class Dealer:
@@ -46,31 +51,39 @@ class Dealer:
         """The last of ``deals`` is the current one, with the cursors of this rank's lanes."""
         self._mix, self._deals = mix, deals
         self._hands = {lane: _Hand(start) for lane in deals[-1].cursors}
-        self._readers: dict[Start, Iterator[Block]] = {}  # by the block that each would read next
+        self._readers: dict[Start, MixReader] = {}  # by the block that each would read next
+        self._drawing: int | None = None  # the lane that drew last
+        self._drawn = 0  # the bulk that it has drawn since another did
         self.first_label = self._deal_block(start)
 
     def chunks(self, lane: int) -> Iterator[list[Dealt]]:
         """The lane's records, a few at a time."""
         hand = self._hands[lane]
-        while hand.records or hand.following is not None:
-            if hand.following is not None and not hand.records:
+        while True:
+            if self._drawing != lane:
+                self._drawing, self._drawn = lane, 0
+            while not hand.records:
+                if hand.following is None:
+                    return
                 self._deal_block(hand.following)
-                continue
             chunk: list[Dealt] = []
-            floor = hand.characters - _CHUNK_CHARACTERS
-            while hand.records and len(chunk) < _CHUNK_RECORDS and hand.characters > floor:
-                chunk.append(hand.records.popleft())
-                hand.characters -= chunk[-1].size
+            characters = 0
+            while hand.records and len(chunk) < _CHUNK_RECORDS and characters < _CHUNK_CHARACTERS:
+                chunk.append(dealt := hand.records.popleft())
+                characters += dealt.size
+                hand.bulk -= dealt.bulk
+                self._drawn += dealt.bulk
             yield chunk
 
     def _deal_block(self, start: Start) -> Label:
-        reader = self._readers.pop(start, None) or read_blocks(self._mix, start)
-        block = next(reader)
+        reader = self._readers.pop(start, None) or MixReader(self._mix, start.offsets)
+        block = read_block(self._mix, start, reader)
         shares = _shares(self._mix, block, self._deals)
+        capacity = self._capacity()
         for lane, hand in self._hands.items():
-            if hand.following == start and self._has_room(hand):
+            if hand.following == start and hand.bulk < capacity:
                 hand.records += shares[lane]
-                hand.characters += sum(dealt.size for dealt in shares[lane])
+                hand.bulk += sum(dealt.bulk for dealt in shares[lane])
                 hand.following = block.following
         if block.following is not None:
             self._readers[block.following] = reader
@@ -78,9 +91,10 @@ class Dealer:
         self._readers = dict([item for item in self._readers.items() if item[0] in wanted][-_OPEN_READERS:])
         return block.label
 
-    def _has_room(self, hand: _Hand) -> bool:
-        fullness = max(len(hand.records) / blocks.BLOCK_RECORDS, hand.characters / blocks.BLOCK_CHARACTERS)
-        return fullness < _WAITING_BLOCKS / len(self._hands)
+    def _capacity(self) -> float:
+        """Of a hand. The others will soon draw as much as the lane that is drawing, and must not each read it again."""
+        share_of_a_block = blocks.BLOCK_CHARACTERS / len(self._hands)
+        return min(_WAITING_BLOCKS * share_of_a_block + self._drawn, _MOST_WAITING_BLOCKS * share_of_a_block)
 
 
 def _shares(mix: Mix, block: Block, deals: Sequence[Deal]) -> dict[int, list[Dealt]]:
@@ -88,8 +102,8 @@ def _shares(mix: Mix, block: Block, deals: Sequence[Deal]) -> dict[int, list[Dea
     number = block.label.start.block
     left: dict[int, tuple[Cursor, ...]] = dict.fromkeys(range(len(block.records)), ())
     for deal in deals:
-        lanes = _lanes_by_size(block.sizes[list(left)], mix.random("lanes", number).permutation(deal.lanes))
-        lane_of = dict(zip(left, lanes.tolist(), strict=True))
+        order = mix.random("lanes", number).permutation(deal.lanes).tolist()
+        lane_of = _balanced({slot: block.sizes[slot] for slot in left}, order, *deal.cost_range)
         left = {
             slot: (*cursors, cursor)
             for slot, cursors in left.items()
@@ -97,12 +111,21 @@ def _shares(mix: Mix, block: Block, deals: Sequence[Deal]) -> dict[int, list[Dea
         }
     shares = defaultdict(list)
     for slot, cursors in left.items():
-        shares[lane_of[slot]].append(Dealt(block.records[slot], int(block.sizes[slot]), block.label, slot, cursors))
+        shares[lane_of[slot]].append(Dealt(block.records[slot], block.sizes[slot], block.label, slot, cursors))
     return shares
 
 
-def _lanes_by_size(sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Each record's lane. The longest go first, up the order and down again, so that the lanes end about together."""
-    lanes = np.empty(len(sizes), np.int64)
-    lanes[np.argsort(-sizes, kind="stable")] = np.resize(np.concatenate([order, order[::-1]]), len(sizes))
-    return lanes
+def _balanced(sizes: dict[int, int], lanes: list[int], least: int, most: int) -> dict[int, int]:
+    """Each slot's lane. The largest record goes first, to the lane with the least work, so lanes end about together."""
+    loads = [(0, 0, tiebreak, lane) for tiebreak, lane in enumerate(lanes)]
+    lane_of = {}
+    for slot, size in sorted(sizes.items(), key=lambda item: -item[1]):
+        cost, characters, tiebreak, lane_of[slot] = loads[0]
+        heapq.heapreplace(loads, (cost + min(max(size, least), most), characters + size, tiebreak, lane_of[slot]))
+    return lane_of
+
+
+def deal_for(lanes: int, max_length: int, *, has_packs: bool, truncates: bool) -> Deal:
+    """Where a lane serves single rows, a short record costs a whole one. A truncated record costs no more than one."""
+    row = max_length * blocks.CHARACTERS_PER_TOKEN
+    return Deal(lanes, (1 if has_packs else row, row if truncates else blocks.BLOCK_CHARACTERS), {})

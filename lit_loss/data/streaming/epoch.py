@@ -11,7 +11,7 @@ import numpy as np
 from lit_loss.data.streaming.dealer import Dealer
 from lit_loss.data.streaming.lanes import Lane
 from lit_loss.data.streaming.mix import Mix
-from lit_loss.data.streaming.position import Deal, Position
+from lit_loss.data.streaming.position import Position
 from lit_loss.data.streaming.rows import Row, RowMaker
 
 
@@ -59,7 +59,7 @@ class Epoch:
         cursors = {number: deal.cursors[number] for number in numbers if number in deal.cursors}
         if not cursors:
             return
-        dealer = Dealer(self.mix, self.position.start, [*self.position.earlier_deals, Deal(deal.lanes, cursors)])
+        dealer = Dealer(self.mix, self.position.start, [*self.position.earlier_deals, replace(deal, cursors=cursors)])
         if self.position.block_digest not in (None, dealer.first_label.digest):
             self.maker.findings[OTHER_DATA.kind] = OTHER_DATA.warning
         lanes = {

@@ -56,9 +56,11 @@ class Lane:
             taken.append(pool.pop(0))
             free -= taken[-1].length
             self._top_up(_CHOICES)
-        chosen = _fullest([queued.length for queued in pool], free)
-        self._pool = [queued for index, queued in enumerate(pool) if index not in chosen]
-        return taken + [pool[index] for index in chosen]
+        longest_first = sorted(pool, key=lambda queued: -queued.length)  # which keeps the short ones for later gaps
+        chosen = [longest_first[index] for index in _fullest([queued.length for queued in longest_first], free)]
+        addresses = {queued.address for queued in chosen}
+        self._pool = [queued for queued in pool if queued.address not in addresses]
+        return taken + chosen
 
     def _top_up(self, rows: int) -> None:
         for queued in islice(self._rows, max(rows - len(self._pool), 0)):

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from lit_loss.data.rows import Overlong
 from lit_loss.data.streaming.blocks import Start
+from lit_loss.data.streaming.dealer import deal_for
 from lit_loss.data.streaming.epoch import OTHER_DATA, Epoch, Finding
 from lit_loss.data.streaming.mix import Mix, Offset, StreamSource
 from lit_loss.data.streaming.position import Deal, Position
 from lit_loss.data.streaming.rows import Row, RowMaker, collate
-from lit_loss.data.streaming.survey import Survey, survey
+from lit_loss.data.streaming.survey import Survey, survey_of
 from lit_loss.data.streaming.worker import in_worker
+
+_KEY = "stream"  # tells our state from that of another loader
 
 
 class StreamLoader:
@@ -60,7 +63,8 @@ class StreamLoader:
         self._maker = RowMaker(sources, max_length, overlong)
         self._cutting = f"{max_length} {overlong}"
         self._packing, self._room = packing, room
-        self._per_microbatch, self._per_update = per_microbatch if room is None else 1, per_update
+        self._per_microbatch = per_microbatch if room is None else 1
+        self._deal = deal_for(per_update, max_length, has_packs=room is not None, truncates=overlong == "truncate")
         self.num_workers = min(num_workers, 1)
         self.epoch = 0
         self._state: dict[str, Any] = {}
@@ -82,14 +86,14 @@ class StreamLoader:
 
     def microbatches(self) -> Iterator[list[Row]]:
         """The rows of each, for :meth:`collate`."""
-        position = self._starting_position().with_lanes(self._per_update)
+        position = self._starting_position().dealt_as(self._deal)
         mix = Mix(self._sources, self._held_out, position.seed, self.epoch)
         epoch = Epoch(mix, self._maker, position, self._room, self._per_microbatch, *self._ranks())
         for item in in_worker(epoch) if self.num_workers else epoch:
             if isinstance(item, Finding):
                 self._warn(item)
             else:
-                self._state = item.state | {"ranks": [epoch.rank, epoch.ranks]}
+                self._state = {_KEY: item.state, "ranks": [epoch.rank, epoch.ranks]}
                 yield item.rows
 
     def collate(self, rows: list[Row]) -> dict[str, Tensor]:
@@ -101,30 +105,30 @@ class StreamLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up a state of this same rank, or of a run on one device."""
-        if state and state["ranks"] != [0, 1]:
-            is_same_layout = (
-                state["ranks"] == list(self._ranks()) and Deal.parse(state["deal"]).lanes == self._per_update
+        if _KEY in state and state["ranks"] != [0, 1] and not self._is_own(state):
+            rank, ranks = state["ranks"]
+            raise ValueError(
+                f"The stream's state is that of rank {rank} of {ranks} alone, and says nothing of the other ranks' "
+                "rows. Resume with one of lit_loss's strategies, which save every rank's."
             )
-            if not is_same_layout:
-                raise ValueError(
-                    "The state is that of rank {} of {} alone, and says nothing of the other ranks' rows. "
-                    "Resume a stream with one of lit_loss's strategies.".format(*state["ranks"])
-                )
         self._load_states([state])
-        self._state = state
+        self._state = state if _KEY in state else {}
 
-    def _load_states(self, states: Sequence[dict[str, Any] | None]) -> None:
+    def _load_states(self, states: Sequence[dict[str, Any]]) -> None:
         """Take up the states of all the ranks of a run, whatever its layout was."""
-        given = [state for state in states if state]
-        self._loaded = Position.of_states(given) if given else None
-        if self._loaded is not None:
+        if positions := [state[_KEY] for state in states if _KEY in state]:
+            self._loaded = Position.of_states(positions)
             self.epoch = max(self.epoch, self._loaded.epoch)
-            self._state = self._loaded.state() | {"ranks": [0, 1]}
+            self._state = {_KEY: self._loaded.state(), "ranks": [0, 1]}  # since it covers every lane
+        elif any(states):
+            rank_zero_warn(
+                "The checkpoint was not trained on a stream. If it is from inside an epoch, that starts over."
+            )
 
     def _starting_position(self) -> Position:
         loaded, self._loaded = self._loaded, None
         data, start = f"{self._survey.digest} {self._cutting}", Start(0, (Offset(),) * len(self._sources))
-        fresh = Position(self.epoch, self._seed, data, start, Deal.fresh(self._per_update, start.block))
+        fresh = Position(self.epoch, self._seed, data, start, self._deal.from_block(start.block))
         if loaded is None:
             return fresh
         if loaded.data != data:
@@ -141,9 +145,12 @@ class StreamLoader:
             return replace(fresh, batches=loaded.batches)
         return replace(loaded, data=data)
 
+    def _is_own(self, state: dict[str, Any]) -> bool:
+        return state["ranks"] == list(self._ranks()) and Deal.parse(state[_KEY]["deal"]).is_like(self._deal)
+
     @cached_property
     def _survey(self) -> Survey:
-        return survey(Mix(self._sources, self._held_out, self._seed, 0), self._maker)
+        return survey_of(Mix(self._sources, self._held_out, self._seed, 0), self._maker)
 
     def _ranks(self) -> tuple[int, int]:
         is_distributed = dist.is_available() and dist.is_initialized()

@@ -53,11 +53,16 @@ class Deal:
     """Records as they are shared out among a number of lanes, and how far each lane has got with its own."""
 
     lanes: int
+    cost_range: tuple[int, int]  # a record keeps its lane busy in proportion to its size, clipped to this
     cursors: dict[int, Cursor]  # a lane without one has nothing left, or is another rank's
 
-    @staticmethod
-    def fresh(lanes: int, block: int) -> "Deal":
-        return Deal(lanes, dict.fromkeys(range(lanes), Cursor(Address(block, 0, 0))))
+    def from_block(self, block: int) -> "Deal":
+        """With every lane at the start of this block."""
+        return replace(self, cursors=dict.fromkeys(range(self.lanes), Cursor(Address(block, 0, 0))))
+
+    def is_like(self, other: "Deal") -> bool:
+        """Whether each record goes to the same lane."""
+        return (self.lanes, self.cost_range) == (other.lanes, other.cost_range)
 
     def has_touched(self, block: int) -> bool:
         """Whether a row of this block, or of a later one, may have been served."""
@@ -69,20 +74,20 @@ class Deal:
 
     @cached_property
     def text(self) -> str:
-        return json.dumps([self.lanes, {lane: cursor.text for lane, cursor in self.cursors.items()}])
+        return json.dumps([self.lanes, self.cost_range, {lane: cursor.text for lane, cursor in self.cursors.items()}])
 
     @staticmethod
     def parse(text: str) -> "Deal":
-        lanes, cursors = json.loads(text)
-        return Deal(lanes, {int(lane): Cursor.parse(cursor) for lane, cursor in cursors.items()})
+        lanes, (least, most), cursors = json.loads(text)
+        return Deal(lanes, (least, most), {int(lane): Cursor.parse(cursor) for lane, cursor in cursors.items()})
 
 
 @dataclass(frozen=True)
 class Position:
     """How far an epoch has got, for one rank's lanes or for all.
 
-    When a resume changes the number of lanes, what the old ones have left is dealt anew. Their deal is then kept, to
-    say which rows are gone, until the new lanes have passed the last block that it touched.
+    When a resume changes the deal, what the old lanes have left is dealt anew. Their deal is then kept, to say which
+    rows are gone, until the new lanes have passed the last block that it touched.
     """
 
     epoch: int
@@ -96,11 +101,11 @@ class Position:
     turn: int = 0  # those of them that belong to an unfinished update
     turns: int = 0  # each rank's microbatches in a whole update
 
-    def with_lanes(self, lanes: int) -> "Position":
-        if lanes == self.deal.lanes:
+    def dealt_as(self, deal: Deal) -> "Position":
+        if deal.is_like(self.deal):
             return self
         deals = [*self.earlier_deals, self.deal]
-        return replace(self, deal=Deal.fresh(lanes, self.start.block), earlier_deals=deals, turn=0)
+        return replace(self, deal=deal.from_block(self.start.block), earlier_deals=deals, turn=0)
 
     def moved_to(self, label: Label, cursors: dict[int, Cursor], *, turn: int) -> "Position":
         """After one more microbatch."""
@@ -108,7 +113,7 @@ class Position:
             self,
             start=label.start,
             block_digest=label.digest,
-            deal=Deal(self.deal.lanes, cursors),
+            deal=replace(self.deal, cursors=cursors),
             earlier_deals=[deal for deal in self.earlier_deals if deal.has_touched(label.start.block)],
             batches=self.batches + 1,
             turn=turn,
@@ -131,11 +136,11 @@ class Position:
         positions = [position for position in positions if (position.epoch, position.batches) == latest]
         cursors = {lane: cursor for position in positions for lane, cursor in position.deal.cursors.items()}
         hindmost = min(positions, key=lambda position: position.start.block)  # which has kept the most earlier deals
-        return replace(hindmost, deal=Deal(hindmost.deal.lanes, cursors))
+        return replace(hindmost, deal=replace(hindmost.deal, cursors=cursors))
 
     @staticmethod
     def _of_state(state: dict[str, Any]) -> "Position":
-        if (version := state.get("format_version")) != FORMAT_VERSION:
+        if (version := state["format_version"]) > FORMAT_VERSION:
             raise ValueError(
                 f"The checkpoint's stream has format {version}, but this version reads up to format {FORMAT_VERSION}. "
                 "Upgrade lit_loss."

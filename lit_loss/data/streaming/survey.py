@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from lit_loss.data.streaming import blocks
@@ -14,11 +15,11 @@ _RECORDS = 1000
 
 @dataclass(frozen=True)
 class Survey:
-    digest: str  # changes with the sources' first records, their tokens, their weights and their numbers of files
+    digest: str  # changes with the sources' first records, their tokens, their weights and their files' names
     has_groups: bool
 
 
-def survey(mix: Mix, maker: RowMaker) -> Survey:
+def survey_of(mix: Mix, maker: RowMaker) -> Survey:
     """Refuses a source that has no row. No rank could tell that later on, since each sees only its own lanes.
 
     It tokenizes records until it has found a row, and from there on only the first with each set of keys.
@@ -26,7 +27,8 @@ def survey(mix: Mix, maker: RowMaker) -> Survey:
     digest, has_groups = hashlib.sha256(), False
     for index, source in enumerate(mix.sources):
         pieces = source.source.pieces()
-        digest.update(repr((source.weight and float(source.weight), len(pieces))).encode())
+        names = [PurePath(piece.name).name for piece in pieces]  # without their folders, which may have moved
+        digest.update(ascii((source.weight and float(source.weight), names)).encode())
         has_row, seen_keys, characters = False, set(), 0
         for count, (_, _, record) in enumerate(mix.records_in(index, pieces), start=1):
             digest.update(record.identity)
@@ -46,8 +48,5 @@ def survey(mix: Mix, maker: RowMaker) -> Survey:
 
 
 def _keys_of(content: Any) -> frozenset[Any]:
-    return (
-        frozenset(k for k, value in content.items() if value is not None)
-        if isinstance(content, Mapping)
-        else frozenset()
-    )
+    items = content.items() if isinstance(content, Mapping) else ()
+    return frozenset(key for key, value in items if value is not None)
