@@ -48,6 +48,11 @@ def test_what_is_above_the_header_is_left_out_with_a_warning(above):
         assert records(write("a.csv", above + TABLE)) == ROWS
 
 
+def test_one_column_may_have_comments_above_its_header():
+    with pytest.warns(UserWarning, match="line 2 is the header"):
+        assert records(write("a.csv", "# Source: us\ntext\n# a, b\n")) == [{"text": "# a, b"}]
+
+
 def test_names_keep_their_case_and_a_place_is_the_rows_first_line():
     assert list(source(write("a.csv", ',TEXT\n0,"a\nb"\n1,text\n')).records()) == [
         ("a.csv, line 2", {"column 1": "0", "TEXT": "a\nb"}),

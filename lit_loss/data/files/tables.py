@@ -64,7 +64,7 @@ def _header_among(lines: list[str], separator: str, keys: Collection[str]) -> He
         is_header = row.known > 1 or (row.known == 1 and row.filled > filled_above)
         if is_header and (best is None or (row.known > best.known and row.filled > best.filled)):
             best = row
-        filled_above = row.filled
+        filled_above = 0 if "".join(cells).startswith("#") else row.filled  # as in "# Exported: ..."
     return best
 
 
