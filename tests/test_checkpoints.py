@@ -119,7 +119,10 @@ def test_the_stored_format():
     (own,) = stored["position"].pop("ranks")
     position = {"epoch": 1, "batches": 0, "updates": 0, "total_batches": 2}
     position |= {"world_size": 1, "loader_length": 2, "accumulation": 2, "uses": 1, "plateau_metrics": {}}
-    assert stored == {"tokens_seen": 8, "position": position, "format_version": 1}
+    batching = {"ranks": 1, "order": "fixed", "rows": 2, "withheld": 0, "max_tokens": None, "items": 2}
+    batching |= {"per_microbatch": 1, "per_update": None, "drop_last": False}
+    position |= {"batching": batching, "legs": [], "first_batch": 0}
+    assert stored == {"tokens_seen": 8, "position": position, "format_version": 2}
     assert set(own) == {
         "loader_states",
         "is_exhausted",
@@ -128,13 +131,14 @@ def test_the_stored_format():
         "random",
         "random_before_ahead",
         "held",
+        "has_dropped",
     }
 
 
 def test_a_later_format_is_refused():
     train(ONE_DEVICE, shards_with([3, 5]), save="saved.ckpt")
     checkpoint = torch.load("saved.ckpt")
-    checkpoint["loops"]["fit_loop"]["lit_loss"]["format_version"] = 2
+    checkpoint["loops"]["fit_loop"]["lit_loss"]["format_version"] = 3
     torch.save(checkpoint, "saved.ckpt")
     with pytest.raises(ValueError, match="Upgrade lit_loss"):
         train(ONE_DEVICE, shards_with([3, 5]), load="saved.ckpt", max_epochs=2)

@@ -247,11 +247,11 @@ def test_with_a_global_batch_a_run_resumes_on_other_devices(before, after, optio
 @pytest.mark.parametrize(
     ("source", "seed", "warning"),
     [
-        (lambda _: text(batch_size=3), 0, "starts over"),
+        (lambda _: text(ROWS[:12], batch_size=2), 0, "starts over"),
         (SOURCES["text"], 1, "same seed"),
         (lambda _: text(ROWS[::-1], batch_size=2), 0, "not what the checkpoint"),
     ],
-    ids=["batch", "seed", "data"],
+    ids=["rows", "seed", "data"],
 )
 def test_a_run_that_cannot_carry_on_exactly_says_so(source, seed, warning):
     train(ONE_DEVICE, SOURCES["text"], seed=0, save="saved.ckpt", callbacks=[stops_at(2)])

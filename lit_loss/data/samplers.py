@@ -1,18 +1,20 @@
 """Batch samplers that shard themselves. Every rank works out the same epoch, and takes its part, with no collective."""
 
 import itertools
-import math
-import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
+from lit_loss.data.orders import Order, pack_order, row_order, without
+from lit_loss.data.orders import shuffled_range as shuffled_range
 from lit_loss.data.packing import plan_packs
-
-_CHUNK = 1 << 12
+from lit_loss.data.released import released_batchings
+from lit_loss.window.batching import Batching, Leg
+from lit_loss.window.patches import Patches
 
 
 class WindowSampler(Sampler[list[int]]):
@@ -28,6 +30,7 @@ class WindowSampler(Sampler[list[int]]):
     """
 
     _trainer_ranks: tuple[int, int] | None = None  # set by the Trainer's window for the length of a run
+    _may_have_global_batch = True
 
     def __init__(
         self,
@@ -49,9 +52,10 @@ class WindowSampler(Sampler[list[int]]):
         self.num_replicas, self.rank, self.seed, self.shuffle = num_replicas, rank, seed, shuffle
         self.epoch = 0
         self._order_digest: int | None = None
-        self._items, self._per_microbatch, self._per_update = items, per_microbatch, per_update
+        self._rows, self._per_microbatch, self._per_update = items, per_microbatch, per_update
         self._withheld = np.zeros(0, np.int64) if withheld is None else np.asarray(withheld, np.int64)
-        self._row_lengths = lengths
+        self._lengths = lengths
+        self._legs: list[Leg] = []  # set while an epoch is taken up that began in another layout
         self._skipped = 0
 
     @property
@@ -63,46 +67,88 @@ class WindowSampler(Sampler[list[int]]):
         """Choose the order. A Trainer does this for you."""
         self.epoch = epoch
 
-    def _skip(self, microbatches: int) -> None:
-        """Start the next pass this far in."""
-        self._skipped = microbatches
-
-    def _accumulation(self, ranks: int) -> int:
-        """Each rank's microbatches for a whole update."""
-        return self._rounds(self._per_update or 1, ranks)
-
     def __len__(self) -> int:
-        ranks = self._ranks()[1]
-        whole, rest = divmod(self._dealt_items(), self._per_update or self._per_microbatch * ranks)
-        return whole * self._accumulation(ranks) + self._rounds(rest, ranks)
+        return self._batching().length
 
     def __iter__(self) -> Iterator[list[int]]:
         rank, ranks = self._ranks()
         skipped, self._skipped = self._skipped, 0
-        random = np.random.RandomState([self.seed % 2**32, self.epoch])  # whose stream never changes between versions
-        for microbatch in itertools.islice(self._microbatches(random, ranks), skipped * ranks + rank, None, ranks):
+        for microbatch in itertools.islice(self._microbatches(), skipped * ranks + rank, None, ranks):
             yield (microbatch - self._withheld.searchsorted(microbatch)).tolist()
 
-    def _dealt_items(self) -> int:
-        return self._items - len(self._withheld)
+    def _accumulation(self, ranks: int) -> int:
+        """Each rank's microbatches for a whole update."""
+        return replace(self._batching(), ranks=ranks).rounds_for(self._per_update or 1)
 
-    def _microbatches(self, random: np.random.RandomState, ranks: int) -> Iterator[np.ndarray]:
+    def _batching(self) -> Batching:
+        return Batching(
+            ranks=self._ranks()[1],
+            order="planned",
+            rows=int(self._rows),
+            withheld=len(self._withheld),
+            items=int(self._rows) - len(self._withheld),
+            per_microbatch=int(self._per_microbatch),
+            per_update=self._per_update and int(self._per_update),
+        )
+
+    def _items_after(self, legs: list[Leg], epoch: int) -> int | None:
+        if self._lengths is None and any(leg["max_tokens"] for leg in legs):
+            return None
+        return len(self._order_after(legs, epoch).items)
+
+    def _start_after(self, legs: list[Leg], patches: Patches) -> None:
+        patches.set(self, "_legs", legs)
+
+    def _skip(self, microbatches: int) -> None:
+        """Start the next pass this far in."""
+        self._skipped = microbatches
+
+    def _released_batchings(self, position: dict[str, Any]) -> list[Batching]:
+        def order_of(max_tokens: int | None) -> Order | None:
+            is_possible = max_tokens is None or self._lengths is not None
+            return self._order(None, max_tokens, self._random(position["epoch"])) if is_possible else None
+
+        return released_batchings(position, self._batching(), order_of, has_global_batch=self._may_have_global_batch)
+
+    def _microbatches(self) -> Iterator[np.ndarray]:
         """Those of all ranks, in turn."""
-        for rows in self._windows(without(self._order(random), self._withheld), ranks):
-            yield from np.array_split(rows, ranks * self._rounds(len(rows), ranks))
-
-    def _order(self, random: np.random.RandomState) -> np.ndarray:
-        order = shuffled_range(self._items, random if self.shuffle else None)
+        batching, order = self._batching(), self._order_after(self._legs, self.epoch)
         if self.num_replicas is None:  # otherwise each rank may have data of its own
-            self._order_digest = zlib.crc32(order.data)
-        return order
+            self._order_digest = order.digest
+        for start in range(0, len(order.items), batching.per_window):
+            window = order.items[start : start + batching.per_window]
+            yield from self._spread(window, order, batching.ranks * batching.rounds_for(len(window)))
 
-    def _windows(self, order: np.ndarray, ranks: int) -> Iterator[np.ndarray]:
-        size = self._per_update or self._per_microbatch * ranks
-        return (order[start : start + size] for start in range(0, len(order), size))
+    def _spread(self, window: np.ndarray, order: Order, microbatches: int) -> list[np.ndarray]:
+        return np.array_split(window, microbatches)
 
-    def _rounds(self, items: int, ranks: int) -> int:
-        return math.ceil(items / (self._per_microbatch * ranks))
+    def _order_after(self, legs: list[Leg], epoch: int) -> Order:
+        """Replay the legs. Each goes on in the order of the one before, unless it packs differently."""
+        legs, random = [*legs, self._batching().leg_of(0)], self._random(epoch)
+        order = self._order(None, legs[0]["max_tokens"], random)
+        digest = order.digest
+        for leg in legs:
+            withheld = self._withheld if leg["withheld"] else self._withheld[:0]
+            if leg["max_tokens"] != order.max_tokens:
+                rows = without(order.sorted_rows(), withheld)
+                order = self._order(rows, leg["max_tokens"], random).of(rows)
+            order = order.after(leg["items"], withheld)
+        return replace(order, digest=digest)
+
+    def _order(self, rows: np.ndarray | None, max_tokens: int | None, random: np.random.RandomState | None) -> Order:
+        """An order for as many rows as these, of their lengths. None stands for all rows."""
+        if max_tokens is None:
+            return row_order(self._rows if rows is None else len(rows), random)
+        lengths = np.asarray(self._lengths, np.int32)
+        lengths = lengths if rows is None else lengths[rows]
+        return pack_order(lengths, max_tokens, self._packs(lengths, max_tokens), random)
+
+    def _packs(self, lengths: np.ndarray, max_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+        return plan_packs(lengths, max_tokens, self.seed % 2**32)
+
+    def _random(self, epoch: int) -> np.random.RandomState | None:
+        """A RandomState, whose stream never changes between versions of numpy."""
+        return np.random.RandomState([self.seed % 2**32, epoch]) if self.shuffle else None
 
     def _ranks(self) -> tuple[int, int]:
         if self.rank is not None and self.num_replicas is not None:
@@ -130,6 +176,9 @@ class PackedBatchSampler(WindowSampler):
     (2, [[0, 1], [2, 3]])
     """
 
+    _lengths: np.ndarray
+    _may_have_global_batch = False
+
     def __init__(
         self,
         lengths: Sequence[int] | np.ndarray | Any,
@@ -140,37 +189,28 @@ class PackedBatchSampler(WindowSampler):
         seed: int = 0,
         shuffle: bool = True,
     ) -> None:
-        self._lengths = _checked_lengths(lengths, max_tokens)
-        self._slots, self._starts = plan_packs(self._lengths, max_tokens, seed % 2**32)
+        checked = _checked_lengths(lengths, max_tokens)
+        options: dict[str, Any] = {"num_replicas": num_replicas, "rank": rank, "seed": seed, "shuffle": shuffle}
+        super().__init__(len(checked), per_microbatch=1, lengths=checked, **options)
         self.max_tokens = max_tokens
-        packs = len(self._starts) - 1
-        super().__init__(packs, per_microbatch=1, num_replicas=num_replicas, rank=rank, seed=seed, shuffle=shuffle)
+        self._plan = super()._packs(checked, max_tokens)
 
     @property
     def fill(self) -> float:
         """The share of the packs' room that holds tokens."""
-        return float(
-            (self._lengths.sum() - self._lengths[self._withheld].sum()) / max(self._items * self.max_tokens, 1)
-        )
+        tokens = self._lengths.sum() - self._lengths[self._withheld].sum()
+        return float(tokens / max(self._batching().items * self.max_tokens, 1))
 
-    def _dealt_items(self) -> int:
-        return self._items
+    def _batching(self) -> Batching:
+        return replace(super()._batching(), max_tokens=int(self.max_tokens), items=len(self._plan[1]) - 1)
 
-    def _microbatches(self, random: np.random.RandomState, ranks: int) -> Iterator[np.ndarray]:
-        order = self._order(random)
-        documents = shuffled_range(len(self._lengths), random if self.shuffle else None)
-        documents = documents[self._lengths[documents].argsort(kind="stable")]
-        in_slots = np.empty_like(documents)
-        in_slots[self._slots.argsort(kind="stable")] = documents
-        if self._items:  # the fullest pack goes last, where it may have to be shared among the ranks
-            order = order[np.argsort(order == np.diff(self._starts).argmax(), kind="stable")]
-        for window in self._windows(order, ranks):
-            packs = [in_slots[self._starts[pack] : self._starts[pack + 1]] for pack in window]
-            packs = [without(pack, self._withheld) for pack in packs]
-            yield from self._spread(packs, ranks * self._rounds(len(window), ranks))
+    def _packs(self, lengths: np.ndarray, max_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+        is_whole_epoch = (len(lengths), max_tokens) == (self._rows, self.max_tokens)
+        return self._plan if is_whole_epoch else super()._packs(lengths, max_tokens)
 
-    def _spread(self, packs: list[np.ndarray], microbatches: int) -> list[np.ndarray]:
+    def _spread(self, window: np.ndarray, order: Order, microbatches: int) -> list[np.ndarray]:
         """Halve packs until every rank has one. No document moves to another update, so some may still get none."""
+        packs = [without(order.rows_of(pack), self._withheld) for pack in window]
         planned = len(packs)  # these keep their places even if empty, or later packs would move to other updates
         while len(packs) < microbatches:
             fullest = max(range(len(packs)), key=lambda index: len(packs[index]))
@@ -184,32 +224,13 @@ class PackedBatchSampler(WindowSampler):
 class PackedWindowSampler(PackedBatchSampler):
     """With a fixed number of packs in an update, on any number of ranks."""
 
+    _may_have_global_batch = True
+
     def __init__(self, *args: Any, per_update: int | None, withheld: np.ndarray | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if withheld is not None:
             self._withheld = np.asarray(withheld, np.int64)
         self._per_update = per_update
-
-
-def shuffled_range(size: int, random: np.random.RandomState | None) -> np.ndarray:
-    """In 4 bytes a number where that is enough, since this is what a large set holds in memory."""
-    numbers = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
-    if random is not None:
-        random.shuffle(numbers)
-    return numbers
-
-
-def without(rows: np.ndarray, withheld: np.ndarray) -> np.ndarray:
-    """The rows that are not among the sorted ``withheld``. It overwrites ``rows``, since a copy would double memory."""
-    if not len(withheld):
-        return rows
-    end = 0
-    for start in range(0, len(rows), _CHUNK):
-        chunk = rows[start : start + _CHUNK]
-        kept = chunk[withheld.take(withheld.searchsorted(chunk), mode="clip") != chunk]
-        rows[end : end + len(kept)] = kept
-        end += len(kept)
-    return rows[:end]
 
 
 def _checked_lengths(given: Any, max_tokens: int) -> np.ndarray:

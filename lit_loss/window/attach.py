@@ -174,15 +174,17 @@ def _attach_to_training(run: Run, fit_loop: Any) -> None:
                 trainer.val_check_batch = math.inf  # validate after the last batch, wherever `len()` says that is
         # Lightning forgets to, if `estimated_stepping_batches` built the loaders before the checkpoint was read.
         fit_loop._load_combined_loader_states()
+        bookmark.resumed.foresee()
 
     def is_epoch_over(original: Callable[[], bool]) -> bool:
         is_reading = getattr(fit_loop._data_fetcher, "window", None) is not None
-        return epoch_loop.batch_progress.is_last_batch if is_reading else original()
+        return epoch_loop.batch_progress.is_last_batch if is_reading or bookmark.resumed.is_pending else original()
 
     def should_validate(original: Callable[[Any], bool], fetcher: Any) -> bool:
-        if uses_of(run) > 1 and trainer.val_check_batch == math.inf:
+        if (uses_of(trainer) > 1 and trainer.val_check_batch == math.inf) or bookmark.resumed.validates_at_its_end():
             with Patches() as for_now:  # Lightning would take the limit on batches read for the end of the epoch
                 for_now.set(trainer, "limit_train_batches", 1.0)
+                for_now.set(trainer, "val_check_batch", math.inf)
                 return original(fetcher)
         if trainer._val_check_time_interval is None or run.ranks.is_alone:
             return original(fetcher)

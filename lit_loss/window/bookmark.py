@@ -5,26 +5,26 @@ was read ahead, and the part of a window whose gradients are lost, are read agai
 updates to serve is saved as it was prepared.
 """
 
-import copy
-import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
-import torch
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lit_loss.functional.floats import as_float64
-from lit_loss.window.loaders import batches_of
+from lit_loss.window.batching import batching_of
+from lit_loss.window.dealers import dealer_of
+from lit_loss.window.opening import Opening, own_position
+from lit_loss.window.place import Place
 from lit_loss.window.progress import Position, RankPosition, progress_of
-from lit_loss.window.randomness import random_state, set_random_state
+from lit_loss.window.randomness import random_state
+from lit_loss.window.resumed_epoch import ResumedEpoch
 from lit_loss.window.reuse import Reuse
 from lit_loss.window.run import Run
-from lit_loss.window.samplers import forget_orders, order_digests, own_sampler
-from lit_loss.window.stream import Stream, batch_limit
+from lit_loss.window.stream import Stream
 
 
 class Bookmark:
@@ -35,6 +35,8 @@ class Bookmark:
         self._progress = progress_of(run.trainer)
         self._progress.loaded = None  # an earlier run's, which stopped before it began
         self._stream: Stream | None = None
+        self._place = Place(None)  # at which the current epoch was opened
+        self.resumed = ResumedEpoch(run, self._progress)
 
     def save_loop(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Lightning's own entry, for a stock Trainer, must not show the loaders as they have been read ahead."""
@@ -75,7 +77,9 @@ class Bookmark:
         if metrics := saved.pop("plateau_metrics", None):
             self._trainer._logger_connector._callback_metrics.update({k: as_float64(v) for k, v in metrics.items()})
             epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-        epoch_loop.batch_progress.current.increment_by(self._batches_to_pass(saved))
+        epoch_loop.batch_progress.current.increment_by(
+            self.resumed.settle(self._trainer.accumulate_grad_batches).served
+        )
 
     def leave_epoch(self, original: Callable[[], None]) -> None:
         """An epoch can also end without an update: when it is empty, or when a hook returns -1."""
@@ -84,11 +88,12 @@ class Bookmark:
         if is_over and current is not None and current[0].epoch == self._trainer.current_epoch:
             self._note_end_of_epoch(*current)
         original()
+        self.resumed.leave()
 
     def held(self) -> dict[str, Any] | None:
         """A copy, on the host, of the window that the last update left for the next."""
         current = self._progress.current
-        own = self._own_loaded_position() if self._progress.loaded is not None or current is None else current[1]
+        own = own_position(self._run, self._progress.loaded, self.resumed.place) if current is None else current[1]
         if own is None or own.held is None:
             rank_zero_warn(
                 "The checkpoint is from between two updates on the same rollouts, but has none for this layout, so "
@@ -100,43 +105,16 @@ class Bookmark:
 
     def open_stream(self, served: int) -> Stream:
         """This rank's batches of the epoch, after the first ``served``."""
-        loaders, device = self._loaders, self._trainer.strategy.root_device
-        self._run.patches.require_call(self._trainer.fit_loop.epoch_loop, "reset")
-        if self._progress.loaded is not None:
-            self._run.patches.require_call(self._trainer.fit_loop, "load_state_dict")
-        own = self._own_loaded_position()
-        is_loaded = self._progress.loaded is None or (own is not None and bool(own.loader_states))
-        has_state = self._is_stateful and is_loaded
-        if self._takes_all_states:
-            has_state = self._load_all_states()
-        if own is not None:
-            if not has_state:
-                self._start_persistent_workers()
-            elif not self._takes_all_states:
-                loaders._load_state_dicts(own.loader_states)
-                if not served:
-                    self._finish_previous_epoch(own)
-            set_random_state(own.random_at_start, device, loaders.flattened)
-            forget_orders(loaders.flattened)
-        at_start = random_state(device, loaders.flattened)
-        # Asked for now, since this rank may get no batch before the next checkpoint.
-        states = copy.deepcopy(loaders._state_dicts()) if self._takes_all_states and has_state else None
-        read = self._reuse.batches_read(served, is_held=own is not None and own.held is not None)
-        self._stream = self._stream_after(read, is_there_already=has_state)
-        if own is not None and served:
-            torch.set_rng_state(own.random_before_ahead.cpu())
-        self._stream.read_ahead()
-        if own is not None and served:
-            set_random_state(own.random, device)
-        digests = order_digests(loaders.flattened)
-        if served and self._progress.loaded is not None:
-            self._warn_of_another_order(digests)
-
-        before = own if self._progress.current is None else self._progress.current[1]
-        own = RankPosition([], False, digests, at_start, random_state(device), self._stream.random_before_ahead)
-        if before is not None:
-            own = replace(own, loader_states=before.loader_states, is_exhausted=before.is_exhausted, held=before.held)
-        own = own if states is None else replace(own, loader_states=states)
+        run, saved, current = self._run, self._progress.loaded, self._progress.current
+        run.patches.require_call(self._trainer.fit_loop.epoch_loop, "reset")
+        if saved is None:
+            self._place = Place(batching_of(dealer_of(self._loaders.flattened, run.ranks), run.ranks.size), served)
+        else:
+            run.patches.require_call(self._trainer.fit_loop, "load_state_dict")
+            self._place = self.resumed.place
+        self._stream, own = Opening(run, self._reuse, self._place, saved).open(None if current is None else current[1])
+        if saved is not None:
+            self.resumed.begin(saved, own.order_digests)
         self._progress.current, self._progress.loaded = (self._position(served), own), None
         return self._stream
 
@@ -150,6 +128,7 @@ class Bookmark:
         random = random_state(self._trainer.strategy.root_device)
         held = self._trainer.fit_loop._data_fetcher.window.held
         own = replace(own, random=random, random_before_ahead=self._stream.random_before_ahead, held=held)
+        own = replace(own, has_dropped=self._stream.has_dropped)
         self._progress.current = position, own if loader_states is None else replace(own, loader_states=loader_states)
         if ends_epoch:
             self._note_end_of_epoch(*self._progress.current)
@@ -157,119 +136,31 @@ class Bookmark:
     def _note_end_of_epoch(self, position: Position, own: RankPosition) -> None:
         at_start = random_state(self._trainer.strategy.root_device, self._loaders.flattened)
         is_exhausted = self._stream is not None and self._stream.is_exhausted
-        own = replace(own, is_exhausted=is_exhausted, random_at_start=at_start, held=None)
-        self._progress.current = replace(position, epoch=position.epoch + 1, batches=0, updates=0), own
+        states = [] if position.legs else own.loader_states  # a state from after legs would not fit a whole epoch
+        own = replace(own, loader_states=states, is_exhausted=is_exhausted, random_at_start=at_start)
+        position = replace(position, epoch=position.epoch + 1, batches=0, updates=0, legs=[], first_batch=0)
+        self._progress.current = position, replace(own, held=None, has_dropped=False)
 
     @property
     def _loaders(self) -> CombinedLoader:
         return self._trainer.fit_loop._combined_loader
 
     @property
-    def _length(self) -> int | None:
-        return self._trainer.fit_loop._data_fetcher.length
-
-    @property
     def _reuse(self) -> Reuse:
         return self._trainer.fit_loop._data_fetcher.reuse
 
-    @property
-    def _is_stateful(self) -> bool:
-        return all(hasattr(loader, "load_state_dict") for loader in self._loaders.flattened)
-
-    @property
-    def _takes_all_states(self) -> bool:
-        """Whether the loaders find their place in any layout, given the states of all the ranks that saved."""
-        return all(hasattr(loader, "_load_states") for loader in self._loaders.flattened)
-
-    def _all_states(self, saved: dict[str, Any]) -> list[Any]:
-        states = [rank["loader_states"] for rank in saved["ranks"] or ()]
-        return states if self._takes_all_states and all(states) else []
-
-    def _load_all_states(self) -> bool:
-        if self._progress.loaded is None:
-            return True
-        states = self._all_states(self._progress.loaded)
-        for index, loader in enumerate(self._loaders.flattened if states else ()):
-            loader._load_states([of_rank[index] for of_rank in states])
-        return bool(states)
-
     def _position(self, served: int) -> Position:
-        trainer = self._trainer
-        accumulation, total = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_progress.total.ready
-        layout = self._run.ranks.size, self._length, accumulation, self._reuse.uses
-        return Position(trainer.current_epoch, served, served // accumulation, total, *layout)
-
-    def _own_loaded_position(self) -> RankPosition | None:
-        saved, ranks = self._progress.loaded, self._run.ranks
-        if saved is None or saved["ranks"] is None or saved["world_size"] != ranks.size:
-            return None
-        own = RankPosition(**saved["ranks"][ranks.rank])
-        return own if self._is_same_layout(saved) else replace(own, loader_states=[], held=None)
-
-    def _is_same_layout(self, saved: dict[str, Any]) -> bool:
-        reuse = self._reuse
-        is_tied = reuse.uses > 1 or self._takes_all_states
-        if saved.get("uses", 1) != reuse.uses or (
-            is_tied and saved["accumulation"] != self._trainer.accumulate_grad_batches
-        ):
-            return False
-        return (saved["world_size"], saved["loader_length"]) == (self._run.ranks.size, self._length)
-
-    def _batches_to_pass(self, saved: dict[str, Any]) -> int:
-        """In another layout, the same updates hold the same rows if the global batch is kept."""
-        accumulation = self._trainer.accumulate_grad_batches
-        if not saved["batches"] or self._is_same_layout(saved):
-            return saved["batches"]
-        if self._all_states(saved):
-            return math.ceil(saved["updates"] / saved.get("uses", 1)) * self._reuse.uses * accumulation
-        if self._length and saved["loader_length"] and saved.get("uses", 1) == self._reuse.uses:
-            updates, saved_updates = self._length / accumulation, saved["loader_length"] / saved["accumulation"]
-            if math.ceil(updates) == math.ceil(saved_updates):
-                return saved["updates"] * accumulation
-        rank_zero_warn(
-            f"The checkpoint is from inside epoch {saved['epoch']}, but the data or the global batch has changed, so "
-            "that epoch starts over and repeats rows. To carry on exactly, keep the data and the rows of an update."
+        trainer, place = self._trainer, self._place
+        return Position(
+            epoch=trainer.current_epoch,
+            batches=served,
+            updates=served // trainer.accumulate_grad_batches,
+            total_batches=trainer.fit_loop.epoch_loop.batch_progress.total.ready,
+            world_size=self._run.ranks.size,
+            loader_length=trainer.fit_loop._data_fetcher.length,
+            accumulation=trainer.accumulate_grad_batches,
+            uses=self._reuse.uses,
+            batching=None if place.batching is None else asdict(place.batching),
+            legs=place.legs,
+            first_batch=place.first_batch,
         )
-        return 0
-
-    def _start_persistent_workers(self) -> None:
-        """Starting them draws a seed, which an unbroken run drew in its first epoch only."""
-        if self._trainer.current_epoch and not self._trainer.reload_dataloaders_every_n_epochs:
-            for loader in self._loaders.flattened:
-                if getattr(loader, "persistent_workers", False):
-                    iter(loader)
-
-    def _finish_previous_epoch(self, own: RankPosition) -> None:
-        """A loader's state may outlast an epoch, so let it end that epoch as it did the first time."""
-        for loader in self._loaders.flattened:
-            batches = iter(loader)
-            if own.is_exhausted:
-                next(batches, None)
-
-    def _stream_after(self, served: int, *, is_there_already: bool) -> Stream:
-        trainer, loaders, is_stateful = self._trainer, self._loaders, self._is_stateful
-        sampler = own_sampler(loaders.flattened[0]) if len(loaders.flattened) == 1 else None
-        if served and sampler is not None and not is_stateful:
-            sampler._skip(served)
-            is_there_already = True
-        passed = served if is_there_already else 0
-        planned = self._reuse.loader_batches
-        stream = Stream(
-            batches_of(loaders),
-            limit=batch_limit(trainer.limit_train_batches, planned) - passed,
-            planned=planned - passed,
-            limit_name="limit_train_batches",
-            loader_state=lambda: copy.deepcopy(loaders._state_dicts()) if is_stateful else [],
-        )
-        stream.drop(served - passed)
-        return stream
-
-    def _warn_of_another_order(self, digests: list[int | None]) -> None:
-        saved = (self._progress.loaded or {}).get("ranks") or [{"order_digests": []}]
-        if any(
-            None not in pair and pair[0] != pair[1] for pair in zip(saved[0]["order_digests"], digests, strict=False)
-        ):
-            rank_zero_warn(
-                "The loader's order is not that of the run that saved the checkpoint, so the rest of this epoch "
-                "repeats some rows and misses others. Resume with the same seed and the same data."
-            )

@@ -27,6 +27,7 @@ OF_TRAINER = (
     *(f"{loop}.{name}" for loop in ("fit_loop", *_EVALUATION_LOOPS) for name in _OF_A_LOOP),
     *(f"{loop}.{_UPDATE_METRICS}" for loop in ("fit_loop.epoch_loop", *_EVALUATION_LOOPS)),
     "_accelerator_connector.use_distributed_sampler",
+    "_checkpoint_connector._loaded_checkpoint",
     "_data_connector._prepare_dataloader(dataloader, shuffle, mode)",
     "_logger_connector._callback_metrics",
     "_logger_connector._logged_metrics",

@@ -8,10 +8,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from lit_loss.window.batching import Leg
 from lit_loss.window.packages import package_of
 from lit_loss.window.ranks import replicas_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Position:
     loader_length: int | None  # of the longest rank
     accumulation: int
     uses: int  # the updates that each window serves
+    batching: dict[str, Any] | None  # the fields of a `Batching`; None if `batches` does not tell the rows
+    legs: list[Leg]  # the parts of this epoch that had other layouts
+    first_batch: int  # the number of the loader's first batch after them
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class RankPosition:
     random: dict[str, Any]
     random_before_ahead: Tensor  # what a collator drew from for the next batch, which was read before the update
     held: dict[str, Any] | None = None  # the prepared window, while it has further updates to serve
+    has_dropped: bool = False  # whether a collator has dropped a batch of this epoch, which `batches` then leaves out
 
 
 class Progress:
@@ -70,6 +75,22 @@ class Progress:
                 f"format {FORMAT_VERSION}. Upgrade lit_loss."
             )
         self.tokens_seen, self.current, self.loaded = state_dict["tokens_seen"], None, state_dict.get("position")
+        if self.loaded is not None and state_dict["format_version"] == 1:
+            self.loaded = self._from_format_1(self.loaded)
+
+    def _from_format_1(self, position: dict[str, Any]) -> dict[str, Any]:
+        """It does not name its ``batching``, so keep what that can be worked out from once the loader is there."""
+        options = self._trainer._checkpoint_connector._loaded_checkpoint.get("datamodule_hyper_parameters", {})
+        ranks = position["ranks"] and [{"has_dropped": False} | rank for rank in position["ranks"]]
+        return (
+            {"uses": 1, "legs": [], "first_batch": 0}
+            | position
+            | {
+                "ranks": ranks,
+                "order_digest": ranks and ranks[0]["order_digests"][0],
+                "data_options": {name: value for name, value in options.items() if isinstance(value, int | float)},
+            }
+        )
 
     def _plateau_metrics(self, position: Position) -> dict[str, float]:
         """Lightning saves an epoch's checkpoint before ReduceLROnPlateau has stepped on these."""

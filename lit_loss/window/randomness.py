@@ -16,6 +16,11 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Seque
     torch.set_rng_state(state["cpu"].cpu())
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"].cpu(), device)
+    set_generators(state, loaders)
+
+
+def set_generators(state: dict[str, Any], loaders: Sequence[Any]) -> None:
+    """Only those that the loaders and their samplers hold."""
     for generator, saved in zip(_generators(loaders), state["loaders"], strict=False):
         generator.set_state(saved.cpu())
 

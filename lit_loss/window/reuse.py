@@ -14,9 +14,16 @@ from lit_loss.window.patches import Patches
 from lit_loss.window.run import Run
 
 
-def uses_of(run: Run) -> int:
+def uses_of(trainer: Any) -> int:
     """The number of updates that each window serves."""
-    return 1 if run.trainer.fast_dev_run else getattr(run.objective, "_window_uses", 1)
+    return 1 if trainer.fast_dev_run else getattr(trainer.lightning_module, "_window_uses", 1)
+
+
+def served_batches(loader_batches: float, accumulation: int, uses: int) -> float:
+    """The microbatches that Lightning is served in an epoch, when the loader gives this many."""
+    if uses == 1 or loader_batches == math.inf:
+        return loader_batches
+    return math.ceil(loader_batches / accumulation) * accumulation * uses
 
 
 @contextmanager
@@ -24,7 +31,7 @@ def interval_unchecked(run: Run) -> Iterator[None]:
     """Lightning would hold ``val_check_interval`` against the loader's length, before the epoch is lengthened."""
     trainer = run.trainer
     with Patches() as patches:
-        if uses_of(run) > 1 and isinstance(getattr(trainer, "val_check_interval", None), int):
+        if uses_of(trainer) > 1 and isinstance(getattr(trainer, "val_check_interval", None), int):
             patches.set(trainer, "check_val_every_n_epoch", None)
         yield
 
@@ -41,10 +48,9 @@ class Reuse:
     def plan(cls, run: Run) -> "Reuse":
         """Lengthen the epoch that Lightning has just planned from the loader."""
         trainer = run.trainer
-        reuse = cls(uses_of(run), trainer.accumulate_grad_batches, trainer.num_training_batches)
+        reuse = cls(uses_of(trainer), trainer.accumulate_grad_batches, trainer.num_training_batches)
         if reuse.uses > 1 and 0 < reuse.loader_batches < math.inf:
-            windows = math.ceil(reuse.loader_batches / reuse.accumulation)
-            trainer.fit_loop.max_batches = windows * reuse.accumulation * reuse.uses
+            trainer.fit_loop.max_batches = served_batches(reuse.loader_batches, reuse.accumulation, reuse.uses)
             interval, batches = getattr(trainer, "val_check_interval", None), trainer.num_training_batches
             is_by_epoch = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches > 0
             if isinstance(interval, float):
@@ -57,10 +63,11 @@ class Reuse:
         return reuse
 
     def check_unchanged(self, run: Run) -> None:
-        if uses_of(run) != self.uses or (self.uses > 1 and run.trainer.accumulate_grad_batches != self.accumulation):
+        uses, accumulation = uses_of(run.trainer), run.trainer.accumulate_grad_batches
+        if uses != self.uses or (uses > 1 and accumulation != self.accumulation):
             raise ValueError(
                 f"The epoch was planned for {self.uses} updates on each window of {self.accumulation} microbatches, "
-                f"but these are now {uses_of(run)} and {run.trainer.accumulate_grad_batches}. With updates_per_rollout "
+                f"but these are now {uses} and {accumulation}. With updates_per_rollout "
                 "above 1, keep both as they are, and don't use a GradientAccumulationScheduler."
             )
 

@@ -87,7 +87,7 @@ def shard_loader(loader: Any, stage: RunningStage, trainer: Any, ranks: Ranks, p
     if (sampler := own_sampler(loader)) is not None:
         _tell_ranks(sampler, ranks, patches, may_inject=may_inject)
         return loader
-    source = _sampler_of(loader)
+    source = sampler_of(loader)
     if isinstance(source, DistributedSampler):
         _stop_padding(source, getattr(source, "dataset", loader.dataset), patches)
         return loader
@@ -95,14 +95,14 @@ def shard_loader(loader: Any, stage: RunningStage, trainer: Any, ranks: Ranks, p
         return loader
     if isinstance(source, ShardSampler):  # a CombinedLoader keeps the loaders of an earlier run
         source = source.source
-    elif ranks.is_alone and not (_is_plain(loader) and type(source) in _SHUFFLERS and _SEED_VARIABLE in os.environ):
+    elif ranks.is_alone and not (is_plain(loader) and type(source) in _SHUFFLERS and _SEED_VARIABLE in os.environ):
         return loader  # one device needs a new sampler only to shuffle as several would
     if source is None:  # a batch sampler that hides its sampler: choose as Lightning does
         source = RandomSampler(loader.sampler) if stage == RunningStage.TRAINING else loader.sampler  # type: ignore[arg-type]
 
     seed = int(os.getenv(_SEED_VARIABLE, 0)) + (index << 32)  # Lightning's seeds have 32 bits
     sampler = ShardSampler(source, rank=ranks.rank, size=ranks.size, seed=seed)
-    if _is_plain(loader):
+    if is_plain(loader):
         return _with_sampler(loader, sampler)
     return package_of(trainer).utilities.data._update_dataloader(loader, sampler, mode=stage)
 
@@ -115,13 +115,13 @@ def own_sampler(loader: Any) -> Any:
 
 def order_digests(loaders: list[Any]) -> list[int | None]:
     """For each loader, a fingerprint of the order that was sharded, or None if we did not shard it."""
-    samplers = [_sampler_of(loader) if isinstance(loader, DataLoader) else None for loader in loaders]
+    samplers = [sampler_of(loader) if isinstance(loader, DataLoader) else None for loader in loaders]
     return [getattr(sampler, "_order_digest", None) for sampler in samplers]
 
 
 def forget_orders(loaders: list[Any]) -> None:
     """Make the samplers that we injected draw this epoch's order anew, from their generators as they are now."""
-    for sampler in (_sampler_of(loader) for loader in loaders if isinstance(loader, DataLoader)):
+    for sampler in (sampler_of(loader) for loader in loaders if isinstance(loader, DataLoader)):
         if isinstance(sampler, ShardSampler):
             sampler.set_epoch(sampler.epoch)
 
@@ -146,11 +146,11 @@ def _tell_ranks(sampler: Any, ranks: Ranks, patches: Patches, *, may_inject: boo
     patches.set(sampler, "_trainer_ranks", (ranks.rank, ranks.size))
 
 
-def _sampler_of(loader: DataLoader) -> Any:
+def sampler_of(loader: DataLoader) -> Any:
     return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
 
 
-def _is_plain(loader: DataLoader) -> bool:
+def is_plain(loader: Any) -> bool:
     return type(loader) is DataLoader and (loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler)
 
 

@@ -43,6 +43,7 @@ class Stream:
         self._ahead: deque[Any] = deque()
         self.random_before_ahead = torch.get_rng_state()  # what the first batch that is ahead drew from
         self.is_exhausted = False  # whether the loader itself has ended
+        self.has_dropped = False  # whether a collator has dropped a batch
 
     @property
     def has_more(self) -> bool:
@@ -77,14 +78,18 @@ class Stream:
     ) -> Iterator[Fetched]:
         if limit <= 0:
             return
-        # A collator returns None to drop a batch. Lightning would drop the optimizer step with it.
-        for number, batch in enumerate((batch for batch in batches if batch is not None), start=1):
+        for number, batch in enumerate(filter(self._is_kept, batches), start=1):
             if number > planned and limit == math.inf:
                 _report_overrun(number, planned, limit_name)
             yield Fetched(batch, loader_state())
             if number >= limit:
                 return
         self.is_exhausted = True
+
+    def _is_kept(self, batch: Any) -> bool:
+        """A collator returns None to drop a batch. Lightning would drop the optimizer step with it."""
+        self.has_dropped |= batch is None
+        return batch is not None
 
 
 def _report_overrun(number: int, planned: float, limit_name: str) -> None:
