@@ -42,7 +42,7 @@ class Opening:
 
     def open(self, before: RankPosition | None) -> tuple[Stream, RankPosition]:
         """The stream, and this rank's position. ``before`` is its position at the end of the previous epoch."""
-        loaders, own = self._loaders, self._own
+        loaders, place, own = self._loaders, self._place, self._own
         has_state = self._load_states()
         self._restore_order()
         at_start = random_state(self._device, loaders.flattened)
@@ -51,17 +51,17 @@ class Opening:
         if has_state and takes_all_states(loaders):  # now, since this rank may get no batch before the next save
             states = self._states()
 
-        inside = own if self._place.is_inside_epoch else None
+        read = self._reuse.batches_read(place.served, is_held=own is not None and own.held is not None)
         with Patches() as until_started:
-            if self._place.legs:
-                dealer_of(loaders.flattened, self._run.ranks)._start_after(self._place.legs, until_started)
-            stream = self._stream(is_there_already=has_state)
-            if inside is not None:
-                torch.set_rng_state(inside.random_before_ahead.cpu())
-                stream.has_dropped |= inside.has_dropped
+            if place.legs:
+                dealer_of(loaders.flattened, self._run.ranks)._start_after(place.legs, until_started)
+            stream = self._stream(read, is_there_already=has_state)
+            if own is not None and read > place.first_batch:  # otherwise the sampler has yet to draw its order
+                torch.set_rng_state(own.random_before_ahead.cpu())
+                stream.has_dropped |= own.has_dropped
             stream.read_ahead()
-        if inside is not None:
-            set_random_state(inside.random, self._device)
+        if own is not None and place.is_inside_epoch:
+            set_random_state(own.random, self._device)
 
         return stream, RankPosition(
             loader_states=states,
@@ -121,9 +121,8 @@ class Opening:
     def _states(self) -> list[Any]:
         return copy.deepcopy(self._loaders._state_dicts()) if self._is_stateful else []
 
-    def _stream(self, *, is_there_already: bool) -> Stream:
+    def _stream(self, read: int, *, is_there_already: bool) -> Stream:
         loaders, place, own = self._loaders, self._place, self._own
-        read = self._reuse.batches_read(place.served, is_held=own is not None and own.held is not None)
         sampler = own_sampler(loaders.flattened[0]) if len(loaders.flattened) == 1 else None
         if sampler is not None and not self._is_stateful and not (own is not None and own.has_dropped):
             sampler._skip(read - place.first_batch)

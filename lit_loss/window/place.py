@@ -91,7 +91,8 @@ class PlaceFinder:
         if not possible:
             return now if self._has_same_counts and now.order != "planned" else None
         for batching in possible:
-            if replace(batching, withheld=now.withheld, items=now.items) == now:
+            is_own = replace(batching, withheld=now.withheld, items=now.items) == now
+            if is_own and batching.length == saved["loader_length"]:
                 return batching
         legs = [batching.leg_of(self._batches_used) for batching in possible]
         return possible[0] if all(leg == legs[0] for leg in legs) else None

@@ -75,7 +75,7 @@ class Progress:
                 f"format {FORMAT_VERSION}. Upgrade lit_loss."
             )
         self.tokens_seen, self.current, self.loaded = state_dict["tokens_seen"], None, state_dict.get("position")
-        if self.loaded is not None and state_dict["format_version"] == 1:
+        if self.loaded is not None and "legs" not in self.loaded:
             self.loaded = self._from_format_1(self.loaded)
 
     def _from_format_1(self, position: dict[str, Any]) -> dict[str, Any]:
