@@ -77,7 +77,7 @@ CHANGES = {
     ),
     "own_loader": (plain(10, shuffle=True), 3, 5, plain(16, shuffle=True), 2),
     "packing_on": (text(batch_size=30), 1, 2, text(packing=True, max_tokens=200), 1),
-    "packing_off": (dealt(max_tokens=200), 1, 2, dealt(per_microbatch=30), 1),
+    "packing_off": (text(packing=True, max_tokens=200), 1, 2, text(batch_size=30), 1),
     "accumulation": (text(batch_size=20), 2, 1, text(batch_size=20), 3),
     "stateful_packed": (packed(200, StatefulDataLoader), 1, 2, packed(100, StatefulDataLoader), 2),
 }

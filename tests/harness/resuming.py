@@ -100,7 +100,7 @@ def assert_each_once(*runs, rows=200):
 
 
 def text(rows=200, **options):
-    return lambda: TextDataModule(dataset=ROWS[:rows], val_dataset=ROWS[:1], test_fraction=0, max_length=16, **options)
+    return lambda: TextDataModule(dataset=ROWS[:rows], val_dataset=[[0, 1]], test_fraction=0, max_length=16, **options)
 
 
 def plain(batch_size, kind=DataLoader, rows=200, **options):
