@@ -13,7 +13,7 @@ from lit_loss.data.orders import Order, pack_order, row_order, without
 from lit_loss.data.orders import shuffled_range as shuffled_range
 from lit_loss.data.packing import plan_packs
 from lit_loss.data.released import released_batchings
-from lit_loss.window.batching import Batching, Leg
+from lit_loss.window.batching import OWN_ORDER, Batching, Leg
 from lit_loss.window.patches import Patches
 
 
@@ -83,7 +83,7 @@ class WindowSampler(Sampler[list[int]]):
     def _batching(self) -> Batching:
         return Batching(
             ranks=self._ranks()[1],
-            order="planned",
+            order=OWN_ORDER,
             rows=int(self._rows),
             withheld=len(self._withheld),
             items=int(self._rows) - len(self._withheld),

@@ -6,6 +6,8 @@ from typing import Any, Protocol, TypedDict
 
 from lit_loss.window.patches import Patches
 
+OWN_ORDER = "planned"  # the name of the order that the samplers of `lit_loss.data` give
+
 
 class Leg(TypedDict):
     """A part of an epoch that was trained on before the layout changed. Replaying the legs gives the rows left."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lit_loss.window.batching import Batching, Dealer, Leg, batching_of
+from lit_loss.window.batching import OWN_ORDER, Batching, Dealer, Leg, batching_of
 from lit_loss.window.reuse import Reuse
 
 
@@ -89,7 +89,7 @@ class PlaceFinder:
         # Format 1 is taken to be in this run's layout if it could be, and otherwise only if one layout explains it.
         possible = self.dealer._released_batchings(saved) if now.order else []
         if not possible:
-            return now if self._has_same_counts and now.order != "planned" else None
+            return now if self._has_same_counts and now.order != OWN_ORDER else None
         for batching in possible:
             is_own = replace(batching, withheld=now.withheld, items=now.items) == now
             if is_own and batching.length == saved["loader_length"]:
