@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any
 
 from lit_loss.data.chats import ChatEncoder
@@ -13,6 +14,7 @@ from lit_loss.data.records import Chat, Completion, Record, RecordReader, Text, 
 from lit_loss.data.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE = 200_000
+_RECORD_OVERHEAD = 50  # in characters, so that a batch of very short records stays small too
 
 
 @dataclass
@@ -67,23 +69,15 @@ class Encoder:
 
     def in_batches(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[Document]]:
         """The same, holding only a few at a time."""
-        batch, size = [], 0
-        for place, given in records:
-            findings = Findings()
-            with _naming(place):
-                record = self.reader.read(given, findings)
-                plan = self._plan(record.body, findings)
-            batch.append(_Waiting(place, record, plan, findings))
-            size += _size(record.body) + 1 if plan is None or not plan.texts else sum(map(len, plan.texts)) + 1
-            if size >= _CHARACTERS_AT_ONCE:
-                yield self._finish(batch)
-                batch, size = [], 0
-        yield self._finish(batch)
+        # A pretrained tokenizer lets go of Python's lock, so it works on one batch while the next is being read.
+        with ThreadPoolExecutor(1) as worker:
+            started = ((batch, worker.submit(self._tokenized, batch)) for batch in self._planned(records))
+            for (batch, ids), _ in pairwise(chain(started, [([], Future())])):
+                yield [self._document(waiting, ids.result()) for waiting in batch]
 
     def identity(self, place: str, record: Any) -> bytes:
         """Equal for copies of a record, whatever their format and weights, and found without tokenizing."""
-        with _naming(place):
-            body = self.reader.read(record, Findings()).body
+        body = self._read(place, record, Findings()).body
         said: Any
         if isinstance(body, Chat):
             calls = [[(call.name, call.arguments) for call in message.calls] for message in body.messages]
@@ -97,13 +91,18 @@ class Encoder:
     def is_plain_text(self, place: str, given: Any) -> bool:
         """Whether a record is a text and says nothing more. It is noted as if it had been encoded."""
         findings = Findings()
-        with _naming(place):
-            record = self.reader.read(given, findings)
+        record = self._read(place, given, findings)
         if not isinstance(record.body, Text) or record != Record(record.body):
             return False
         self._plan(record.body, findings)
         self.notes.add_all(findings, place)
         return True
+
+    def _read(self, place: str, given: Any, findings: Findings) -> Record:
+        try:
+            return self.reader.read(given, findings)
+        except (ValueError, RecursionError) as error:
+            raise _at(place, error) from None
 
     def _plan(self, body: Text | Completion | Chat | Tokens, findings: Findings) -> Plan | None:
         if isinstance(body, Tokens):
@@ -137,15 +136,31 @@ class Encoder:
             last = [] if target and target[-1] in self.tokenizer.stop_ids else last
         return [[(first, float(not has_prompt)), (context, 0.0), (target + last, 1.0)]]
 
-    def _finish(self, batch: list[_Waiting]) -> list[Document]:
+    def _planned(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[_Waiting]]:
+        batch, size = [], 0
+        for place, given in records:
+            findings = Findings()
+            try:
+                record = self.reader.read(given, findings)
+                plan = self._plan(record.body, findings)
+            except (ValueError, RecursionError) as error:
+                raise _at(place, error) from None
+            batch.append(_Waiting(place, record, plan, findings))
+            size += _RECORD_OVERHEAD + (sum(map(len, plan.texts)) if plan and plan.texts else _size(record.body))
+            if size >= _CHARACTERS_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _tokenized(self, batch: list[_Waiting]) -> dict[bool, dict[str, list[int]]]:
+        """Each distinct text's ids, by whether its markers are read as such."""
         ids = {}
         for parse in (False, True):
             plans = (w.plan for w in batch if w.plan is not None and w.plan.parse_markers == parse)
             texts = list(dict.fromkeys(text for plan in plans for text in plan.texts))
-            ids[parse] = (
-                dict(zip(texts, self.tokenizer.encode_many(texts, parse_markers=parse), strict=True)) if texts else {}
-            )
-        return [self._document(waiting, ids) for waiting in batch]
+            found = self.tokenizer.encode_many(texts, parse_markers=parse) if texts else []
+            ids[parse] = dict(zip(texts, found, strict=True))
+        return ids
 
     def _document(self, waiting: _Waiting, ids: Mapping[bool, Mapping[str, list[int]]]) -> Document:
         record, plan, unknown = waiting.record, waiting.plan, self.tokenizer.unknown_id
@@ -189,11 +204,5 @@ def _size(body: Text | Completion | Chat | Tokens) -> int:
     return sum(map(len, vars(body).values()))
 
 
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}.") from None
-    except RecursionError:
-        raise ValueError(f"{place}: it is nested too deeply.") from None
+def _at(place: str, error: Exception) -> ValueError:
+    return ValueError(f"{place}: {'it is nested too deeply' if isinstance(error, RecursionError) else error}.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,6 +17,7 @@ _BOUNDARY_MARKER = "<|boundary|>"
 BYTE_VOCAB_SIZE = 257
 
 _ANCHORS = ("\n", "0", "|")  # in most vocabularies, one of these never merges with what follows it
+_ENCODING = threading.Lock()  # a call changes the tokenizer's settings, and two threads may make one
 
 
 class Tokenizer:
@@ -100,6 +102,7 @@ class HuggingFaceTokenizer(Tokenizer):
         tokenizer = self._tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(name)
         # Before the first call, which changes the backend's settings.
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        self._backend = _plain_backend(tokenizer)
         self.vocab_size, self.chat_template = len(tokenizer), tokenizer.chat_template
         self.named_markers = dict(tokenizer.special_tokens_map)
         added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
@@ -130,9 +133,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._tokenizer.get_vocab()
 
     def encode_many(self, texts: list[str], *, parse_markers: bool = False) -> list[list[int]]:
-        options = {"add_special_tokens": False, "split_special_tokens": not parse_markers, "verbose": False}
-        unwanted = {"return_attention_mask": False, "return_token_type_ids": False}
-        return self._tokenizer(texts, **options, **unwanted)["input_ids"] if texts else []
+        with _ENCODING:
+            if self._backend is not None:  # which need not work out each token's place in the text
+                self._backend.encode_special_tokens = not parse_markers
+                return [found.ids for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            options = {"add_special_tokens": False, "split_special_tokens": not parse_markers, "verbose": False}
+            return self._tokenizer(texts, return_attention_mask=False, **options)["input_ids"] if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([i for i in ids if i not in (self.start_id, self.end_id)])
@@ -148,6 +154,17 @@ def tokenizer_of(name: str | None) -> Tokenizer:
 def any_of(markers: Sequence[str]) -> re.Pattern[str]:
     """Matches the longest of these strings, or nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+
+
+def _plain_backend(tokenizer: Any) -> Any:
+    """The tokenizer's compiled part, unless its class does more to a text than hand it over."""
+    base = import_extra("transformers").PreTrainedTokenizerFast
+    methods = ("__call__", "_encode_plus", "_batch_encode_plus")
+    if not tokenizer.is_fast or any(getattr(type(tokenizer), m, None) is not getattr(base, m, None) for m in methods):
+        return None
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer.backend_tokenizer
 
 
 def _model_stop_ids(name: str) -> list[int]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lit_loss.data.chats.template import ANSWER, QUESTION, Template, Written
+from lit_loss.data.chats.template import ANSWER, QUESTION, REASONING_KEYS, RESULT, Template, Written
 
 _THINKING_SWITCHES = {"enable_thinking": True, "thinking": True}
 _LONGEST_BLOCK = 80
@@ -74,11 +74,17 @@ def _after_last_question(
         return None
     if (found := _after(asked, answered, reasoning, template.reasoning_tag)) is not None:
         return found
-    # The generation prompt may add an empty block in markers of the model's own, which a written answer lacks.
+    if reasoning:
+        return None
+    # The generation prompt may open a reasoning block in markers of the model's own, which a written answer lacks.
+    reasoned = ending(answer | dict.fromkeys(REASONING_KEYS, RESULT)) or ""
+    if reasoned.startswith(asked + RESULT):
+        return reasoned.removeprefix(asked + RESULT)
+    # Or it may hold a whole empty block.
     plain = ending(_with_text({"role": "assistant", "content": answer["content"]}, ANSWER)) or ""
     header = plain.partition(ANSWER)[0]
     is_block = asked.startswith(header) and len(re.findall("<[^<>]+>", asked[len(header) :])) == 2
-    return answered[len(header) :] if is_block and answered.startswith(header) and not reasoning else None
+    return answered[len(header) :] if is_block and answered.startswith(header) else None
 
 
 def _with_text(message: Written, text: str) -> Written:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from lit_loss.data.files.decoding import decoded
 from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
 
 MAX_TEMPLATE_BYTES = 10_000_000
@@ -15,7 +16,8 @@ def with_file_read(given: str | None) -> str | None:
         return given
     if path.stat().st_size > MAX_TEMPLATE_BYTES:
         raise ValueError(f"chat_template: {path} has more than {MAX_TEMPLATE_BYTES:,} bytes, so it is no template.")
-    text = path.read_text("utf-8-sig")
+    with path.open("rb", buffering=0) as file:
+        text = "".join(decoded(file, str(path), may_be_windows=False)).removeprefix("\ufeff")
     if path.suffix.lower() == ".json":  # a tokenizer_config.json or chat_template.json
         try:
             text = json.loads(text)["chat_template"]

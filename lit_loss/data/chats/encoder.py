@@ -138,8 +138,8 @@ class _Writer:
         for turn in turns:
             context = stop + turn.context if turn.continues else turn.context
             header, stop = self._endings.from_last_marker(context), self._endings.from_last_marker(turn.answer)
-            pieces.append(_Pieces(turn, context, header, header + turn.answer, stop + turn.rest))
-        texts = [text for p in pieces for text in (p.context, p.header, p.headed_answer)] + [pieces[-1].rest]
+            pieces.append(_Pieces(turn, self._endings.pieces(context), header, header + turn.answer, stop + turn.rest))
+        texts = [text for p in pieces for text in (*p.context, p.header, p.headed_answer)] + [pieces[-1].rest]
         return Plan(texts, True, lambda ids: self._sequences(pieces, ids))
 
     def _sequences(self, turns: list["_Pieces"], ids: Mapping[str, list[int]]) -> list[list[Span]]:
@@ -148,10 +148,14 @@ class _Writer:
         for pieces in turns:
             turn = pieces.turn
             prompt = prompt + turn.context if turn.continues else turn.context
+            context = list(ids[pieces.context[0]])
+            for piece in pieces.context[1:]:
+                context += ids[piece][1:]
             if turn.continues and can_continue:
-                sequences[-1].append((ids[pieces.context][1:], 0.0))
+                sequences[-1].append((context[1:], 0.0))
             else:
-                sequences.append([(ids.get(prompt) or self._tokenizer.encode(prompt, parse_markers=True), 0.0)])
+                context = self._tokenizer.encode(prompt, parse_markers=True) if turn.continues else context
+                sequences.append([(context, 0.0)])
             header, headed = ids[pieces.header], ids[pieces.headed_answer]
             answer = headed[len(header) :]
             # Where the answer's start merges with the header, later prompts hold other ids for the same text.
@@ -171,7 +175,7 @@ class _Pieces:
     """A turn's texts for the tokenizer. One that carries on from another starts with that one's last marker."""
 
     turn: Turn
-    context: str
+    context: list[str]  # in pieces, since the rows of one chat repeat most of them
     header: str  # the end of the context
     headed_answer: str
     rest: str

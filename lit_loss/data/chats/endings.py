@@ -27,7 +27,7 @@ class Endings:
             if (marker in used or token in stop_ids) and tokenizer.encode(marker, parse_markers=True) == [token]
         }
         self._stops = {marker for marker, token in self.markers.items() if token in stop_ids}
-        self._pattern = any_of(list(self.markers))
+        self._pattern, self._stop_pattern = any_of(list(self.markers)), any_of(list(self._stops))
         self._end_marker = tokenizer.spell([tokenizer.end_id])
         self._closing = sample.rpartition(ANSWER)[2]  # what the template writes after the last answer's text
         self._missing = [marker for marker in _LOOKS_LIKE_MARKER.findall(sample) if marker not in tokenizer.markers]
@@ -36,7 +36,10 @@ class Endings:
         """What the template writes for an answer, as the text up to and with its stop token, and the rest."""
         if self._missing:
             findings.add(f"the chat template's {self._missing[0]} is no token of this tokenizer, so it is plain text")
-        closers = self._last_markers(written)
+        # A plain answer's closing is known. Another kind of answer may have its own, which is at its end.
+        is_usual = written.endswith(self._closing) and self._pattern.search(self._closing)
+        usual = self._pattern.finditer(written, len(written) - len(self._closing))
+        closers = list(usual) if is_usual else self._last_markers(written)
         stops = [found for found in closers if found[0] in self._stops]
         if closers and (self._pattern.search(self._closing) or (stops and not written[closers[-1].end() :].strip())):
             stop = stops[0] if stops else closers[-1]
@@ -56,6 +59,12 @@ class Endings:
     def from_last_marker(self, text: str) -> str:
         """A marker is never merged with its neighbours, so this much of a text decides the tokens that follow."""
         return text[max([0, *map(text.rfind, self.markers)]) :]
+
+    def pieces(self, text: str) -> list[str]:
+        """Parts that can be tokenized apart. Each later one starts with the stop token that ends the one before."""
+        stops = list(self._stop_pattern.finditer(text))
+        starts, ends = [0, *(found.start() for found in stops)], [*(found.end() for found in stops), len(text)]
+        return [text[start:end] for start, end in zip(starts, ends, strict=True)]
 
     def _last_markers(self, text: str) -> list[re.Match[str]]:
         """The last marker, with those that come right before it."""

@@ -9,12 +9,14 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from lit_loss.data.extras import import_extra
+from jinja2 import TemplateError
+
+from lit_loss.data.chats.jinja import compiled
 from lit_loss.data.records.messages import Call, Message, as_function
 
 Written = dict[str, Any]  # a message as the template gets it
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CLOSING_TAG = re.compile(r"</((?:\w+:)?(?:think|thinking|thought|reasoning))>")
 
 
@@ -50,12 +52,9 @@ class Template:
         self.source, self.variables = source, dict(variables)
         self._fixed = {"documents": None, "strftime_now": today.strftime}
         try:
-            self._compiled  # noqa: B018
-        except Exception as error:
-            raise ValueError(f"The chat template is not valid Jinja: {one_line(error)}") from None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+            compiled(source)
+        except TemplateError as error:
+            raise ValueError(f"The chat template is not valid Jinja: {_one_line(error)}.") from None
 
     def render(
         self, messages: Sequence[Written], tools: list[Any], options: Mapping[str, Any], *, asks: bool = False
@@ -63,9 +62,10 @@ class Template:
         """With ``asks``, the text ends in the generation prompt."""
         chat = {"messages": list(messages), "tools": tools or None, "add_generation_prompt": asks}
         try:
-            return self._compiled.render({**self._fixed, **self.variables, **options, **chat})
+            return compiled(self.source).render({**self._fixed, **self.variables, **options, **chat})
         except Exception as error:  # a template is a program, and raises what it likes
-            raise ValueError(f"the chat template refuses it: {one_line(error)}") from None
+            advice = "Change the record, or set `chat_template` to another template"
+            raise ValueError(f"the chat template refuses it: {_one_line(error)}. {advice}") from None
 
     def written(self, messages: Sequence[Message]) -> list[Written]:
         """The messages in the form that this template shows."""
@@ -116,7 +116,7 @@ class Template:
         if not reasoning or (tag and not message.reasoning):  # it finds a block in the content by itself
             return {}
         if self._shows_reasoning_key:
-            return {"content": reply, **dict.fromkeys(_REASONING_KEYS, reasoning)}
+            return {"content": reply, **dict.fromkeys(REASONING_KEYS, reasoning)}
         return {"content": f"<{tag}>\n{reasoning}\n</{tag}>\n\n{reply}"} if tag else {}
 
     def _with_content(self, message: Written, text: str) -> Written:
@@ -127,13 +127,6 @@ class Template:
             return self.render(messages, tools or [], options)
         except ValueError:
             return ""
-
-    @cached_property
-    def _compiled(self) -> Any:
-        import_extra("transformers")
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
-        return _compile_jinja_template(self.source)
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -155,7 +148,7 @@ class Template:
         for answer in (Message("assistant", ANSWER), Message("assistant", "", calls=[Call("f", {})])):
             question, written = self.written([Message("user", QUESTION), answer])
             if RESULT in self._attempt(
-                [question, written | dict.fromkeys(_REASONING_KEYS, RESULT)], enable_thinking=True
+                [question, written | dict.fromkeys(REASONING_KEYS, RESULT)], enable_thinking=True
             ):
                 return True
         return False
@@ -186,5 +179,5 @@ def _written_call(call: Call, form: _CallForm, number: int) -> dict[str, Any]:
     return {**numbered, **call.extras, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split()).removesuffix(".")
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".!")

@@ -88,7 +88,8 @@ class RecordReader:
     def _kind(self, fields: Fields) -> str:
         fitting = [kind for kind in self._kinds if kind in fields]
         if isinstance(fields.given, Cells):  # a table has every column in every row
-            fitting = [kind for kind in fitting if fields.peek(kind)] or fitting[-1:]
+            filled = [kind for kind in fitting if any(map(fields.peek, (kind, *_KINDS[kind])))]
+            fitting = [kind for kind in filled if fields.peek(kind)] or filled or fitting[-1:]
         if fitting:
             return next((k for k in fitting if k in _FIRST_CHOICES and fields.given.get(k) is not None), fitting[0])
         needed = (

@@ -1,0 +1,37 @@
+"""Compiling a chat template in transformers' own sandbox, so that it writes what it writes at inference."""
+
+from functools import lru_cache
+from typing import Any
+
+from jinja2.runtime import LoopContext
+from jinja2.utils import Namespace
+
+from lit_loss.data.extras import import_extra
+
+_OF_A_DICT = frozenset(dir(dict))
+
+
+@lru_cache(maxsize=16)
+def compiled(source: str) -> Any:
+    """A chat is rendered twice for each answer, and the sandbox's check of each attribute would take most of that time.
+
+    So the lookups that it always allows are answered first: a dict's items, and the plain values of loops and
+    namespaces.
+    """
+    import_extra("transformers")
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    environment = _compile_jinja_template("").environment.overlay()
+    checked = environment.getattr
+
+    def look_up(owner: Any, name: str) -> Any:
+        kind = type(owner)
+        if kind is dict and name not in _OF_A_DICT:
+            return owner[name] if name in owner else environment.undefined(obj=owner, name=name)
+        is_open = issubclass(kind, (LoopContext, Namespace)) and not name.startswith("_")
+        if is_open and type(value := getattr(owner, name, None)) in (bool, int, str):
+            return value
+        return checked(owner, name)
+
+    environment.getattr = look_up
+    return environment.from_string(source)

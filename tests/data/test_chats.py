@@ -1,0 +1,313 @@
+"""Chats: each answer is scored once, after the prompt that inference gives, and ends where the model stops."""
+
+import datetime
+import json
+import random
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from lit_loss.data import TextDataModule
+from lit_loss.data.chats import turns
+from tests.harness.chats import TEMPLATES, assistant, call, marked_rows, save_tokenizer, user
+from tests.harness.data import documents_of
+from tests.harness.pretrained import WORDS, save_decoder
+
+STOPS = ("<|end|>", "<|done|>", "<|call|>", "<|user|>", "<|tool|>", "<|eos|>")
+TWO = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
+REASONED = [user("Q1"), assistant("A1", reasoning_content="R1"), user("Q2"), assistant("<think>\nR2\n</think>\n\nA2")]
+TOOL = {"type": "function", "function": {"name": "area"}}
+WITH_CALL = [user("Q"), assistant(None, tool_calls=[call("area", {"height": 3})]), {"role": "tool", "content": "9"}]
+WITH_CALL += [assistant("A")]
+LISTED = f"<|turn|>tools:{json.dumps([TOOL])}<|end|>"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tokenizer(tmp_path_factory.mktemp("tokenizer"), stops=STOPS)
+
+
+@pytest.fixture
+def rows(folder):
+    def rows(template, messages, *, tools=None, record=(), **options):
+        records = [{"messages": messages, "tools": tools, **dict(record)}]
+        options = {"tokenizer_name": folder, "chat_template": TEMPLATES.get(template, template)} | options
+        return marked_rows(records, **options)
+
+    return rows
+
+
+FIRST, SECOND = "<|turn|>user:Q1<|end|>", "<|turn|>user:Q2<|end|>"
+TWO_ANSWERS = {
+    "plain": [f"{FIRST};<|turn|>assistant:«A1<|end|>»;{SECOND};<|turn|>assistant:«A2<|end|>»;"],
+    "rewrites": [
+        f"{FIRST};<|turn|>assistant:«<think></think>A1<|end|>»",
+        f"{FIRST};<|turn|>assistant:A1<|end|>;{SECOND};<|turn|>assistant:«<think></think>A2<|end|>»;",
+    ],
+    "own_endings": [
+        f"{FIRST}<|turn|>assistant:«A1<|done|>»",
+        f"{FIRST}<|turn|>assistant:A1<|end|>{SECOND}<|turn|>assistant:«A2<|done|>»",
+    ],
+    "opens_block": [
+        f"{FIRST}<|turn|>assistant:<think>\n«\n</think>\n\nA1<|end|>»",
+        f"{FIRST}<|turn|>assistant:A1<|end|>{SECOND}<|turn|>assistant:<think>\n«\n</think>\n\nA2<|end|>»",
+    ],
+    "closes_block": [
+        f"{FIRST}<|turn|>assistant:<think></think>«A1<|end|>»",
+        f"{FIRST}<|turn|>assistant:A1<|end|>{SECOND}<|turn|>assistant:<think></think>«A2<|end|>»",
+    ],
+    "next_role": ["<|user|>Q1<|bot|>«A1<|user|>»Q2<|bot|>«A2<|user|>»"],
+    "no_markers": ["user:Q1\n\nassistant:«A1<|end|>»", "user:Q1\n\nassistant:A1\n\nuser:Q2\n\nassistant:«A2<|end|>»"],
+    "ends_chat": [f"{FIRST};<|turn|>assistant:«A1<|end|>»;{SECOND};<|turn|>assistant:«A2<|end|>»;<|eos|>"],
+    "needs_parts": [f"{FIRST}<|turn|>assistant:«A1<|end|>»{SECOND}<|turn|>assistant:«A2<|end|>»"],
+}
+
+
+@pytest.mark.parametrize("template", TWO_ANSWERS)
+def test_two_answers_are_each_scored_once_up_to_their_stop_token(template, rows):
+    assert rows(template, TWO) == TWO_ANSWERS[template]
+
+
+def test_a_prompt_that_an_answer_would_rewrite_is_the_one_of_inference(rows):
+    assert rows("moves_system", [{"role": "system", "content": "S"}, *TWO]) == [
+        "<|user|>S/Q1<|bot|>«A1<|end|>»",
+        "<|user|>Q1<|bot|>A1<|end|><|user|>S/Q2<|bot|>«A2<|end|>»",
+    ]
+
+
+def scored(rows):
+    return [part.partition("»")[0] for row in rows for part in row.split("«")[1:]]
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        ("rewrites", "<think>R{0}</think>A{0}<|end|>"),
+        ("own_endings", "(R{0})<|end|>A{0}<|done|>"),
+        ("opens_block", "R{0}\n</think>\n\nA{0}<|end|>"),
+        ("closes_block", "R{0}</think>A{0}<|end|>"),
+    ],
+)
+def test_reasoning_is_scored_in_its_own_turn_from_a_key_or_the_content(template, answer, rows):
+    found = rows(template, REASONED)
+    assert scored(found) == [answer.format(1), answer.format(2)]
+    assert "R1" not in found[1]
+
+
+def test_thinking_that_the_user_switched_off_stays_off(rows):
+    off = {"enable_thinking": False}
+    for options in ({"chat_template_kwargs": off}, {"record": {"chat_template_kwargs": off}}):
+        found = rows("closes_block", REASONED[:2], warns=["leaves out an answer's reasoning"], **options)
+        assert found == [f"{FIRST}<|turn|>assistant:<think></think>«A1<|end|>»"]
+
+
+def test_a_block_in_markers_of_the_models_own_is_closed_or_taken_as_given(rows):
+    turn = "{% for m in messages %}<|turn|>{% if m.thinking %}<idea>{{ m.thinking }}<eadi>{% endif %}{{ m.content }}"
+    template = turn + "<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>ASKS{% endif %}"
+    assert rows(template.replace("ASKS", "<idea>"), TWO[:2]) == ["<|turn|>Q1<|end|><|turn|><idea>«<eadi>A1<|end|>»"]
+    assert rows(template.replace("ASKS", "<idea><eadi>"), TWO[:2]) == [
+        "<|turn|>Q1<|end|><|turn|><idea><eadi>«A1<|end|>»"
+    ]
+    with pytest.raises(ValueError, match=r"record 0: .*writes message 2 otherwise.*`chat_template`"):
+        rows(template.replace("ASKS", "Well, "), TWO[:2])
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("with_tools", ['[area {"height": 3}]<|end|>', "A<|end|>"]),
+        ("text_arguments", ['[area {"height": 3}]<|end|>', "A<|end|>"]),
+        ("own_endings", ['[area {"height": 3}]<|call|>', "A<|done|>"]),
+        ("next_role", ['[area {"height": 3}]<|tool|>', "A<|user|>"]),
+    ],
+)
+@pytest.mark.parametrize("arguments", [{"height": 3}, '{"height": 3}'], ids=["object", "string"])
+def test_a_tool_call_is_scored_and_its_result_is_not(template, expected, arguments, rows):
+    messages = [WITH_CALL[0], assistant(None, tool_calls=[call("area", arguments)]), *WITH_CALL[2:]]
+    (row,) = rows(template, messages, tools=[TOOL])
+    assert scored([row]) == expected
+    assert row.startswith(LISTED)
+    assert "9" in row
+
+
+def test_calls_get_ids_where_the_template_demands_them(rows):
+    template = (
+        TEMPLATES["with_tools"].replace("[{{", "[{{ c.id + ' ' }}{{").replace(":{{ m.c", ":{{ m.tool_call_id }}{{ m.c")
+    )
+    (row,) = rows(template, WITH_CALL, tools=[TOOL])
+    assert '«[call00000 area {"height": 3}]<|end|>»;<|turn|>tool:call000009' in row
+
+
+def test_arrow_adds_no_keys_to_a_calls_arguments(folder):
+    import datasets
+
+    records = [{"messages": [user("Q"), assistant("", tool_calls=[call("f", a)])]} for a in ({"city": "X"}, {"zip": 1})]
+    table, options = (
+        datasets.Dataset.from_list(records),
+        {"tokenizer_name": folder, "chat_template": TEMPLATES["with_tools"]},
+    )
+    table.to_parquet("chats.parquet")
+    expected = ['[f {"city": "X"}]<|end|>', '[f {"zip": 1}]<|end|>']
+    assert scored(marked_rows(table, **options)) == scored(marked_rows(path="chats.parquet", **options)) == expected
+
+
+@pytest.mark.parametrize("template", ["plain", "rewrites"])
+def test_the_last_turn_can_be_scored_alone(template, rows):
+    (row,) = rows(template, TWO, scored_turns="last")
+    assert scored([row]) == scored(TWO_ANSWERS[template])[1:]
+    assert "A1" in row
+
+
+@pytest.mark.parametrize("pieces", [False, True], ids=["bytes", "pieces"])
+@pytest.mark.parametrize("template", ["plain", "rewrites", "own_endings", "opens_block", "next_role", "no_markers"])
+def test_each_answer_follows_the_very_ids_that_transformers_would_prompt_with(template, pieces, tmp_path):
+    """The merges span a header's end and an answer's start, as `\\n\\n` does in real vocabularies."""
+    merges = [(":", "a"), ("a", "b"), ("\n", "\n") if pieces else ("\u010a", "\u010a")]
+    folder = save_tokenizer(tmp_path / "own", TEMPLATES[template], stops=STOPS, pieces=pieces, merges=merges)
+    reference, chance = AutoTokenizer.from_pretrained(folder), random.Random(0)
+
+    def text():
+        return "".join(chance.choices("ab c", k=chance.randint(0, 4))) + "."
+
+    chats = [[turn(text()) for _ in range(chance.randint(1, 4)) for turn in (user, assistant)] for _ in range(30)]
+    data = TextDataModule(
+        dataset=[{"messages": c} for c in chats], tokenizer_name=folder, max_length=999, val_fraction=0, test_fraction=0
+    )
+    found = []
+    for row in data.train_dataloader().dataset:
+        ids, is_scored = row["input_ids"].tolist(), [*(row["labels"] != -100).tolist(), False]
+        edges = [place for place in range(1, len(is_scored)) if is_scored[place] != is_scored[place - 1]]
+        found += [(ids[:start], ids[:end]) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    asked = [(chat[:index], chat[index]["content"]) for chat in chats for index in range(1, len(chat), 2)]
+    assert len(found) == len(asked)
+    for (context, whole), (before, answer) in zip(found, asked, strict=True):
+        assert context == reference.apply_chat_template(before, add_generation_prompt=True, return_dict=False)
+        written = reference.decode(whole[:-1]).removeprefix(reference.decode(context))
+        assert written.split("</think>")[-1].lstrip("\n") == (answer.lstrip() if template == "opens_block" else answer)
+        assert reference.convert_ids_to_tokens(whole[-1]) in STOPS
+
+
+def test_a_chat_without_a_template_and_one_in_word_pieces_keep_their_form(tmp_path):
+    chat = [{"role": "system", "content": "x"}, user("y"), assistant("y z"), user("y z"), assistant("the")]
+    records = [{"prompt": "an extra key", "messages": chat}]
+    assert documents_of(dataset=records)[0][1] == [*b"y z", 256, *b"the", 256]
+    ((ids, targets),) = documents_of(dataset=records, tokenizer_name=save_decoder(tmp_path / "model"))
+    expected = "[CLS] s x [SEP] n [CLS] u y [SEP] n [CLS] a y z [SEP] n [CLS] u y z [SEP] n [CLS] a the [SEP] n"
+    assert (" ".join(WORDS[i] for i in ids), " ".join(WORDS[i] for i in targets)) == (expected, "y z [SEP] the [SEP]")
+
+
+def test_bytes_take_a_template_too():
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}{{ 'a:' if add_generation_prompt }}"
+    assert marked_rows([{"messages": TWO[:2]}], chat_template=template) == ["u:Q1<|boundary|>a:«A1<|boundary|>»"]
+
+
+ONLY_TWO_ROLES = TEMPLATES["plain"].replace("in messages", "in messages if m.role in ('user', 'assistant')")
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "tools", "warning"),
+    [
+        ("plain", TWO, [TOOL], r"In 1 record \(first: val_dataset, record 0\), the chat template leaves out `tools`"),
+        (
+            ONLY_TWO_ROLES,
+            [{"role": "system", "content": "user"}, *TWO],
+            None,
+            "leaves out a message of the role `system`",
+        ),
+        (ONLY_TWO_ROLES, [*TWO[:2], {"role": "tool", "content": "1"}, TWO[3]], None, "of the role `tool`"),
+        ("plain", REASONED[:2], None, "leaves out an answer's reasoning"),
+        ("plain", [user("Q", name="Ann"), assistant("A")], None, "a speaker's `name`"),
+        ("plain", [*TWO, user("Thanks")], None, "goes on after its last answer"),
+        ("plain", [assistant("Hello"), *TWO], None, "the assistant speaks first"),
+        ("plain", [user("<|end|>?"), assistant("A")], None, r"spells out <\|end\|>"),
+        ("plain", [user("Q", weight=1), assistant("A")], None, "a user message is marked to be scored"),
+        (
+            TEMPLATES["plain"].replace("m.content", "m.content | replace('A', 'a')"),
+            TWO,
+            None,
+            "changes an answer's text",
+        ),
+        (TEMPLATES["plain"].replace("<|turn|>", "<|other|>"), TWO, None, r"<\|other\|> is no token of this tokenizer"),
+        (TEMPLATES["plain"].replace("<|end|>", "<|bot|>"), TWO, None, r"ends in <\|bot\|>.*does not stop"),
+    ],
+    ids=lambda value: value[-30:] if isinstance(value, str) else "",
+)
+def test_what_is_lost_or_doubtful_is_a_counted_warning_also_from_the_cache(template, messages, tools, warning, rows):
+    assert rows(template, messages, tools=tools, warns=[warning]) == rows(
+        template, messages, tools=tools, warns=[warning]
+    )
+
+
+def test_a_developers_message_becomes_a_system_message_where_only_that_is_shown(rows):
+    messages = [{"role": "developer", "content": "D"}, *TWO[:2]]
+    assert rows("plain", messages)[0].startswith("<|turn|>developer:D")
+    assert rows(ONLY_TWO_ROLES.replace("'user'", "'system', 'user'"), messages)[0].startswith("<|turn|>system:D")
+
+
+TWO_CALLS = [user("Q"), assistant("", tool_calls=[call("f", {}), call("g", {})])]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "cause"),
+    [
+        ("plain", WITH_CALL, "leaves `tool_calls` out. Set `chat_template`"),
+        (TEMPLATES["with_tools"].replace("m.tool_calls", "(m.tool_calls or [])[:1]"), TWO_CALLS, "some of message 2's"),
+        (
+            TEMPLATES["plain"].replace("m.content", "m.content if m.role == 'user'"),
+            TWO,
+            "leaves the answer in message 2",
+        ),
+        ("{{ raise_exception('No system\\nrole!') }}", TWO, "refuses it: No system role. Change"),
+        ("{{ messages.__class__.__base__ }}", TWO, "refuses it: .*unsafe"),
+        ("{{ messages[0].update(role='x') }}", TWO, "refuses it: .*unsafe"),
+        ("{% for m in messages %}{{ loop._iterator.x }}{% endfor %}", TWO, "refuses it: .*unsafe"),
+        ("{% for %}", TWO, "not valid Jinja"),
+        (None, WITH_CALL, "tools need a chat template"),
+    ],
+    ids=lambda value: value[-30:] if isinstance(value, str) else "",
+)
+def test_a_chat_that_would_teach_the_wrong_thing_is_refused_in_one_line(template, messages, cause, rows):
+    with pytest.raises(ValueError, match=rf"\A[^\n]*{cause}[^\n]*\Z"):
+        rows(template, messages)
+
+
+def test_a_chat_whose_rows_would_be_too_long_is_refused_with_advice_that_works(rows, monkeypatch):
+    monkeypatch.setattr(turns, "MAX_CHAT_CHARACTERS", 1500)
+    with pytest.raises(ValueError, match=r'more than 1,500 characters.*scored_turns="last"'):
+        rows("rewrites", TWO * 5)
+    assert len(rows("rewrites", TWO * 5, scored_turns="last")) == 1
+
+
+def test_a_template_is_given_as_text_a_file_a_name_or_another_tokenizer(folder, rows, tmp_path):
+    template = TEMPLATES["next_role"]
+    Path("own.jinja").write_text(template + "\r\n", "utf-8-sig")
+    Path("wide.jinja").write_text(template, "utf-16")
+    Path("tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    for given in (
+        Path("own.jinja"),
+        "wide.jinja",
+        "tokenizer_config.json",
+        save_tokenizer(tmp_path / "other", template),
+    ):
+        assert rows("", TWO, chat_template=given) == TWO_ANSWERS["next_role"]
+    named = {"default": TEMPLATES["plain"], "tool_use": TEMPLATES["with_tools"], "other": template}
+    options = {"tokenizer_name": save_tokenizer(tmp_path / "several", named, stops=STOPS)}
+    assert rows("other", TWO, **options) == TWO_ANSWERS["next_role"]
+    assert rows(None, TWO, **options) == TWO_ANSWERS["plain"]
+    assert rows(None, WITH_CALL, tools=[TOOL], **options)[0].startswith(LISTED)
+    with pytest.raises(FileNotFoundError, match=r"absent\.jinja does not exist"):
+        rows("absent.jinja", TWO)
+    with pytest.raises(ValueError, match="no template was found"):
+        rows(folder, TWO)
+    assert TextDataModule(chat_template="wide.jinja").hparams.chat_template == template
+
+
+def test_a_template_that_writes_the_date_keeps_the_day_of_its_first_use(rows, tmp_path):
+    dated, options = "{{ strftime_now('%Y-%m-%d %H') }}" + TEMPLATES["plain"], {"cache_dir": tmp_path / "cache"}
+    days = [datetime.date.today()]
+    (row,) = rows(dated, TWO, **options)
+    assert row[:13] in [f"{day} 00" for day in (*days, datetime.date.today())]
+    (remembered,) = Path(tmp_path, "cache").glob("*.date")
+    remembered.write_text("2001-02-03")
+    assert rows(dated, TWO, **options)[0].startswith("2001-02-03 00")
