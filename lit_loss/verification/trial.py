@@ -171,7 +171,7 @@ class _Probe:
             self.outcome.meant_update = self._meant_update(self._trial.objective, trainer, module, batch)
         self.outcome.accumulates_manually |= not module.automatic_optimization and index > trainer.global_step
         run = current_run(trainer)
-        uses = 1 if run is None else uses_of(run)
+        uses = 1 if run is None else uses_of(trainer)
         if index == (self.outcome.accumulation * uses if self._trial.is_short else 0):
             self._sgd.learning_rate, self._first_step = self._trial.learning_rate, trainer.global_step
         elif uses > 1 and self._first_step not in (None, trainer.global_step):
