@@ -84,9 +84,7 @@ class Files(Source):
 
     can_change = True
 
-    def __init__(
-        self, paths: str | Sequence[str], keys: Collection[str] = ("text",), *, streaming: bool = False
-    ) -> None:
+    def __init__(self, paths: str | Sequence[str], keys: Collection[str], *, streaming: bool = False) -> None:
         given = [File.at(path) for path in ([paths] if isinstance(paths, str) else paths)]
         if not given:
             raise ValueError("The list of files is empty.")
@@ -97,10 +95,6 @@ class Files(Source):
     @property
     def has_only_lines(self) -> bool:
         return all(layout_of(file, self._keys) == "lines" for file in self._files)
-
-    @property
-    def has_json(self) -> bool:
-        return not self.has_only_lines
 
     def fingerprint(self, cache_dir: Path) -> str:
         def reading(file: File) -> Any:
