@@ -3,35 +3,28 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import Any
 
 from lit_loss.data.chats import ChatEncoder
-from lit_loss.data.chats.encoder import Plan, Span
 from lit_loss.data.notes import Findings, Notes
+from lit_loss.data.plans import Document, Plan
 from lit_loss.data.records import Chat, Completion, Record, RecordReader, Text, Tokens
 from lit_loss.data.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE = 200_000
-_RECORD_OVERHEAD = 50  # in characters, so that a batch of very short records stays small too
+_RECORD_OVERHEAD = 100  # in characters, so that a batch of very short records stays small too
+
+Ids = Mapping[bool, Mapping[str, list[int]]]  # each text's, by whether its markers are read as such
 
 
 @dataclass
-class Document:
-    """One record's tokens: one sequence, none if the record is empty, or several for some chats."""
-
-    sequences: list[list[int]]  # an id that is not scored is stored as `~id`
-    weights: list[list[float]] | None = None  # one for each id; None if all are 1
-    group_id: int | None = None
-
-
-@dataclass
-class _Waiting:
-    place: str
-    record: Record
-    plan: Plan | None  # None for a record that is tokenized already
-    findings: Findings
+class _Batch:
+    places: list[str] = field(default_factory=list)
+    # A plain text waits as it is. There may be billions, and most of their time would go into making plans.
+    waiting: list[str | tuple[Record, Plan]] = field(default_factory=list)
+    characters: int = 0
 
 
 class Encoder:
@@ -65,19 +58,23 @@ class Encoder:
 
     def encode(self, records: Iterable[tuple[str, Any]]) -> list[Document]:
         """A document for each place and record. A bad one raises a ValueError that starts with its place."""
-        return [document for documents in self.in_batches(records) for document in documents]
+        batches = self._batches(records)
+        return [document for batch in batches for document in self._documents(batch, self._tokenized(batch))]
 
     def in_batches(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[Document]]:
         """The same, holding only a few at a time."""
         # A pretrained tokenizer lets go of Python's lock, so it works on one batch while the next is being read.
         with ThreadPoolExecutor(1) as worker:
-            started = ((batch, worker.submit(self._tokenized, batch)) for batch in self._planned(records))
-            for (batch, ids), _ in pairwise(chain(started, [([], Future())])):
-                yield [self._document(waiting, ids.result()) for waiting in batch]
+            started = ((batch, worker.submit(self._tokenized, batch)) for batch in self._batches(records))
+            for (batch, ids), _ in pairwise(chain(started, [(_Batch(), Future())])):
+                yield self._documents(batch, ids.result())
 
     def identity(self, place: str, record: Any) -> bytes:
         """Equal for copies of a record, whatever their format and weights, and found without tokenizing."""
-        body = self._read(place, record, Findings()).body
+        try:
+            body = self.reader.read(record, Findings()).body
+        except (ValueError, RecursionError) as error:
+            raise _at(place, error) from None
         said: Any
         if isinstance(body, Chat):
             calls = [[(call.name, call.arguments) for call in message.calls] for message in body.messages]
@@ -90,118 +87,104 @@ class Encoder:
 
     def is_plain_text(self, place: str, given: Any) -> bool:
         """Whether a record is a text and says nothing more. It is noted as if it had been encoded."""
-        findings = Findings()
-        record = self._read(place, given, findings)
-        if not isinstance(record.body, Text) or record != Record(record.body):
-            return False
-        self._plan(record.body, findings)
-        self.notes.add_all(findings, place)
-        return True
+        return isinstance(self._planned(place, given), str)
 
-    def _read(self, place: str, given: Any, findings: Findings) -> Record:
+    def _batches(self, records: Iterable[tuple[str, Any]]) -> Iterator[_Batch]:
+        batch = _Batch()
+        for place, given in records:
+            waiting = self._planned(place, given)
+            batch.places.append(place)
+            batch.waiting.append(waiting)
+            batch.characters += _RECORD_OVERHEAD + (len(waiting) if isinstance(waiting, str) else _size(*waiting))
+            if batch.characters >= _CHARACTERS_AT_ONCE:
+                yield batch
+                batch = _Batch()
+        yield batch
+
+    def _planned(self, place: str, given: Any) -> str | tuple[Record, Plan]:
+        findings = Findings()
         try:
-            return self.reader.read(given, findings)
+            record = self.reader.read(given, findings)
+            waiting: str | tuple[Record, Plan]
+            if isinstance(record.body, Text) and record.weight == 1 and record.group_id is None:
+                waiting = self._checked(record.body.text, findings)
+            else:
+                waiting = record, self._plan(record.body, findings)
         except (ValueError, RecursionError) as error:
             raise _at(place, error) from None
+        self.notes.add_all(findings, place)
+        return waiting
 
-    def _plan(self, body: Text | Completion | Chat | Tokens, findings: Findings) -> Plan | None:
+    def _plan(self, body: Text | Completion | Chat | Tokens, findings: Findings) -> Plan:
         if isinstance(body, Tokens):
-            return None
+            return Plan([], False, lambda _: Document(body.sequences, body.weights))
         if isinstance(body, Chat):
             return self.chats.plan(body, findings)
-        texts = [body.text] if isinstance(body, Text) else [body.prompt, body.completion]
-        for marker in () if self.parse_markers else filter(None, map(self.tokenizer.spelt_marker, texts)):
+        parse = self.parse_markers
+        if isinstance(body, Text):
+            return Plan([self._checked(body.text, findings)], parse, lambda ids: self._text(ids[body.text]))
+        texts = [self._checked(text, findings) for text in (body.prompt, body.completion)]
+        if self.tokenizer.starts_a_word:  # so the completion alone would gain a space
+            return Plan([], parse, lambda _: self._completion(*self.tokenizer.encode_pair(*texts, parse_markers=parse)))
+        return Plan(texts, parse, lambda ids: self._completion(ids[body.prompt], ids[body.completion]))
+
+    def _checked(self, text: str, findings: Findings) -> str:
+        if not self.parse_markers and (marker := self.tokenizer.spelt_marker(text)):
             findings.add(
                 f"the text spells out {marker}, which stays plain text. To read it as that special token, set "
                 "parse_special_tokens=True"
             )
-            break
-        if isinstance(body, Text):
-            return Plan(
-                texts, self.parse_markers, lambda ids: self._framed([], ids[body.text]) if ids[body.text] else []
-            )
-        if self.tokenizer.starts_a_word:  # so the completion alone would gain a space
-            return Plan(
-                [],
-                False,
-                lambda _: self._framed(*self.tokenizer.encode_pair(*texts, parse_markers=self.parse_markers), True),
-            )
-        return Plan(texts, self.parse_markers, lambda ids: self._framed(ids[body.prompt], ids[body.completion], True))
+        return text
 
-    def _framed(self, context: list[int], target: list[int], has_prompt: bool = False) -> list[list[Span]]:
-        """With the ids that start and end a document, unless the text has spelt them out."""
-        first, last = list(self.tokenizer.first_ids), [self.tokenizer.end_id] * self.add_end
-        if self.parse_markers:
-            first = [] if (context or target)[: len(first)] == first else first
-            last = [] if target and target[-1] in self.tokenizer.stop_ids else last
-        return [[(first, float(not has_prompt)), (context, 0.0), (target + last, 1.0)]]
+    def _text(self, ids: list[int]) -> Document:
+        return Document([[*self._start_for(ids), *ids, *self._end_for(ids)]] if ids else [])
 
-    def _planned(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[_Waiting]]:
-        batch, size = [], 0
-        for place, given in records:
-            findings = Findings()
-            try:
-                record = self.reader.read(given, findings)
-                plan = self._plan(record.body, findings)
-            except (ValueError, RecursionError) as error:
-                raise _at(place, error) from None
-            batch.append(_Waiting(place, record, plan, findings))
-            size += _RECORD_OVERHEAD + (sum(map(len, plan.texts)) if plan and plan.texts else _size(record.body))
-            if size >= _CHARACTERS_AT_ONCE:
-                yield batch
-                batch, size = [], 0
-        yield batch
+    def _completion(self, prompt: list[int], completion: list[int]) -> Document:
+        context = [*self._start_for(prompt or completion), *prompt]
+        return Document.of([[(context, 0.0), (completion + self._end_for(completion), 1.0)]])
 
-    def _tokenized(self, batch: list[_Waiting]) -> dict[bool, dict[str, list[int]]]:
-        """Each distinct text's ids, by whether its markers are read as such."""
-        ids = {}
-        for parse in (False, True):
-            plans = (w.plan for w in batch if w.plan is not None and w.plan.parse_markers == parse)
-            texts = list(dict.fromkeys(text for plan in plans for text in plan.texts))
-            found = self.tokenizer.encode_many(texts, parse_markers=parse) if texts else []
-            ids[parse] = dict(zip(texts, found, strict=True))
-        return ids
+    def _start_for(self, ids: list[int]) -> list[int]:
+        """Nothing if the text has spelt it out. The same goes for the end."""
+        first = list(self.tokenizer.first_ids)
+        return [] if self.parse_markers and ids[: len(first)] == first else first
 
-    def _document(self, waiting: _Waiting, ids: Mapping[bool, Mapping[str, list[int]]]) -> Document:
-        record, plan, unknown = waiting.record, waiting.plan, self.tokenizer.unknown_id
-        if plan is None:
-            assert isinstance(record.body, Tokens)
-            document = Document(record.body.sequences, record.body.weights)
-        else:
-            sequences = plan.finish(ids[plan.parse_markers])
-            if unknown is not None and any(unknown in span for spans in sequences for span, _ in spans):
-                waiting.findings.add("the tokenizer has no token for some characters, and writes its unknown token")
-            document = _joined(sequences)
-        self.notes.add_all(waiting.findings, waiting.place)
-        document.group_id = record.group_id
-        return document if record.weight == 1 else _weighted(document, record.weight)
+    def _end_for(self, ids: list[int]) -> list[int]:
+        is_spelt = self.parse_markers and ids and ids[-1] in self.tokenizer.stop_ids
+        return [self.tokenizer.end_id] if self.add_end and not is_spelt else []
+
+    def _tokenized(self, batch: _Batch) -> Ids:
+        texts: dict[bool, dict[str, None]] = {False: {}, True: {}}  # each once, however many records share it
+        for waiting in batch.waiting:
+            if isinstance(waiting, str):
+                texts[self.parse_markers][waiting] = None
+            else:
+                texts[waiting[1].parse_markers].update(dict.fromkeys(waiting[1].texts))
+        return {
+            parse: dict(zip(own, self.tokenizer.encode_many([*own], parse_markers=parse) if own else [], strict=True))
+            for parse, own in texts.items()
+        }
+
+    def _documents(self, batch: _Batch, ids: Ids) -> list[Document]:
+        documents, unknown = [], self.tokenizer.unknown_id
+        for place, waiting in zip(batch.places, batch.waiting, strict=True):
+            if isinstance(waiting, str):
+                document, is_ours = self._text(ids[self.parse_markers][waiting]), True
+            else:
+                record, plan = waiting
+                document, is_ours = plan.finish(ids[plan.parse_markers]), not isinstance(record.body, Tokens)
+                document.group_id = record.group_id
+                document = document if record.weight == 1 else document.times(record.weight)
+            if unknown is not None and is_ours and any(unknown in s or ~unknown in s for s in document.sequences):
+                self.notes.add("the tokenizer has no token for some characters, and writes its unknown token", place)
+            documents.append(document)
+        return documents
 
 
-def _joined(sequences: list[list[Span]]) -> Document:
-    sequences = [spans for spans in sequences if any(ids for ids, _ in spans)]
-    document = Document([])
-    for spans in sequences:
-        document.sequences.append([])
-        for ids, weight in spans:
-            document.sequences[-1] += ids if weight else [~i for i in ids]
-    if any(weight not in (0, 1) for spans in sequences for _, weight in spans):
-        document.weights = [[weight for ids, weight in spans for _ in ids] for spans in sequences]
-    return document
-
-
-def _weighted(document: Document, factor: float) -> Document:
-    if not factor:
-        return Document([[min(i, ~i) for i in ids] for ids in document.sequences], None, document.group_id)
-    weights = document.weights or [[1.0] * len(ids) for ids in document.sequences]
-    return Document(document.sequences, [[factor * weight for weight in row] for row in weights], document.group_id)
-
-
-def _size(body: Text | Completion | Chat | Tokens) -> int:
+def _size(record: Record, plan: Plan) -> int:
+    body = record.body
     if isinstance(body, Chat):
-        return sum(len(message.content) + 1 for message in body.messages)
-    if isinstance(body, Tokens):
-        return sum(map(len, body.sequences))
-    return sum(map(len, vars(body).values()))
+        return sum(map(len, plan.texts or (message.content for message in body.messages)))
+    return sum(map(len, body.sequences if isinstance(body, Tokens) else vars(body).values()))
 
 
 def _at(place: str, error: Exception) -> ValueError:

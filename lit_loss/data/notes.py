@@ -31,7 +31,7 @@ class Notes:
     def add_all(self, findings: Findings, place: str) -> None:
         for finding in findings.texts:
             self.add(finding, place)
-        if findings.unread_keys:
+        if not findings.unread_keys.issubset(self.unread_keys):
             self.unread_keys = sorted({*self.unread_keys, *findings.unread_keys})[:_MOST_UNREAD_KEYS]
 
     def warnings(self) -> dict[str, str]:

@@ -76,7 +76,7 @@ def _overlong(portions: Sequence[Portion]) -> str:
 
 
 def _steps(tokens: int, microbatches: int, trainer: Any, ranks: int) -> list[tuple[str, str]]:
-    """It counts them itself, because the Trainer's estimate would build the loaders before it is time."""
+    """Not by the Trainer's estimate, which would build the loaders before it is time."""
     accumulation = trainer.accumulate_grad_batches
     tokens_per_update = tokens / max(math.ceil(microbatches / accumulation), 1)
     limit = trainer.limit_train_batches

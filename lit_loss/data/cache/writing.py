@@ -12,8 +12,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from lit_loss.data.cache.reading import EXTRAS, FORMAT_VERSION, NO_GROUP
-from lit_loss.data.documents import Document, Encoder
+from lit_loss.data.documents import Encoder
 from lit_loss.data.notes import Notes
+from lit_loss.data.plans import Document
 from lit_loss.data.sources import Source
 
 _VALUES_AT_ONCE = 1 << 20

@@ -1,7 +1,7 @@
 """Turning a chat's turns into tokens."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from typing import Any, Literal
@@ -11,20 +11,11 @@ from lit_loss.data.chats.omissions import Omissions
 from lit_loss.data.chats.template import Template
 from lit_loss.data.chats.turns import Turn, turns_of
 from lit_loss.data.notes import Findings
+from lit_loss.data.plans import Document, Plan, Span
 from lit_loss.data.records import Chat, Message
 from lit_loss.data.tokenizer import Tokenizer, any_of
 
 ScoredTurns = Literal["all", "last"]
-Span = tuple[list[int], float]  # ids, and their weight in the loss
-
-
-@dataclass
-class Plan:
-    """A record before it is tokenized, so that the texts of many can go to the tokenizer in one call."""
-
-    texts: list[str]
-    parse_markers: bool
-    finish: Callable[[Mapping[str, list[int]]], list[list[Span]]]  # from each text's ids to the record's sequences
 
 
 class ChatEncoder:
@@ -101,7 +92,7 @@ class ChatEncoder:
         if any(message.reasoning for message in chat.messages):
             findings.add("an answer's reasoning is left out, since there is no chat template. Set `chat_template`")
         findings.unread_keys.update(key for message in chat.messages for key in message.extras)
-        return Plan([], False, lambda _: [self._spans_without_template(chat.messages)])
+        return Plan([], False, lambda _: Document.of([self._spans_without_template(chat.messages)]))
 
     def _spans_without_template(self, messages: list[Message]) -> list[Span]:
         tokenizer = self._tokenizer
@@ -132,7 +123,7 @@ class _Writer:
         if not turns:  # it stays a document, to be counted among those with nothing to score
             template = self.template
             text = template.render(template.written(chat.messages), template.written_tools(chat.tools), chat.options)
-            return Plan([text], True, lambda ids: [[(ids[text], 0.0)]])
+            return Plan([text], True, lambda ids: Document.of([[(ids[text], 0.0)]]))
         self._omissions.check(chat, turns, findings)
         pieces, stop = [], ""
         for turn in turns:
@@ -140,7 +131,7 @@ class _Writer:
             header, stop = self._endings.from_last_marker(context), self._endings.from_last_marker(turn.answer)
             pieces.append(_Pieces(turn, self._endings.pieces(context), header, header + turn.answer, stop + turn.rest))
         texts = [text for p in pieces for text in (*p.context, p.header, p.headed_answer)] + [pieces[-1].rest]
-        return Plan(texts, True, lambda ids: self._sequences(pieces, ids))
+        return Plan(texts, True, lambda ids: Document.of(self._sequences(pieces, ids)))
 
     def _sequences(self, turns: list["_Pieces"], ids: Mapping[str, list[int]]) -> list[list[Span]]:
         sequences: list[list[Span]] = []

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -77,6 +78,10 @@ class RecordReader:
         if not isinstance(given, Mapping):
             is_chat = isinstance(given, list) and given and isinstance(given[0], Mapping)
             given = {"messages" if is_chat else "input_ids": given}
+        # The bulk of a large corpus, whose other keys need not be looked at again and again.
+        if type(given.get("text")) is str and not self.columns and (others := _beside_text(tuple(given))) is not None:
+            findings.unread_keys.update(others)
+            return Record(Text(checked_text(given["text"], "text")))
         fields = Fields(given, self._of_records)
         kind = self._kind(fields)
         record = Record(self._body(kind, fields, findings), group_id=_group_id(fields.get("group_id")))
@@ -134,6 +139,13 @@ class RecordReader:
                 findings.add(f"`{key}` is left unread, since the record is read by its `{kind}`. See `columns`")
             else:
                 findings.unread_keys.add(key)
+
+
+@lru_cache(maxsize=256)
+def _beside_text(keys: tuple[Any, ...]) -> list[str] | None:
+    """A text record's other keys, or None if one of them may say something about it."""
+    others = [str(key) for key in keys if key != "text"]
+    return None if any(key.strip().lower() in {*_COLUMNS, *_MEANINGFUL} for key in others) else others
 
 
 def _checked_columns(columns: Any) -> dict[str, str]:
