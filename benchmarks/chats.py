@@ -101,7 +101,7 @@ def main():
             print(f"Speed over {way}: {spread([seconds[way] / seconds['ours'] for seconds in rounds])}")
         # A process inherits its parent's peak, so these builds come from one that has only done the imports.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.chats"])
+        context.set_forkserver_preload(["lit_loss.data", "transformers"])
         with context.Pool(1, maxtasksperchild=1) as pool:
             pairs = [[pool.apply(build, [p, *settings]) for p in (small, large)] for _ in range(min(options.rounds, 3))]
     for index, measure in enumerate(["Time", "Peak memory"]):

@@ -94,7 +94,11 @@ def build(path):
     TextDataModule(path, cache_dir=cache, max_length=4096).setup("fit")
     seconds = time.perf_counter() - started
     shutil.rmtree(cache)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return seconds, peak_megabytes()
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def main():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import (
+    chats,
     containers,
     diffusion_variance,
     errors,
@@ -137,3 +138,11 @@ def test_the_containers_benchmark_writes_the_same_texts_into_each():
 def test_the_containers_benchmark_reports_ratios():
     (output,) = launch([containers.__file__, "--megabytes=0.01", "--pairs=1", "--only", "CSV"])
     assert output.splitlines()[-1].startswith("| CSV | ")
+
+
+def test_the_chats_benchmark_reports_ratios(tmp_path):
+    Path("chats.jsonl").write_text('{"instruction": "a", "output": "b"}')
+    model = f"--model={save_decoder(tmp_path / 'model')}"
+    (output,) = launch([chats.__file__, "chats.jsonl", model, "--chats=5", "--rounds=1"])
+    assert "Speed over map: " in output
+    assert output.splitlines()[-1].startswith("Peak memory at 10 times the chats: ")

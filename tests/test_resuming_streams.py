@@ -2,6 +2,7 @@
 
 import lightning as L
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 
 from tests.harness.layouts import DDP, DDP_3, ONE_DEVICE
@@ -65,7 +66,7 @@ def test_a_run_moves_to_other_ranks_after_every_update(tmp_path):
 
 
 @pytest.mark.parametrize("layout", [DDP, ONE_DEVICE], ids=["same_layout", "another"])
-def test_without_the_states_it_reads_again_or_warns(layout, tmp_path):
+def test_without_the_states_it_reads_again_and_warns(layout, tmp_path):
     def interrupt(trainer, module, batch, index):
         if index == 4:
             raise SystemExit
@@ -74,6 +75,7 @@ def test_without_the_states_it_reads_again_or_warns(layout, tmp_path):
     train_lanes(DDP, callbacks=callbacks, enable_checkpointing=True)
     resumed = train_lanes(layout, load=tmp_path / "saved.ckpt")
     if layout is DDP:
-        assert_same_end(resumed, train_lanes(DDP))
+        assert resumed[0].warned("unless the whole epoch has had this run's global batch")
+        torch.testing.assert_close(resumed[0].result, train_lanes(DDP)[0].result, rtol=0, atol=0)
     else:
         assert resumed[0].warned("starts over")

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
+from lit_loss.data.chats.choice import save_chosen_template
 
 
 def main(args: list[str]) -> None:
@@ -18,8 +19,11 @@ def main(args: list[str]) -> None:
 def _export(options: argparse.Namespace) -> Path:
     if options.output.is_dir() and any(options.output.iterdir()):
         raise ValueError(f"{options.output} is not empty. Name a new folder.")
-    module = SavedRun(options.ckpt_path, options.config).module(options.model)
+    run = SavedRun(options.ckpt_path, options.config)
+    module = run.module(options.model)
     if not callable(save := getattr(module, "save_pretrained", None)):
         raise ValueError(f"{type(module).__name__} is no Hugging Face model: it has no `save_pretrained`.")
     save(options.output, **({"merge_lora": False} if options.adapter else {}))
+    if run.has_chat_template:
+        save_chosen_template(run.data(), options.output)
     return options.output

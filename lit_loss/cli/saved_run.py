@@ -76,6 +76,11 @@ class SavedRun:
         is_ours = _TEXT_ARGUMENTS <= arguments.keys() <= inspect.signature(TextDataModule).parameters.keys()
         return TextDataModule(**arguments) if is_ours else None
 
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether the data was given one, which is told without building it."""
+        return self._arguments("data", LightningDataModule).get("chat_template") is not None
+
     def _arguments(self, section: str, kind: type[LightningModule | LightningDataModule]) -> dict[str, Any]:
         given = self._config.get(section) or {}
         given = {"class_path": given} if isinstance(given, str) else given

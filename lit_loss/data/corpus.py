@@ -17,8 +17,8 @@ from lit_loss.data.cache.reading import open_cache
 from lit_loss.data.documents import Encoder
 from lit_loss.data.files import python_manual
 from lit_loss.data.mix import Ingredient, passes_of
+from lit_loss.data.orders import shuffled_range
 from lit_loss.data.rows import Overlong, Rows
-from lit_loss.data.samplers import shuffled_range
 from lit_loss.data.sources import Records, Source, source_of
 from lit_loss.data.splits import SPLITS, Draw, separate_copies
 

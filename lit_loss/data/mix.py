@@ -64,9 +64,9 @@ def passes_of(ingredients: Sequence[Ingredient], documents: Sequence[int]) -> li
     weights = [ingredient.weight or size for ingredient, size in zip(ingredients, documents, strict=True)]
     longest = max(size / weight for size, weight in zip(documents, weights, strict=True))
     passes = [max(longest * weight / size, 1.0) for size, weight in zip(documents, weights, strict=True)]
-    if max(passes) > MAX_PASSES:
+    if (most := max(passes)) > MAX_PASSES:
         raise ValueError(
-            f"By its weight, an epoch would go through {ingredients[passes.index(max(passes))].name} {max(passes):,.0f} "
+            f"By its weight, an epoch would go through {ingredients[passes.index(most)].name} {most:,.0f} "
             f"times, and the limit is {MAX_PASSES:,}. Lower its weight, or set streaming=True."
         )
     return passes

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from lit_loss.data.orders import Order, pack_order, row_order, without
-from lit_loss.data.orders import shuffled_range as shuffled_range
 from lit_loss.data.packing import plan_packs
 from lit_loss.data.released import released_batchings
 from lit_loss.window.batching import OWN_ORDER, Batching, Leg

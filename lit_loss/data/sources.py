@@ -184,13 +184,14 @@ class NamedDataset(Source):
     def __init__(self, arguments: Mapping[str, Any], argument_name: str, *, streaming: bool = False) -> None:
         self._arguments, self._argument_name = {"streaming": streaming, **arguments}, argument_name
         self.name, self._streaming = arguments["path"], streaming
+        self._shard: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_loaded"}
 
     def fingerprint(self, cache_dir: Path) -> str:
         if not self._streaming:
-            return self._loaded.fingerprint(cache_dir)
+            return Records(self._loaded, self.name).fingerprint(cache_dir)
         shown = sorted((key, value) for key, value in self._arguments.items() if key not in ("token", "cache_dir"))
         return repr((_READER_VERSION, shown, self._usual_splits))
 
@@ -198,16 +199,26 @@ class NamedDataset(Source):
         return None
 
     def records(self, *, progress: bool = True, skip: int = 0) -> Iterator[tuple[str, Any]]:
-        loaded = self._loaded
+        dataset = self._loaded
         with naming(self.name):  # a stream meets its files only now
-            yield from loaded.records(progress=progress, skip=skip)
+            dataset = dataset if self._shard is None else dataset.shard(dataset.num_shards, self._shard)
+            yield from Records(dataset, self.name, streaming=self._streaming).records(progress=progress, skip=skip)
+
+    def pieces(self) -> list[Source]:
+        """One for each shard of a streamed dataset, so that they are shuffled and a resume opens only its own."""
+        if not self._arguments["streaming"] or self._shard is not None or self._loaded.num_shards == 1:
+            return [self]
+        pieces = [copy.copy(self) for _ in range(self._loaded.num_shards)]
+        for shard, piece in enumerate(pieces):
+            piece._loaded, piece._shard, piece.name = self._loaded, shard, f"{self.name}, shard {shard}"
+        return list(pieces)
 
     @property
     def _usual_splits(self) -> tuple[str, ...]:
         return next(splits for prefix, splits in _USUAL_SPLITS.items() if self._argument_name.startswith(prefix))
 
     @cached_property
-    def _loaded(self) -> Records:
+    def _loaded(self) -> Any:
         datasets, start = import_extra("datasets", "data"), f"{self._argument_name}: {self.name}"
         try:
             dataset = datasets.load_dataset(**self._arguments)
@@ -222,7 +233,7 @@ class NamedDataset(Source):
                     f"Choose one, as in {{path: {self.name}, split: {next(iter(dataset))}}}."
                 )
             dataset = dataset[split]
-        return Records(dataset, self.name, streaming=self._streaming)
+        return dataset
 
 
 def _bar(label: str, total: int | None, is_shown: bool, **options: Any) -> Any:

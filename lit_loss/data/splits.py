@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lit_loss.data.samplers import shuffled_range
+from lit_loss.data.orders import shuffled_range
 
 SPLITS = ("train", "val", "test")
 _TRAIN, _GIVEN, _UNDECIDED = 0, len(SPLITS), -1  # beside each split's index: held out in data of the user's own

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lit_loss.data.corpus import Portion, RowSet
 from lit_loss.data.samplers import WindowSampler
 from lit_loss.data.streaming import StreamSource
+from lit_loss.window.plan import accumulation_in, plan_updates
 
 
 def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int) -> str:
@@ -77,15 +78,13 @@ def _overlong(portions: Sequence[Portion]) -> str:
 
 def _steps(tokens: int, microbatches: int, trainer: Any, ranks: int) -> list[tuple[str, str]]:
     """Not by the Trainer's estimate, which would build the loaders before it is time."""
-    accumulation = trainer.accumulate_grad_batches
+    plan, accumulation = plan_updates(trainer, microbatches), accumulation_in(trainer, 0)
     tokens_per_update = tokens / max(math.ceil(microbatches / accumulation), 1)
-    limit = trainer.limit_train_batches
-    used = min(microbatches, limit) if isinstance(limit, int) else int(microbatches * limit)
-    per_epoch = math.ceil(used / accumulation)
-    limits = [n for n in (trainer.max_steps, (trainer.max_epochs or -1) * per_epoch) if n >= 0]
+    first = "in the first epoch" if plan.is_scheduled else "an epoch"
+    in_all = f"{plan.total():,.0f} in all" if plan.total() < math.inf else "with no set end"
     return [
         ("Tokens per step", f"{tokens_per_update:,.0f} on average (ranks: {ranks}, accumulation: {accumulation})"),
-        ("Steps", f"{per_epoch:,} an epoch, " + (f"{min(limits):,} in all" if limits else "with no set end")),
+        ("Steps", f"{plan.in_epochs(1):,.0f} {first}, {in_all}"),
     ]
 
 

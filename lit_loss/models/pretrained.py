@@ -11,10 +11,12 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
 from lit_loss.data import TextDataModule
+from lit_loss.data.chats.choice import save_chosen_template
 from lit_loss.data.extras import import_extra
 from lit_loss.models.hugging_face_head import is_head_separable, softcap_of, without_head
 from lit_loss.models.optimizer import adamw_with_cosine
 from lit_loss.parallel.placement import is_sharded
+from lit_loss.window.attach import trainer_of
 
 _NOISE = re.compile("dropout|pdrop$|layerdrop$|jitter_noise$")
 
@@ -109,6 +111,7 @@ class PretrainedModule(LightningModule):
         finally:
             net.config.update(dict.fromkeys(self._silenced, 0.0))
         self._tokenizer().save_pretrained(folder)
+        save_chosen_template(getattr(trainer_of(self), "datamodule", None), folder)
 
     def _take_softcap(self) -> None:
         """Called once the mixin has its options."""

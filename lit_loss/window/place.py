@@ -7,6 +7,11 @@ from typing import Any
 from lit_loss.window.batching import OWN_ORDER, Batching, Dealer, Leg, batching_of
 from lit_loss.window.reuse import Reuse
 
+_WITHOUT_STATES = (
+    "The checkpoint was saved without the ranks' states, so the stream is read again up to its last batch. That repeats "
+    "or misses rows unless the whole epoch has had this run's global batch, max_tokens and packing."
+)
+
 
 @dataclass(frozen=True)
 class Place:
@@ -46,6 +51,8 @@ class PlaceFinder:
             return self._where_the_states_lead(then)
         if then == now and self._has_same_counts:
             place = self._as_saved(now)
+            if place is not None and self.takes_all_states:
+                place = replace(place, warning=_WITHOUT_STATES)
         elif then is not None and now.continues(then) and not any(r["has_dropped"] for r in saved["ranks"] or ()):
             legs = [*saved["legs"], then.leg_of(self._batches_used - saved["first_batch"])]
             place = self._after(legs, now) or self._by_dropping(legs, now)

@@ -294,3 +294,13 @@ def test_a_dataset_by_name_gives_the_split_of_its_argument(streaming, monkeypatc
     message = refusal(dataset="named", name="val_dataset", streaming=streaming)
     assert message.startswith("val_dataset: named has no validation split, only ['train', 'test']")
     assert "cannot be loaded" in refusal(dataset={"path": "named", "split": "absent"}, streaming=streaming)
+
+
+def test_a_streamed_dataset_has_a_piece_for_each_shard(monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hub")
+    for text in "abc":
+        write(f"sharded/train-{text}.jsonl", json.dumps({"text": text}))
+    pieces = pickle.loads(pickle.dumps(source(dataset="sharded", streaming=True).pieces()))
+    assert [list(piece.records()) for piece in pieces] == [
+        [(f"sharded, shard {shard}, record 0", {"text": text})] for shard, text in enumerate("abc")
+    ]

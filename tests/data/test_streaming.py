@@ -16,7 +16,8 @@ import pytest
 import torch
 
 from lit_loss.data import TextDataModule
-from lit_loss.data.documents import Document, Encoder
+from lit_loss.data.documents import Encoder
+from lit_loss.data.plans import Document
 from lit_loss.data.sources import source_of
 from lit_loss.data.streaming import StreamLoader, StreamSource, blocks, survey
 from lit_loss.data.streaming.mix import Record

@@ -106,17 +106,10 @@ def test_one_column_without_a_header_is_lines_of_text():
         assert records(write("a.csv", "\n".join(lines))) == lines
 
 
-@pytest.mark.parametrize("filler", [0, 3000], ids=["early", "late"])
-@pytest.mark.parametrize("text", ["café", "„sehr groß“ für 5 €", "¿Qué año es?", "São João", "blåbær – «déjà»"])  # noqa: RUF001
-def test_excels_western_encoding_is_read_with_a_warning(text, filler):
-    rows = ["What is the answer to this?"] * (filler + 1) + [text]
-    with pytest.warns(UserWarning, match=f"read as Windows-1252.*{text.split()[-1][:3]}"):
-        assert records(write("a.csv", "\r\n".join(["text", *rows]).encode("cp1252"))) == [{"text": r} for r in rows]
-
-
 @pytest.mark.parametrize(
     "cell",
     [
+        "café".encode("cp1252"),
         "Привет, как дела?".encode("cp1251"),
         "Zażółć gęślą jaźń".encode("cp1250"),
         "今天天气很好".encode("gbk"),
@@ -124,14 +117,8 @@ def test_excels_western_encoding_is_read_with_a_warning(text, filler):
         "café".encode() + b" \xe9",
         b"caf\xe9\n" + "Łódź".encode(),
     ],
-    ids=["russian", "polish", "chinese", "mac", "damaged", "mixed"],
+    ids=["western", "russian", "polish", "chinese", "mac", "damaged", "mixed"],
 )
-def test_other_encodings_and_damaged_bytes_are_refused(cell):
+def test_code_pages_and_damaged_bytes_are_refused(cell):
     message = refusal(write("a.csv", b"text\nWhat is the answer to this?\n" + cell))
-    assert message == "a.csv, line 3: not valid utf-8. Save it as UTF-8 text."
-
-
-def test_utf_8_far_into_a_windows_file_is_refused():
-    write("a.csv", b"text\ncaf\xe9\n" + b"Some plain text\n" * 5000 + "café".encode())
-    with pytest.warns(UserWarning, match="Windows-1252"):
-        assert refusal("a.csv").startswith("a.csv: UTF-8 comes after line")
+    assert message == 'a.csv, line 3: not valid utf-8. Save it as UTF-8 text, which Excel calls "CSV UTF-8".'

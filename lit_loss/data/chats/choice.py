@@ -3,7 +3,9 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from lit_loss.data.extras import import_extra
 from lit_loss.data.files.decoding import decoded
 from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
 
@@ -17,7 +19,7 @@ def with_file_read(given: str | None) -> str | None:
     if path.stat().st_size > MAX_TEMPLATE_BYTES:
         raise ValueError(f"chat_template: {path} has more than {MAX_TEMPLATE_BYTES:,} bytes, so it is no template.")
     with path.open("rb", buffering=0) as file:
-        text = "".join(decoded(file, str(path), may_be_windows=False)).removeprefix("\ufeff")
+        text = "".join(decoded(file, str(path))).removeprefix("\ufeff")
     if path.suffix.lower() == ".json":  # a tokenizer_config.json or chat_template.json
         try:
             text = json.loads(text)["chat_template"]
@@ -45,6 +47,16 @@ def chosen_template(given: str | None, tokenizer: Tokenizer) -> str | Mapping[st
     if not template:
         raise ValueError(f"chat_template: no template was found under {given!r}. {kinds}.")
     return template
+
+
+def save_chosen_template(data: Any, folder: str | Path) -> None:
+    """Give the tokenizer in ``folder`` the template that a DataModule was told to train with, if it was told one."""
+    given = getattr(data, "chat_template", None)
+    if given is None or not isinstance(getattr(data, "tokenizer", None), Tokenizer):
+        return
+    tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = chosen_template(str(given), data.tokenizer)
+    tokenizer.save_pretrained(folder)
 
 
 def _is_jinja(text: str) -> bool:

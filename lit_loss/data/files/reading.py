@@ -50,7 +50,7 @@ def _reader_of(file: File, stream: Stream, keys: Collection[str], skip: Skip) ->
     name, is_table = file.name, file.suffix in TABLE_SUFFIXES
     if layout := matching(ARROW_FORMATS, stream.start):
         return layout, arrow_records(stream, layout, name, skip)
-    blocks = decoded(stream, name, may_be_windows=is_table)
+    blocks = decoded(stream, name)
     start = next(blocks, "")
     blocks = itertools.chain([start], blocks)
     if file.suffix in JSON_SUFFIXES and starts_as_lines(start):

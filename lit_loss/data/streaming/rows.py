@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lit_loss.data.collate import collate_packed, collate_padded
-from lit_loss.data.documents import Document
+from lit_loss.data.plans import Document
 from lit_loss.data.rows import Overlong
 from lit_loss.data.streaming.mix import Record, StreamSource
 from lit_loss.functional.cross_entropy import IGNORE_INDEX

@@ -1,14 +1,20 @@
-"""``lit-loss preview``, and the command's answer to bad data."""
+"""The command on users' data: ``preview``, mixes, a template of their own, and bad records."""
 
 import json
 from pathlib import Path
 
+import lightning as L
 import pytest
 import yaml
+from transformers import AutoTokenizer
 
+from lit_loss.data import TextDataModule
+from lit_loss.models import PretrainedCausalLM
 from tests.harness.chats import TEMPLATES, assistant, save_tokenizer, user
 from tests.harness.command import CONFIGS, ON_CPU, lit_loss, printed
 from tests.harness.pool import on_ranks
+from tests.harness.pretrained import CHAT_TEMPLATE, save_decoder
+from tests.harness.runs import QUIET
 
 CHATS = [{"messages": [user(f"Q{n}"), assistant("A", weight=0.5), user("Q"), assistant("B")]} for n in range(9)]
 TINY = ["--model.width=8", "--model.layers=1", "--trainer.max_steps=2", *ON_CPU]
@@ -67,6 +73,17 @@ def test_a_mix_from_yaml_reports_each_source_and_its_checkpoint_remembers_it_and
         assert printed(output, label)[:-1] in validated
     prompted = ["--max_new_tokens=4", "--temperature=0"]
     assert lit_loss("generate", *checkpoint, "--chat", "--prompt=Q", *prompted)
+
+
+def test_an_export_has_the_template_that_was_trained_with(tmp_path):
+    Path("chats.json").write_text(json.dumps(CHATS))
+    folder, template = save_decoder(tmp_path / "model"), f"z {CHAT_TEMPLATE}"
+    module, trainer = PretrainedCausalLM(folder), L.Trainer(accelerator="cpu", max_steps=1, logger=False, **QUIET)
+    trainer.fit(module, TextDataModule("chats.json", tokenizer_name=folder, chat_template=template, max_length=32))
+    trainer.save_checkpoint("run.ckpt")
+    module.save_pretrained("saved")
+    lit_loss("export", "--ckpt_path=run.ckpt", "--model=lit_loss.models.PretrainedCausalLM", "--output=exported")
+    assert [AutoTokenizer.from_pretrained(name).chat_template for name in ("saved", "exported")] == [template] * 2
 
 
 @pytest.mark.parametrize("streaming", ["false", "true"])
