@@ -8,8 +8,8 @@ from lit_loss.window.batching import OWN_ORDER, Batching, Dealer, Leg, batching_
 from lit_loss.window.reuse import Reuse
 
 _WITHOUT_STATES = (
-    "The checkpoint was saved without the ranks' states, so the stream is read again up to its last batch. That repeats "
-    "or misses rows unless the whole epoch has had this run's global batch, max_tokens and packing."
+    "The checkpoint was saved without the ranks' states, so the stream is read again up to its last batch. That "
+    "repeats or misses rows unless the whole epoch has had this run's global batch, max_tokens and packing."
 )
 
 

@@ -198,7 +198,8 @@ def test_a_chat_without_a_template_and_one_in_word_pieces_keep_their_form(tmp_pa
 
 
 def test_bytes_take_a_template_too():
-    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}{{ 'a:' if add_generation_prompt }}"
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    template += "{{ 'a:' if add_generation_prompt }}"
     assert marked_rows([{"messages": TWO[:2]}], chat_template=template) == ["u:Q1<|boundary|>a:«A1<|boundary|>»"]
 
 

@@ -49,7 +49,7 @@ TEMPLATES = {
     "closes_block": _each(
         _REPLY + _THOUGHT + "<|turn|>{{ m.role }}:"
         "{% if thought and loop.last %}<think>{{ thought }}</think>{% endif %}{{ reply }}<|end|>",
-        after="{% if add_generation_prompt %}<|turn|>assistant:<think>{{ '' if enable_thinking else '</think>' }}{% endif %}",
+        after=_ASKS.replace("{% endif", "<think>{{ '' if enable_thinking else '</think>' }}{% endif"),
     ),
     # Nothing closes a turn but the next one's marker.
     "next_role": _each(

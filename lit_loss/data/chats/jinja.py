@@ -9,14 +9,15 @@ from jinja2.utils import Namespace
 from lit_loss.data.extras import import_extra
 
 _OF_A_DICT = frozenset(dir(dict))
+_OF_A_TEXT = frozenset(["startswith", "endswith", "strip", "lstrip", "rstrip", "split"])
 
 
 @lru_cache(maxsize=16)
 def compiled(source: str) -> Any:
     """A chat is rendered twice for each answer, and the sandbox's check of each attribute would take most of that time.
 
-    So the lookups that it always allows are answered first: a dict's items, and the plain values of loops and
-    namespaces.
+    So the lookups that it always allows are answered first: a dict's items, a string's commonest methods, and the plain
+    values of loops and namespaces.
     """
     import_extra("transformers")
     from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -28,10 +29,14 @@ def compiled(source: str) -> Any:
         kind = type(owner)
         if kind is dict and name not in _OF_A_DICT:
             return owner[name] if name in owner else environment.undefined(obj=owner, name=name)
+        if kind is str and name in _OF_A_TEXT:
+            return getattr(owner, name)
         is_open = issubclass(kind, (LoopContext, Namespace)) and not name.startswith("_")
         if is_open and type(value := getattr(owner, name, None)) in (bool, int, str):
             return value
         return checked(owner, name)
 
     environment.getattr = look_up
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # they are copied for each call, which a ChainMap makes slow
+    return template
