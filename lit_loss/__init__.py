@@ -1,6 +1,6 @@
 """How a batch is split never changes what the model learns or what is reported."""
 
-from lit_loss import functional
+from lit_loss import functional, moved  # noqa: F401
 from lit_loss.functional.terms import KeyedCount, LossTerm
 from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
 from lit_loss.mixins.grpo import DiffusionGRPOMixin, Rollouts, step_penalty

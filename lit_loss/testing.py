@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lit_loss.functional.options import check_whole_number
+from lit_loss.loops.compat.packages import package_of
 from lit_loss.verification.comparison import Comparison
 from lit_loss.verification.inputs import independent, sampled_rows
 from lit_loss.verification.processes import Processes
 from lit_loss.verification.rows import short_length
 from lit_loss.verification.subject import Subject
-from lit_loss.window.packages import package_of
 
 __all__ = ["LAYOUTS", "assert_exact"]
 

@@ -15,7 +15,7 @@ from lightning.pytorch.cli import instantiate_module
 from lightning.pytorch.utilities.deepspeed import ds_checkpoint_dir
 
 from lit_loss.data import TextDataModule
-from lit_loss.strategies.sharded_checkpoint import is_sharded_folder, read_folder
+from lit_loss.strategies.fsdp.checkpoints import is_sharded_folder, read_folder
 
 _CLASS = "_class_path"
 _TEXT_ARGUMENTS = {"path", "tokenizer_name", "add_end_token", "max_length", "overlong", "global_batch_tokens"}

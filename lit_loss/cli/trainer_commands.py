@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.data import TextDataModule
-from lit_loss.strategies.sharded_checkpoint import META_FILE, is_sharded_folder
+from lit_loss.strategies.fsdp.checkpoints import META_FILE, is_sharded_folder
 
 _DEFAULT_MODEL = "lit_loss.models.CausalLM"
 _DEFAULT_DATA = "lit_loss.data.TextDataModule"

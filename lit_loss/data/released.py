@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lit_loss.data.orders import Order
-from lit_loss.window.batching import Batching
+from lit_loss.loops.resume.batching import Batching
 
 
 def released_batchings(

@@ -12,8 +12,8 @@ from torch.utils.data import Sampler
 from lit_loss.data.orders import Order, pack_order, row_order, without
 from lit_loss.data.packing import plan_packs
 from lit_loss.data.released import released_batchings
-from lit_loss.window.batching import OWN_ORDER, Batching, Leg
-from lit_loss.window.patches import Patches
+from lit_loss.loops.resume.batching import OWN_ORDER, Batching, Leg
+from lit_loss.patches import Patches
 
 
 class WindowSampler(Sampler[list[int]]):

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lit_loss.data.corpus import Portion, RowSet
 from lit_loss.data.samplers import WindowSampler
 from lit_loss.data.streaming import StreamSource
-from lit_loss.window.plan import accumulation_in, plan_updates
+from lit_loss.loops.plan import accumulation_in, plan_updates
 
 
 def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int) -> str:

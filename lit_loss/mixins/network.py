@@ -9,15 +9,15 @@ from torch.distributed.tensor import DTensor
 
 from lit_loss.functional.linear import Kernel, check_kernel
 from lit_loss.functional.softmax import Softmax, capped
-from lit_loss.mixins.forward_call import ForwardCall
+from lit_loss.loops.compat.packages import is_lightning_module, package_of
 from lit_loss.mixins.normalized import NormalizedLossMixin
-from lit_loss.mixins.outputs import Outputs, logits_in
 from lit_loss.mixins.wrapped import is_ours, share_vocab_size
+from lit_loss.network.forward_call import ForwardCall
+from lit_loss.network.outputs import Outputs, logits_in
 from lit_loss.parallel.head import marked_if_split
 from lit_loss.parallel.hooks import has_users_hooks
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import local_columns
-from lit_loss.window.packages import is_lightning_module, package_of
 
 _LOGIT_HOOKS = ("forward", "token_logits", "denoise")
 

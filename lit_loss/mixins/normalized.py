@@ -9,12 +9,12 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lit_loss.functional.terms import Count, LossTerm
+from lit_loss.loops.attach import trainer_of
+from lit_loss.loops.compat.packages import is_lightning_module
 from lit_loss.mixins.wrapped import make_room, refuse_own_attributes
+from lit_loss.patches import unexpected
 from lit_loss.strategies.base import attach_for_mixin
-from lit_loss.window.attach import trainer_of
 from lit_loss.window.batches import tensors_under
-from lit_loss.window.internals import unexpected
-from lit_loss.window.packages import is_lightning_module
 from lit_loss.window.prepare import Window
 from lit_loss.window.step import Planner, Step, attached_zero
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.targets import Targets
-from lit_loss.mixins.outputs import Outputs
+from lit_loss.network.outputs import Outputs
 from lit_loss.window.step import Planner, Step
 
 _CHANGED_IN_PLACE = (

@@ -13,9 +13,9 @@ from lit_loss.functional.keys import uniform
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, token_targets
 from lit_loss.functional.terms import LossTerm
-from lit_loss.mixins.inference import Prompts, evaluating
 from lit_loss.mixins.scored_places import CountPlanner, scored_places
 from lit_loss.mixins.token_batch import TokenBatchMixin
+from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.batches import tensors_in
 from lit_loss.window.step import Planner, Step

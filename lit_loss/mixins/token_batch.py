@@ -12,13 +12,13 @@ from lit_loss.functional.options import check_choice
 from lit_loss.functional.reductions import Reduction, group_totals, reduction_count, reduction_factors
 from lit_loss.functional.targets import TOKEN_KEYS, Targets, check_label_range, label_range
 from lit_loss.functional.terms import Count, LossTerm
-from lit_loss.mixins.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_face_model, leaks_between_documents
+from lit_loss.loops.attach import trainer_of
+from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.resume.progress import progress_of
 from lit_loss.mixins.network import NetworkMixin
-from lit_loss.mixins.outputs import Outputs, Scores
-from lit_loss.window.attach import trainer_of
+from lit_loss.network.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_face_model, leaks_between_documents
+from lit_loss.network.outputs import Outputs, Scores
 from lit_loss.window.batches import tensors_under
-from lit_loss.window.packages import package_of
-from lit_loss.window.progress import progress_of
 from lit_loss.window.ranks import replicas_of
 from lit_loss.window.step import TOKEN_TERM, TokenSums
 

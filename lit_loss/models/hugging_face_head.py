@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lit_loss.functional.softmax import capped
-from lit_loss.mixins.inference import evaluating
-from lit_loss.window.patches import Patches
+from lit_loss.network.inference import evaluating
+from lit_loss.patches import Patches
 
 _SOFTCAP = "final_logit_softcapping"
 _STRETCH = 100.0  # of the probe's logits, so that any cap shows

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
-from lit_loss.window.plan import Plan, Resumption, plan_of
+from lit_loss.loops.plan import Plan, Resumption, plan_of
 
 _MIDDLE, _AMPLITUDE = 0.55, 0.45  # of the cosine, which so falls from 1 to a tenth
 

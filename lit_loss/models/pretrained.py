@@ -13,10 +13,10 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from lit_loss.data import TextDataModule
 from lit_loss.data.chats.choice import save_chosen_template
 from lit_loss.data.extras import import_extra
+from lit_loss.loops.attach import trainer_of
 from lit_loss.models.hugging_face_head import is_head_separable, softcap_of, without_head
 from lit_loss.models.optimizer import adamw_with_cosine
 from lit_loss.parallel.placement import is_sharded
-from lit_loss.window.attach import trainer_of
 
 _NOISE = re.compile("dropout|pdrop$|layerdrop$|jitter_noise$")
 

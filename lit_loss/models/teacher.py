@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from lit_loss.data.extras import import_extra
 from lit_loss.functional.cross_entropy import token_cross_entropy
 from lit_loss.mixins.grpo.rewards import Rollouts
-from lit_loss.mixins.inference import evaluating
-from lit_loss.mixins.outputs import logits_in
+from lit_loss.network.inference import evaluating
+from lit_loss.network.outputs import logits_in
 from lit_loss.parallel.placement import move_to
 from lit_loss.parallel.vocabulary import all_columns
 

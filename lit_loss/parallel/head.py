@@ -16,7 +16,7 @@ from lit_loss.functional.linear import Kernel, score_rows
 from lit_loss.functional.softmax import Softmax
 from lit_loss.parallel.hooks import comes_from, drop_hooks, has_only_hooks_from
 from lit_loss.parallel.vocabulary import local_columns
-from lit_loss.window.patches import Patches
+from lit_loss.patches import Patches
 
 _GATHERING_HOOKS = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx", "torch.distributed.fsdp")
 _TENSOR_PARALLEL_HOOKS = ("torch.distributed.tensor",)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lit_loss.window.patches import Patches
+from lit_loss.patches import Patches
 
 # These are often on one rank only, which must not take a path of its own.
 _WATCHING_HOOKS = ("lightning.pytorch.profilers", "pytorch_lightning.profilers", "wandb.")

@@ -3,8 +3,8 @@
 import lightning.pytorch
 
 from lit_loss.strategies.ddp import ExactDDPStrategy
-from lit_loss.strategies.deepspeed import ExactDeepSpeedStrategy
-from lit_loss.strategies.model_parallel import ExactModelParallelStrategy
+from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeedStrategy
+from lit_loss.strategies.fsdp.strategy import ExactModelParallelStrategy
 from lit_loss.strategies.names import register, register_with_standalone
 
 __all__ = ["ExactDDPStrategy", "ExactDeepSpeedStrategy", "ExactModelParallelStrategy"]

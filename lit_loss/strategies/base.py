@@ -8,10 +8,11 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import Strategy
 
-from lit_loss.window.attach import attach, current_run, is_starting, trainer_of
+from lit_loss.loops.attach import attach, current_run, is_starting, trainer_of
+from lit_loss.loops.compat.internals import expect
+from lit_loss.loops.compat.packages import STANDALONE, package_of
+from lit_loss.patches import not_called, require
 from lit_loss.window.engine import Engine
-from lit_loss.window.internals import expect, not_called, require
-from lit_loss.window.packages import STANDALONE, package_of
 
 if TYPE_CHECKING:
     _Base = Strategy

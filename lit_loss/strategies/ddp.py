@@ -7,9 +7,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
+from lit_loss.loops.compat.internals import expect
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.window.engine import Engine
-from lit_loss.window.internals import expect
 from lit_loss.window.step import attached_zero
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import Any
 
 from lightning_utilities.core import rank_zero
 
-from lit_loss.window.packages import STANDALONE
-from lit_loss.window.versions import check_version
+from lit_loss.loops.compat.packages import STANDALONE
+from lit_loss.loops.compat.versions import check_version
 
 
 def register(package: Any, ddp: Callable, deepspeed: Callable, model_parallel: Callable) -> None:

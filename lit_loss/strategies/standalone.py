@@ -2,11 +2,11 @@
 
 import pytorch_lightning as pl
 
+from lit_loss.loops.compat.versions import check_version
 from lit_loss.strategies.ddp import ExactDDP
-from lit_loss.strategies.deepspeed import ExactDeepSpeed
-from lit_loss.strategies.model_parallel import ExactModelParallel
+from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
+from lit_loss.strategies.fsdp.strategy import ExactModelParallel
 from lit_loss.strategies.names import register
-from lit_loss.window.versions import check_version
 
 check_version(pl)  # an old one lacks the base classes
 

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lit_loss.strategies.deepspeed_engine import inner_optimizers
-from lit_loss.window.patches import Patches
+from lit_loss.patches import Patches
+from lit_loss.strategies.deepspeed.engine import inner_optimizers
 
 _DROPOUT_RATE = re.compile(r"dropout|pdrop$|layerdrop$|(^|_)drop(_path)?(_rate|_prob|_p)?$")
 _SPLIT_SIZES = {

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from lit_loss.window.patches import Patches
+from lit_loss.patches import Patches
 
 
 class FileGuard:

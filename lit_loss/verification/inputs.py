@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from lit_loss.loops.attach import trainer_of
 from lit_loss.verification.controls import undisturbed
 from lit_loss.verification.rows import copied
-from lit_loss.window.attach import trainer_of
 
 
 def independent(make_module: Callable[[], Any]) -> Callable[[], Any]:

@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lit_loss.data import TextDataModule
+from lit_loss.loops.compat.packages import package_of
 from lit_loss.verification.controls import undisturbed
-from lit_loss.window.packages import package_of
 
 _EPOCHS, _STEPS = 1000, 100_000  # never reached; schedulers are built from them
 _OVERRIDES = {

@@ -14,6 +14,11 @@ from lightning.fabric import seed_everything
 from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 
+from lit_loss.loops.attach import current_run
+from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.loaders import longest
+from lit_loss.loops.reuse import uses_of
+from lit_loss.patches import Patches
 from lit_loss.verification import controls
 from lit_loss.verification.files import FileGuard
 from lit_loss.verification.rows import Microbatch, Served, copied, drops_rows, excerpt, short_length, validation_length
@@ -26,11 +31,6 @@ from lit_loss.verification.weights import (
     trainable_names,
     write_weights,
 )
-from lit_loss.window.attach import current_run
-from lit_loss.window.loaders import longest
-from lit_loss.window.packages import package_of
-from lit_loss.window.patches import Patches
-from lit_loss.window.reuse import uses_of
 
 Rows = dict[tuple[str, int], list[Microbatch]]  # by "train" or "val", and the loader's index
 

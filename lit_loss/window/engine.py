@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_loss.window.patches import Patches
+from lit_loss.patches import Patches
 
 
 class Engine:

@@ -8,8 +8,8 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lit_loss.loops.run import Run
 from lit_loss.window.ranks import Ranks
-from lit_loss.window.run import Run
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float, Tensor)

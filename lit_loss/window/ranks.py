@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 
+from lit_loss.loops.sigterm import SigtermRelay
 from lit_loss.window.batches import tensors_in
-from lit_loss.window.sigterm import SigtermRelay
 
 T = TypeVar("T")
 

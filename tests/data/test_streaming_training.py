@@ -17,7 +17,7 @@ from tests.harness.exactness import assert_updates
 from tests.harness.layouts import DDP, DDP_3, FSDP, ONE_DEVICE, ZERO_2, ZERO_3, on
 from tests.harness.runs import assert_all_raise, run
 from tests.harness.tasks import VOCAB, Attending
-from tests.test_resuming import assert_resumes_from_anywhere
+from tests.loops.resume.test_resuming import assert_resumes_from_anywhere
 from tests.verification.conftest import pooled  # noqa: F401
 from tests.verification.test_command import NARROW, assert_passes
 

@@ -15,7 +15,7 @@ from tests.harness.parallel import Fused, FusedLM
 from tests.harness.pool import on_ranks
 from tests.harness.runs import evaluate, fit, loader_of, run
 from tests.harness.tasks import pad, shards_with
-from tests.test_cost import CountsCollectives
+from tests.window.test_cost import CountsCollectives
 
 
 def in_group(ranks, function):

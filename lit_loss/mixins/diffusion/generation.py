@@ -12,7 +12,7 @@ from lit_loss.functional.diffusion.unmasking import Pass, Proposal, Unmasker
 from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.mixins.diffusion.prediction import Prediction, check_planner
-from lit_loss.mixins.inference import Prompts
+from lit_loss.network.inference import Prompts
 
 
 def fill_masks(

@@ -20,8 +20,8 @@ from lit_loss.metrics import MonteCarloError
 from lit_loss.mixins.diffusion.generation import fill_masks
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.plan import DiffusionPlanner, HostBatch, Plan
-from lit_loss.mixins.inference import Prompts, check_inputs, evaluating
-from lit_loss.mixins.outputs import Outputs
+from lit_loss.network.inference import Prompts, check_inputs, evaluating
+from lit_loss.network.outputs import Outputs
 from lit_loss.parallel.sequence import SLICE_KEY
 
 _LONGEST_EXACT = 16

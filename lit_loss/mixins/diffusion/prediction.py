@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_loss.functional.cross_entropy import real_columns
 from lit_loss.functional.floats import widen
 from lit_loss.functional.softmax import Softmax, capped
-from lit_loss.mixins.outputs import Outputs
+from lit_loss.network.outputs import Outputs
 from lit_loss.parallel.head import marked_if_split
 from lit_loss.parallel.vocabulary import local_columns
 

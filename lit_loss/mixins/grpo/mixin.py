@@ -10,6 +10,7 @@ from torch import Tensor
 from lit_loss.functional.diffusion.strata import window_strata
 from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.terms import Count, LossTerm
+from lit_loss.loops.attach import current_run, trainer_of
 from lit_loss.mixins.diffusion.prediction import check_planner
 from lit_loss.mixins.grpo.objective import Plan, ReplayPlanner, passes_of, statistics
 from lit_loss.mixins.grpo.options import GRPOOptions
@@ -17,8 +18,7 @@ from lit_loss.mixins.grpo.prompts import PromptRows, read_prompts
 from lit_loss.mixins.grpo.replay import Replay
 from lit_loss.mixins.grpo.rewards import Rollouts
 from lit_loss.mixins.grpo.rollout import Drawn, Most, model_inputs
-from lit_loss.mixins.inference import evaluating
-from lit_loss.window.attach import current_run, trainer_of
+from lit_loss.network.inference import evaluating
 from lit_loss.window.batches import tensors_under
 from lit_loss.window.prepare import Window
 

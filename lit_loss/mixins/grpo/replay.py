@@ -15,7 +15,7 @@ from lit_loss.functional.diffusion.planner import draw_log_prob, unmask_log_prob
 from lit_loss.functional.diffusion.unmasking import Frontier
 from lit_loss.mixins.diffusion.generation import Denoising
 from lit_loss.mixins.diffusion.prediction import Prediction
-from lit_loss.mixins.inference import Prompts
+from lit_loss.network.inference import Prompts
 
 
 class Replay:

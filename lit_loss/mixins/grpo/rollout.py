@@ -14,14 +14,14 @@ from lit_loss.functional.diffusion.planner import is_likeliest_alone, unmask_log
 from lit_loss.functional.keys import key_of, uniform
 from lit_loss.functional.policy import group_advantages
 from lit_loss.functional.sampling import TokenSampler
+from lit_loss.loops.attach import trainer_of
 from lit_loss.mixins.diffusion.generation import Denoising
 from lit_loss.mixins.diffusion.prediction import has_planner
 from lit_loss.mixins.grpo.prompts import PromptRows
 from lit_loss.mixins.grpo.replay import Replay
 from lit_loss.mixins.grpo.rewards import Rollouts, checked_reward
-from lit_loss.mixins.inference import Prompts
+from lit_loss.network.inference import Prompts
 from lit_loss.parallel.placement import move_to
-from lit_loss.window.attach import trainer_of
 
 Most = Callable[[int], int]  # the maximum over the ranks
 

@@ -1,0 +1,1 @@
+"""What lit_loss expects of the installed Lightning, and the checks that stop a run if it is otherwise."""

@@ -1,0 +1,129 @@
+"""What lit_loss adds to a checkpoint. It lives beside ``global_step``, and is saved and restored with it."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.resume.batching import Leg
+from lit_loss.window.ranks import replicas_of
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the data stood after the last update. It is the same on every rank."""
+
+    epoch: int
+    batches: int  # served in this epoch on each rank, fillers included
+    updates: int  # in this epoch
+    total_batches: int
+    world_size: int  # of data-parallel ranks
+    loader_length: int | None  # of the longest rank
+    accumulation: int
+    uses: int  # the updates that each window serves
+    batching: dict[str, Any] | None  # the fields of a `Batching`; None if `batches` does not tell the rows
+    legs: list[Leg]  # the parts of this epoch that had other layouts
+    first_batch: int  # the number of the loader's first batch after them
+
+
+@dataclass(frozen=True)
+class RankPosition:
+    """The part of a position that each rank has for itself."""
+
+    loader_states: list[Any]  # as of the last batch used, which may be the previous epoch's last
+    is_exhausted: bool  # whether that epoch ran out of batches, rather than into a limit
+    order_digests: list[int | None]
+    random_at_start: dict[str, Any]  # of the epoch
+    random: dict[str, Any]
+    random_before_ahead: Tensor  # what a collator drew from for the next batch, which was read before the update
+    held: dict[str, Any] | None = None  # the prepared window, while it has further updates to serve
+    has_dropped: bool = False  # whether a collator has dropped a batch of this epoch, which `batches` then leaves out
+
+
+class Progress:
+    """Stored at ``checkpoint["loops"]["fit_loop"]["lit_loss"]``, which stock Lightning ignores."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.reset()
+
+    def __reduce__(self) -> Any:
+        return _new_progress, (package_of(self).__name__,), vars(self)
+
+    def reset(self) -> None:
+        self.tokens_seen = 0
+        self.current: tuple[Position, RankPosition] | None = None
+        self.loaded: dict[str, Any] | None = None  # a checkpoint's position, until training has taken it up
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self.loaded
+        if self.current is not None:
+            position = vars(self.current[0]) | {"ranks": self._of_each_rank(self.current[1])}
+            position["plateau_metrics"] = self._plateau_metrics(self.current[0])
+        return {"tokens_seen": self.tokens_seen, "position": position, "format_version": FORMAT_VERSION}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"The checkpoint has lit_loss format {state_dict['format_version']}, but this version reads up to "
+                f"format {FORMAT_VERSION}. Upgrade lit_loss."
+            )
+        self.tokens_seen, self.current, self.loaded = state_dict["tokens_seen"], None, state_dict.get("position")
+        if self.loaded is not None and "legs" not in self.loaded:
+            self.loaded = self._from_format_1(self.loaded)
+
+    def _from_format_1(self, position: dict[str, Any]) -> dict[str, Any]:
+        """It does not name its ``batching``, so keep what that can be worked out from once the loader is there."""
+        options = self._trainer._checkpoint_connector._loaded_checkpoint.get("datamodule_hyper_parameters", {})
+        ranks = position["ranks"] and [{"has_dropped": False} | rank for rank in position["ranks"]]
+        return (
+            {"uses": 1, "legs": [], "first_batch": 0}
+            | position
+            | {
+                "ranks": ranks,
+                "order_digest": ranks and ranks[0]["order_digests"][0],
+                "data_options": {name: value for name, value in options.items() if isinstance(value, int | float)},
+            }
+        )
+
+    def _plateau_metrics(self, position: Position) -> dict[str, float]:
+        """Lightning saves an epoch's checkpoint before ReduceLROnPlateau has stepped on these."""
+        trainer, epochs = self._trainer, self._trainer.fit_loop.epoch_progress.current
+        if epochs.completed >= position.epoch or not (trainer.validating or epochs.processed == position.epoch):
+            return {}
+        names = [c.monitor for c in trainer.lr_scheduler_configs if c.reduce_on_plateau and c.interval == "epoch"]
+        return {name: float(trainer.callback_metrics[name]) for name in names if name in trainer.callback_metrics}
+
+    def _of_each_rank(self, own: RankPosition) -> list[dict[str, Any]] | None:
+        """Every rank takes part in saving a checkpoint, unless an exception has put them out of step."""
+        trainer = self._trainer
+        if trainer.world_size == 1:
+            return [dict(vars(own))]
+        if not dist.is_initialized() or (trainer.interrupted and not trainer.received_sigterm):
+            return None
+        ranks: list[Any] = [None] * trainer.world_size
+        dist.all_gather_object(ranks, vars(own))
+        return ranks[:: replicas_of(trainer.strategy)]
+
+
+def progress_of(trainer: Any) -> Progress:
+    """The trainer's own. It outlives a run, so that a checkpoint saved after ``fit`` has it too."""
+    if "lit_loss" not in vars(trainer.fit_loop):
+        trainer.fit_loop.lit_loss = _new_progress(package_of(trainer).__name__, trainer)
+    return trainer.fit_loop.lit_loss
+
+
+def _new_progress(package: str, trainer: Any = None) -> Progress:
+    return _progress_class(package)(trainer)
+
+
+@cache
+def _progress_class(package: str) -> type[Progress]:
+    """A loop saves and restores only what derives from its own package's base class."""
+    return type("Progress", (Progress, import_module(f"{package}.loops.progress")._BaseProgress), {})

@@ -1,0 +1,1 @@
+"""Exact DeepSpeed, ZeRO 0 to 3."""

@@ -1,0 +1,184 @@
+"""Exact DeepSpeed. The package itself is imported only when this strategy is built."""
+
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_loss.loops.attach import current_run
+from lit_loss.loops.compat.internals import expect
+from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.compat.versions import check_version
+from lit_loss.patches import Patches, not_called
+from lit_loss.strategies.base import ExactStrategy
+from lit_loss.strategies.deepspeed.checkpoints import load_without_optimizer
+from lit_loss.strategies.deepspeed.config import read_config, settle_config
+from lit_loss.strategies.deepspeed.engine import OF_ENGINE, DeepSpeedEngine
+from lit_loss.strategies.folders import save_whole
+
+if TYPE_CHECKING:
+    _Base = DeepSpeedStrategy
+else:
+    _Base = object
+
+
+class ExactDeepSpeed(ExactStrategy, _Base):
+    """What ``ExactDeepSpeedStrategy`` adds to the ``DeepSpeedStrategy`` of either Lightning package."""
+
+    _engine_class = DeepSpeedEngine
+    _stock_internals = (
+        "DeepSpeedStrategy._format_batch_size_and_grad_accum_config()",
+        "DeepSpeedStrategy._format_config()",
+        "DeepSpeedStrategy._init_config_if_needed()",
+        "DeepSpeedStrategy._load_config(config)",
+        "DeepSpeedStrategy.handles_gradient_accumulation",
+        "DeepSpeedStrategy.init_deepspeed()",
+    )
+
+    def __init__(self, *args: Any, find_unused_parameters: bool = False, **kwargs: Any) -> None:
+        if find_spec("deepspeed") is None:
+            raise ModuleNotFoundError(
+                "ExactDeepSpeedStrategy needs DeepSpeed, which is not installed. Install lit_loss with its "
+                '[deepspeed] extra, or run pip install "deepspeed==0.20.*". Or select strategy="exact_ddp".'
+            )
+        check_version(import_module("deepspeed"))
+        super().__init__(*args, **kwargs)
+        if find_unused_parameters and self.zero_stage_3:
+            raise ValueError(
+                "ZeRO-3 needs every rank to use the same parameters. For find_unused_parameters use stage 2."
+            )
+        self.find_unused_parameters = find_unused_parameters
+        self._derived_keys: set[str] = set()
+
+    @property
+    def handles_gradient_accumulation(self) -> bool:
+        """False, so that Lightning's hooks, scheduler and counters follow the window as they do under DDP."""
+        return False
+
+    @contextmanager
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        """Nothing: the engine is told the boundary instead, and its ``no_sync`` is illegal from ZeRO-2 on."""
+        yield
+
+    def setup_environment(self) -> None:
+        assert self.lightning_module is not None
+        self._adapt_to_hooks(self.lightning_module.trainer)
+        if not self._is_on_cpu:
+            super().setup_environment()
+        else:
+            _use_plain_gloo()
+            package_of(self).strategies.DDPStrategy.setup_environment(self)  # DeepSpeed's would insist on CUDA
+        # Early, so that `setup` hooks see an accumulation that came from the config.
+        expect(self, ["_config_initialized"])
+        self._config_initialized = self._is_settled = False
+        self._init_config_if_needed()
+        if not self._is_settled:  # DeepSpeed would clip at a norm of 1
+            raise not_called(self, "_format_batch_size_and_grad_accum_config")
+
+    def setup_distributed(self) -> None:
+        with self._numbered_devices():
+            super().setup_distributed()
+
+    def init_deepspeed(self) -> None:
+        with self._numbered_devices():
+            super().init_deepspeed()
+        expect(self.model, OF_ENGINE)
+        self._wrapped_trainable = self._trainable()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
+        if (self.config or {}).get("checkpoint", {}).get("writer"):  # it may still be writing when the call returns
+            save(filepath)
+        else:
+            save_whole(self, filepath, save)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        load = partial(super().load_checkpoint, checkpoint_path, weights_only)
+        is_fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
+        if is_fitting or not self.zero_stage_3 or self.load_full_weights:
+            return load()
+        return load_without_optimizer(self.deepspeed_engine, checkpoint_path, load)
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return isinstance(self.accelerator, package_of(self).accelerators.CPUAccelerator)
+
+    @contextmanager
+    def _numbered_devices(self) -> Iterator[None]:
+        """Lightning hands DeepSpeed the device's index, which a CPU device lacks."""
+        with Patches() as patches:
+            if self._is_on_cpu:
+                patches.set(self, "_parallel_devices", [torch.device("cpu", i) for i in range(self.num_processes)])
+            yield
+
+    def _adapt_to_hooks(self, trainer: Any) -> None:
+        run, package = current_run(trainer), package_of(self)
+        if run is None or not trainer.training:
+            return
+        if package.utilities.model_helpers.is_overridden("configure_gradient_clipping", run.module):
+            raise ValueError(
+                "DeepSpeed clips inside its own step, so your `configure_gradient_clipping` would have no effect. "
+                "Remove it and set Trainer(gradient_clip_val=...)."
+            )
+        for callback in trainer.callbacks:
+            if isinstance(callback, package.callbacks.GradientAccumulationScheduler):
+                run.patches.wrap(callback, "on_train_start", _allow_scheduled_accumulation)
+
+    def _load_config(self, config: str | Path | dict[str, Any] | None) -> dict[str, Any] | None:
+        config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
+        return None if config is None else read_config(config)
+
+    def _format_config(self) -> None:
+        assert self.config is not None
+        for key in self._derived_keys:  # from an earlier run, whose Trainer may have had other settings
+            self.config.pop(key, None)
+        given = set(self.config)
+        try:
+            super()._format_config()
+        finally:
+            self._derived_keys = set(self.config) - given
+
+    def _format_batch_size_and_grad_accum_config(self) -> None:
+        assert self.config is not None
+        if self.lightning_module is not None:
+            settle_config(self.config, self.lightning_module.trainer)
+            self._is_settled = True
+
+
+class ExactDeepSpeedStrategy(ExactDeepSpeed, DeepSpeedStrategy):
+    """Lightning's ``DeepSpeedStrategy``, with the same arguments, made exact for any split of a window.
+
+    It runs ZeRO 0 to 3 on CUDA or CPU ranks. Registered as ``exact_`` plus each stock DeepSpeed name.
+
+    Args:
+        find_unused_parameters: Lets ranks use different parameters under ZeRO-2, which then holds a whole gradient on
+            each rank. ZeRO-0 and 1 always allow it, and ZeRO-3 cannot.
+    """
+
+
+def _use_plain_gloo() -> None:
+    import deepspeed
+
+    if deepspeed.get_accelerator().device_name() != "cpu":
+        raise ValueError(
+            'The Trainer runs on the CPU, but DeepSpeed has chosen a GPU. Set Trainer(accelerator="cuda"), '
+            "or the environment variable DS_ACCELERATOR=cpu."
+        )
+    # At first use DeepSpeed would spend over a minute compiling a shared-memory collective, unless it is marked so.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def _allow_scheduled_accumulation(original: Callable[..., None], trainer: Trainer, module: LightningModule) -> None:
+    # The callback refuses any DeepSpeedStrategy, whose engine has a fixed accumulation. Ours is told each boundary.
+    original(SimpleNamespace(strategy=None, accumulate_grad_batches=trainer.accumulate_grad_batches), module)

@@ -1,0 +1,1 @@
+"""Exact FSDP2, with tensor and sequence parallelism."""

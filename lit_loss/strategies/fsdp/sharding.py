@@ -1,0 +1,132 @@
+"""Laying a module out over a device mesh with FSDP2 and DTensor, and calling it there."""
+
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from lit_loss.parallel.hooks import drop_hooks
+from lit_loss.patches import Patches, require
+from lit_loss.strategies.fsdp.tensor_parallel import Ties, is_split_by, ranks_of, split, ties_of
+
+T = TypeVar("T")
+
+_ENTRY = "_call_gathered"
+_RUN_THE_NETWORK = ("generate", "log_likelihood", "token_logits", "rollout", "trajectory_log_prob")
+
+
+@cache  # each mesh opens connections, which are never closed
+def mesh_of(world: Any, device_type: str, **sizes: int) -> DeviceMesh:
+    """A mesh over the ``world`` process group, with these dimensions."""
+    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def is_laid_out(module: nn.Module) -> bool:
+    return _ENTRY in vars(module)
+
+
+def lay_out(module: Any, mesh: DeviceMesh, device: torch.device, ties: Ties) -> None:
+    """Do what ``configure_model`` has not: split the layers for tensor parallelism, then shard all over the data."""
+    data, tensor = mesh["data_parallel"], mesh["tensor_parallel"]
+    for values in itertools.chain(module.parameters(), module.buffers()):
+        if not isinstance(values, DTensor) and not values.is_meta:  # as DDP does, for runs without a seed
+            _broadcast(values, device, None)
+    if tensor.size() > 1:
+        split(module, tensor, ties + ties_of(module))
+    if not _units(module):
+        for block in _blocks(module):
+            fully_shard(block, mesh=data)
+    if not isinstance(module, FSDPModule):  # it takes every parameter that is left, or those would not be reduced
+        fully_shard(module, mesh=data)
+    module.set_reduce_scatter_unused_params(True)
+    _check_reduced_over(data, module)
+    for unit in _units(module):
+        require(unit, "_get_fsdp_state")
+        setattr(unit, _ENTRY, lambda call: call())
+        register_fsdp_forward_method(unit, _ENTRY)
+    for name in _RUN_THE_NETWORK:
+        if inspect.isfunction(getattr(type(module), name, None)):
+            setattr(module, name, partial(call_gathered, module, getattr(module, name)))
+
+
+def align_replicas(module: nn.Module, tensor: DeviceMesh, device: torch.device) -> None:
+    """What tensor parallelism does not split must start out the same on its ranks, or they never agree."""
+    for parameter in module.parameters() if tensor.size() > 1 else ():
+        if isinstance(parameter, DTensor) and not is_split_by(parameter, tensor):
+            _broadcast(parameter.to_local(), device, tensor.get_group())
+
+
+def call_gathered(module: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """As :func:`step_gathered`, where no backward pass may follow to drop the gathered weights."""
+    result = step_gathered(module, function, *args, **kwargs)
+    if vars(module)[_ENTRY] is not None:
+        module.reshard()
+    return result
+
+
+def step_gathered(module: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call ``function`` as if it were the module's ``forward``, which is where FSDP gathers weights.
+
+    So too for any unit between the module and its output head, whose weight is read outside that unit's own call.
+    """
+    call = partial(function, *args, **kwargs)
+    if vars(module)[_ENTRY] is None:  # we are inside already
+        return call()
+    head = module._head() if hasattr(module, "_can_fuse") else None
+    units = [unit for unit in _units(module) if unit is module or (unit is not head and head in unit.modules())]
+    with Patches() as patches:
+        for unit in reversed(units):
+            call = partial(getattr(unit, _ENTRY), call)
+            # A nested `self(...)` would end the unit's pass early.
+            drop_hooks(unit, patches, lambda hook, unit=unit: getattr(hook, "__self__", None) is unit._get_fsdp_state())  # type: ignore[misc]
+        patches.set(module, _ENTRY, None)
+        return call()
+
+
+def _units(module: nn.Module) -> list[Any]:
+    return [child for child in module.modules() if isinstance(child, FSDPModule)]
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The layers of each outermost stack, unless they share a parameter with anything else."""
+
+    def uses(owner: nn.Module) -> Counter[int]:
+        return Counter(id(parameter) for _, parameter in owner.named_parameters(remove_duplicate=False))
+
+    def stacked(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            is_layer = type(child).forward is not nn.Module.forward and any(True for _ in child.children())
+            yield from [child] if isinstance(parent, nn.ModuleList) and is_layer else stacked(child)
+
+    everywhere = uses(module)
+    return [
+        block for block in stacked(module) if uses(block) and all(everywhere[p] == n for p, n in uses(block).items())
+    ]
+
+
+def _check_reduced_over(data: DeviceMesh, module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        is_reduced = isinstance(parameter, DTensor) and ranks_of(data) <= ranks_of(parameter.device_mesh)
+        if parameter.requires_grad and not is_reduced:
+            raise ValueError(
+                f"{name} is not sharded over all the data-parallel ranks, so its gradient would miss their rows. "
+                'Call `fully_shard` with mesh=self.device_mesh["data_parallel"], and ignore only frozen parameters.'
+            )
+
+
+@torch.no_grad()
+def _broadcast(values: Tensor, device: torch.device, group: Any) -> None:
+    """From the group's first rank, one tensor at a time, since the whole module may not fit on a device."""
+    if values.numel():
+        on_device = values.detach().to(device).contiguous()
+        dist.broadcast(on_device, group=group, group_src=0)
+        values.copy_(on_device)
