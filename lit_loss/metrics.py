@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lit_loss.functional.diffusion.strata import variance_of_mean
 from lit_loss.functional.floats import as_float64
 from lit_loss.functional.terms import KeyedCount, keyed_shares
 
@@ -61,45 +60,3 @@ class KeyedTermMetric(_SummedMetric):
         sums = torch.cat(self.sums)
         count = KeyedCount(torch.cat(self.keys), sums[:, 2], sums[:, 3], log_weights=sums[:, 4])
         return keyed_shares(count) @ sums[:, :2]
-
-
-class Perplexity(_SummedMetric):
-    """exp(total nats / total tokens)."""
-
-    total_nats: Tensor
-    total_tokens: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("total_nats", as_float64(0), dist_reduce_fx="sum")
-        self.add_state("total_tokens", as_float64(0), dist_reduce_fx="sum")
-
-    def update(self, nats: float, tokens: int) -> None:
-        self.total_nats = self.total_nats + nats
-        self.total_tokens = self.total_tokens + tokens
-
-    def compute(self) -> Tensor:
-        return (self.total_nats / self.total_tokens).exp()
-
-
-class MonteCarloError(_SummedMetric):
-    """The standard error of total nats that are a mean over stratified draws.
-
-    Each document adds its nats to one of ``BUCKETS`` sums, chosen by its key. Buckets are independent, even though
-    copies of a document share their noise, and their number does not grow with the set.
-    """
-
-    BUCKETS = 256
-
-    nats_by_draw: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("nats_by_draw", as_float64(0), dist_reduce_fx="sum")
-
-    def update(self, nats_by_draw: Tensor) -> None:
-        """``[draws, BUCKETS]``."""
-        self.nats_by_draw = self.nats_by_draw + nats_by_draw
-
-    def compute(self) -> Tensor:
-        return variance_of_mean(self.nats_by_draw).sum().sqrt()

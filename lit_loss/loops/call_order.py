@@ -9,8 +9,9 @@ from torch import Tensor
 
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.run import Run
-from lit_loss.loops.training import OpenWindow
+from lit_loss.loops.training import window_of
 from lit_loss.patches import not_called, unexpected
+from lit_loss.window.life import OpenWindow
 
 _DIVISION_TOLERANCE = {"rel_tol": 1e-2, "abs_tol": 1e-6}  # a loss may be in half precision
 
@@ -25,11 +26,11 @@ class CallOrder:
         self._inside: set[str] = set()
         self._has_stepped = False
         self._awaits_backward = False
-        self.first_loss: Tensor | None = None  # of this rank's window, as `training_step` returned it
+        self._first_loss: Tensor | None = None  # of the window, as `training_step` returned it, until its backward pass
 
     @property
     def window(self) -> OpenWindow:
-        window = getattr(self._fit_loop._data_fetcher, "window", None)
+        window = window_of(self._run)
         if window is None:
             raise unexpected("Lightning did not read its batches from the fetcher that `_FitLoop.setup_data` left")
         return window
@@ -48,19 +49,20 @@ class CallOrder:
             raise not_called(self._fit_loop.epoch_loop.automatic_optimization, "_optimizer_step")
         if window.position == 0:
             self._run.patches.require_call(self._strategy, "setup")
-            self.first_loss = None
 
     def after_step(self, window: OpenWindow, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         self._has_stepped = True
         self._awaits_backward = isinstance(loss, Tensor) and not self._fit_loop._skip_backward  # as SWA does
-        if self._awaits_backward and self.first_loss is None and not window.on_filler:
-            self.first_loss = loss.detach().clone()  # type: ignore[union-attr]
+        if self._awaits_backward and window.position == 0 and not window.on_filler:
+            self._first_loss = loss.detach().clone()  # type: ignore[union-attr]
 
-    def before_backward(self) -> None:
+    def before_backward(self, window: OpenWindow, loss: Tensor) -> None:
         if not self._awaits_backward:
             raise not_called(self._strategy, "training_step")
-        self._awaits_backward = False
+        if self._first_loss is not None:
+            window.results.call_later(_check_division, self._first_loss, loss, window.accumulation)
+        self._awaits_backward, self._first_loss = False, None
 
     def before_update(self, window: OpenWindow) -> None:
         epoch_loop, require_call = self._fit_loop.epoch_loop, self._run.patches.require_call
@@ -79,8 +81,9 @@ class CallOrder:
             raise not_called(self._strategy, "backward")
 
 
-def check_division(returned: float, received: float, accumulation: int) -> None:
-    """Our factor undoes Lightning's division by the accumulation, so there must have been one."""
+def _check_division(from_step: Tensor, to_backward: Tensor, accumulation: int) -> None:
+    """The window's factor undoes Lightning's division by the accumulation, so there must have been one."""
+    returned, received = float(from_step), float(to_backward)
     if math.isfinite(returned) and not math.isclose(returned / accumulation, received, **_DIVISION_TOLERANCE):
         raise unexpected(
             f"Lightning turned a loss of {returned:.4g} into {received:.4g}, instead of dividing it by {accumulation}"

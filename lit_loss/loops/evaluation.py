@@ -1,121 +1,111 @@
-"""The evaluation reader: it keeps the ranks in step until all are done, and reports over the whole set."""
+"""Serving Lightning's evaluation loops: the ranks stay in step until all are done, and report over the whole set."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
-from lit_loss.loops.loaders import batches_of
+from lit_loss.loops.loaders import batches_of, without_fetching
 from lit_loss.loops.logs import NUMBERED, Logs
 from lit_loss.loops.reader import Reader
 from lit_loss.loops.run import Run
-from lit_loss.loops.samplers import check_same_order, order_digests
+from lit_loss.loops.samplers import order_digests
 from lit_loss.loops.stream import Stream, batch_limit
 from lit_loss.patches import not_called
-from lit_loss.window.fillers import make_fillers
-from lit_loss.window.step import Step
-from lit_loss.window.tally import RankSums, Tally, Totals
+from lit_loss.window.life import OpenWindow, Share
+from lit_loss.window.results import Totals
 
-_BATCHES_PER_COLLECTIVE = 8
+_BATCHES_PER_WINDOW = 16  # on each rank; a window takes two collectives
 
 
-class EvaluationReader(Reader):
-    """Serves one pass over an evaluation loop's loaders."""
+class Evaluation:
+    """One of the Trainer's evaluation loops. ``start`` and ``step`` wrap Lightning's, and take it as ``original``."""
 
-    def __init__(self, run: Run, loop: Any, logs: Logs, stage: str, step_name: str) -> None:
-        super().__init__(run, loop._combined_loader)
-        self._logs = logs
-        self._planned = loop.max_batches
-        self._stage, self._step_name = stage, step_name
-        self._tally = Tally()
-        self._whole: Totals | None = None
-        self._plan: Any = None
-        self._awaits_step = False
-        self._batches = self._read_all()
+    def __init__(self, run: Run, loop: Any, stage: str, step_name: str) -> None:
+        self.run, self.loop, self.stage, self.step_name = run, loop, stage, step_name
+        self.logs = Logs(run, stage)
 
-    def __next__(self) -> tuple[Any, int, int]:
-        if self._awaits_step:
-            raise not_called(self._run.trainer.strategy, self._step_name)
-        served = next(self._batches)
-        self._awaits_step = True
-        return served
+    def start(self, original: Callable[[], None]) -> None:
+        self.run.patches.require_call(self.run.trainer.strategy, "setup")
+        self.run.patches.require_call(self.loop, "setup_data")
+        without_fetching(self.loop._combined_loader, original)
+        self.loop._data_fetcher = _EvaluationReader(self)
 
     def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Wraps the strategy's ``validation_step`` or ``test_step``."""
-        if not self._awaits_step:
-            raise not_called(self, "__next__")
-        self._awaits_step = False
-        step = Step(scales=None, plan=self._plan)
-        output = self._run.call_step(step, original, *args, **kwargs)
-        if not self._run.fillers.is_filler:
-            self._tally.add(step)
-        return output
+        reader = self.loop._data_fetcher
+        if not isinstance(reader, _EvaluationReader):
+            raise not_called(self.loop, "reset")
+        if reader.awaiting_step is None:
+            raise not_called(reader, "__next__")
+        window, reader.awaiting_step = reader.awaiting_step, None
+        return window.forward(original, *args, **kwargs)
 
-    def _read_all(self) -> Iterator[tuple[Any, int, int]]:
+
+class _EvaluationReader(Reader):
+    """Serves one pass over the loop's loaders."""
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        super().__init__(evaluation.run, evaluation.loop._combined_loader)
+        self._evaluation = evaluation
+        self._whole: Totals | None = None
+        self._batches = self._read_all(evaluation.loop.max_batches)
+        self.awaiting_step: OpenWindow | None = None  # the window of the batch that was served last
+
+    def __next__(self) -> tuple[Any, int, int]:
+        if self.awaiting_step is not None:
+            raise not_called(self._run.trainer.strategy, self._evaluation.step_name)
+        return next(self._batches)
+
+    def _read_all(self, planned: list[float]) -> Iterator[tuple[Any, int, int]]:
         members = self._loaders.flattened
         if self._loaders._mode != "sequential":
-            planned = (min if self._loaders._mode == "min_size" else max)(self._planned)
-            yield from self._read(_started_late(self._loaders), members, planned, index=0, of=1, suffix="")
+            length = (min if self._loaders._mode == "min_size" else max)(planned)
+            yield from self._read(_started_late(self._loaders), members, length, index=0, of=1, suffix="")
             return
         # The sources of a mix are reported by name, and as one set too.
         names = [getattr(loader, "source_name", None) for loader in members]
         self._whole = Totals() if all(isinstance(name, str) for name in names) else None
-        for index, (loader, planned) in enumerate(zip(members, self._planned, strict=True)):
+        for index, (loader, length) in enumerate(zip(members, planned, strict=True)):
             suffix = f"/{names[index]}" if self._whole else f"{NUMBERED}{index}" if len(members) > 1 else ""
-            yield from self._read(loader, [loader], planned, index=index, of=len(members), suffix=suffix)
+            yield from self._read(loader, [loader], length, index=index, of=len(members), suffix=suffix)
         if self._whole is not None:
-            self._logs.log_evaluation(self._whole.values() | self._whole.perplexity(), suffix="")
+            self._evaluation.logs.log_evaluation(self._run.evaluation_metrics(self._whole), suffix="")
 
     def _read(
         self, batches: Iterable[Any], members: list[Any], planned: float, *, index: int, of: int, suffix: str
     ) -> Iterator[tuple[Any, int, int]]:
-        run, trainer = self._run, self._run.trainer
-        limit_name = f"limit_{self._stage}_batches"
+        run, trainer, evaluation = self._run, self._run.trainer, self._evaluation
+        limit_name = f"limit_{evaluation.stage}_batches"
         limit = planned if trainer.sanity_checking else batch_limit(getattr(trainer, limit_name), planned)
         stream = Stream(batches, limit=limit, planned=planned, limit_name=limit_name)
-        totals = Totals()
-        served = 0
-        while True:
-            own: list[Any] = []
-            fetch = partial(self._fetch, stream, members, own)
-            reports = run.ranks.gather(
-                "reading for evaluation", fetch, shared=own.copy, compare=lambda a, b: a[0].check_replica(b[0])
-            )
-            sums, lengths, has_more, digests = map(list, zip(*reports, strict=True))
-            check_same_order(digests)
+
+        def fetch() -> Share:
+            own = [fetched.batch for fetched in self._take(stream, _BATCHES_PER_WINDOW)]
+            return Share(own, stream.has_more, order_digests(members))
+
+        totals, served = Totals(), 0
+        while (window := OpenWindow(run, index=trainer.global_step, step_name=evaluation.step_name)).open(fetch):
+            while window.waiting:
+                if window.position >= 0:
+                    self._keep_workers_busy(stream, members)
+                batch = window.next_microbatch()
+                self.awaiting_step, self.done = window, index == of - 1 and window.is_last and window.on_last
+                yield batch, served, index
+                served += 1
+            sums = window.close()
             totals.update(sums)
             if self._whole is not None:
                 self._whole.update(sums)
-            if not any(lengths):
+            if window.is_last:
                 break
-            for position, batch in enumerate(own + make_fillers(own, lengths, run.ranks)):
-                self.done = index == of - 1 and position == max(lengths) - 1 and not any(has_more)
-                if position:
-                    self._keep_workers_busy(stream, members)
-                run.fillers.start_batch(position >= len(own))
-                if run.objective is not None:
-                    self._plan = run.objective._plan_evaluation(batch, self._step_name)
-                yield batch, served, index
-                served += 1
 
-        values = totals.values() | totals.perplexity()
+        values = run.evaluation_metrics(totals)
         is_empty = "loss" not in values and (totals.has_terms or served == 0)
         if is_empty and run.objective is not None and not trainer.sanity_checking:
-            rank_zero_warn(
-                f"The {self._stage} set of loader {index} is empty: nothing was scored, so no loss is logged."
+            run.ranks.warn(
+                f"The {evaluation.stage} set of loader {index} is empty: nothing was scored, so no loss is logged."
             )
-        self._logs.log_evaluation(values, suffix)
-
-    def _fetch(self, stream: Stream, members: list[Any], own: list[Any]) -> tuple[RankSums, int, bool, list[Any]]:
-        """Sum up the batches that have run, and read the next ones into ``own``."""
-        sums, _ = self._tally.drain()
-        own += [fetched.batch for fetched in self._take(stream, _BATCHES_PER_COLLECTIVE)]
-        if self._run.objective is not None:
-            for batch in own:
-                self._run.objective._check_evaluation_batch(batch, self._step_name)
-        return sums, len(own), stream.has_more, order_digests(members)
+        evaluation.logs.log_evaluation(values, suffix)
 
 
 def _started_late(loaders: CombinedLoader) -> Iterator[Any]:

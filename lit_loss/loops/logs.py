@@ -1,8 +1,9 @@
 """Handing finished values to Lightning's loggers, callbacks and progress bar."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities.rank_zero import WarningCache
 from torch import Tensor
 
@@ -67,3 +68,17 @@ class Logs:
                     f"Both your `self.log` call and lit_loss log {result.meta.name!r}, and only lit_loss's value is "
                     "the same for every split. Remove your call, or rename ours in `log_name`."
                 )
+
+
+def update_value(run: Run, loop: Any, original: Callable[..., None], key: str, value: Any, batch_size: float) -> None:
+    """Wraps the call in which ``self.log`` adds a value to the epoch's."""
+    if run.fillers.is_filler and isinstance(value, Tensor):
+        batch_size = 0
+        value = torch.zeros_like(value) if loop._results[key].meta.is_sum_reduction else value.nan_to_num()
+    # Lightning averages the ranks' batch sizes in an integer tensor, which truncates once shards are uneven.
+    original(key, value, float(batch_size))
+
+
+def end_batch(run: Run, original: Callable[[], None]) -> None:
+    run.fillers.end_batch()
+    original()

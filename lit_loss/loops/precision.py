@@ -6,7 +6,7 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lit_loss.window.step import Objective
+from lit_loss.window.worker import Worker
 
 
 class _Shielded:
@@ -14,10 +14,10 @@ class _Shielded:
         self.tensor = tensor
 
 
-def convert_input(objective: Objective, convert: Callable[[Any], Any], batch: Any) -> Any:
+def convert_input(worker: Worker, convert: Callable[[Any], Any], batch: Any) -> Any:
     """The precision plugin's conversion, except for the tensors that the objective wants whole."""
     # By storage, so that a view taken in `token_batch` protects the tensor it came from.
-    protected = {_storage(tensor) for tensor in objective._full_precision_tensors(batch) if tensor.is_floating_point()}
+    protected = {_storage(tensor) for tensor in worker.full_precision_tensors(batch) if tensor.is_floating_point()}
     if not protected:
         return convert(batch)
     batch = apply_to_collection(batch, Tensor, lambda t: _Shielded(t) if _storage(t) in protected else t)

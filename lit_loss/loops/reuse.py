@@ -3,7 +3,6 @@
 To Lightning each use is a window like any other, so its counters, hooks and schedulers need to know nothing.
 """
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +11,12 @@ from typing import Any
 
 from lit_loss.loops.run import Run
 from lit_loss.patches import Patches
+from lit_loss.window.objective import updates_per_window
 
 
 def uses_of(trainer: Any) -> int:
     """The number of updates that each window serves."""
-    return 1 if trainer.fast_dev_run else getattr(trainer.lightning_module, "_window_uses", 1)
+    return 1 if trainer.fast_dev_run else updates_per_window(trainer.lightning_module)
 
 
 def served_batches(loader_batches: float, accumulation: int, uses: int) -> float:
@@ -80,8 +80,3 @@ class Reuse:
         if self.uses == 1:
             return served
         return (served // (self.accumulation * self.uses) + is_held) * self.accumulation
-
-    def filled(self, batches: list[Any]) -> list[Any]:
-        """A short window with fillers, since Lightning lets only an epoch's very last update come early."""
-        missing = self.accumulation - len(batches) if self.uses > 1 else 0
-        return batches + [copy.deepcopy(batches[-1]) for _ in range(missing)]

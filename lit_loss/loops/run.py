@@ -1,37 +1,20 @@
-"""What the parts of the window share during one call of ``fit``, ``validate`` or ``test``."""
+"""What the parts of this package share during one call of ``fit``, ``validate`` or ``test``."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from lightning.pytorch import LightningModule
+
+from lit_loss.loops.engine import TrainerEngine
 from lit_loss.patches import NoneWhenPickled, Patches
-from lit_loss.window.batches import tensors_in
-from lit_loss.window.engine import Engine
-from lit_loss.window.fillers import FillerGuard
 from lit_loss.window.ranks import Ranks
-from lit_loss.window.step import Objective, Step
+from lit_loss.window.worker import Worker
 
 
-@dataclass
-class Run(NoneWhenPickled):
-    trainer: Any  # not `Trainer`, whose private parts are typed as optional throughout
-    module: Any
-    objective: Objective | None  # the module again, if it has a mixin
-    engine: Engine
-    ranks: Ranks
-    fillers: FillerGuard
-    patches: Patches
+class Run(NoneWhenPickled, Worker):
+    module: LightningModule
+    engine: TrainerEngine
 
-    def call_step(self, step: Step, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call one of the strategy's step methods, with ``step`` in the mixin's reach."""
-        if self.objective is None:
-            return method(*args, **kwargs)
-        step.sequence_mesh, step.inputs = self.engine.sequence_mesh, tensors_in(args[:1])
-        self.objective._loss_step = step
-        try:
-            output = method(*args, **kwargs)
-        finally:
-            del self.objective._loss_step  # back to the class's None: TorchScript would try to compile an instance's
-        if step.errors and self.ranks.is_alone:
-            raise step.errors[0]
-        return output
+    def __init__(self, engine: TrainerEngine) -> None:
+        self.trainer: Any = engine.trainer  # not `Trainer`, whose private parts are typed as optional throughout
+        self.patches = Patches()
+        super().__init__(self.trainer.lightning_module, engine, Ranks(self.trainer.strategy))

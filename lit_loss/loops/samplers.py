@@ -126,16 +126,6 @@ def forget_orders(loaders: list[Any]) -> None:
             sampler.set_epoch(sampler.epoch)
 
 
-def check_same_order(digests_by_rank: list[list[int | None]]) -> None:
-    """Shards of different orders would repeat some rows and lose others."""
-    if any(len(set(digests) - {None}) > 1 for digests in zip(*digests_by_rank, strict=False)):
-        raise ValueError(
-            "The loader's sampler gives other indices on each rank, so sharding it would repeat and lose rows. "
-            "Give every rank the same dataset and sampler seed or, if each rank has its own data already, "
-            "set Trainer(use_distributed_sampler=False)."
-        )
-
-
 def _tell_ranks(sampler: Any, ranks: Ranks, patches: Patches, *, may_inject: bool) -> None:
     if may_inject and (sampler.num_replicas, sampler.rank) not in ((None, None), (ranks.size, ranks.rank)):
         raise ValueError(

@@ -88,10 +88,10 @@ class BalanceLossMixin(NormalizedLossMixin):
         if self._loss_step is not None:
             # Values on the device are read when the window closes, which then names the cause of a NaN.
             steps, log_rewards = inputs["log_pf"].shape[1], inputs["log_rewards"]
-            self._loss_step.alarms.append((balance.has_bad_length(lengths, steps), balance.bad_length_message(steps)))
+            self._loss_step.raise_later_if(balance.has_bad_length(lengths, steps), balance.bad_length_message(steps))
             if self.on_nonfinite == "raise":
                 is_bad = ~log_rewards.isfinite() & (lengths.to(log_rewards.device) > 0)
-                self._loss_step.alarms.append((is_bad.any(), _BAD_REWARD))
+                self._loss_step.raise_later_if(is_bad.any(), _BAD_REWARD)
         return term
 
     def _check_input_names(self, inputs: Any) -> None:

@@ -9,14 +9,15 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lit_loss.functional.terms import Count, LossTerm
-from lit_loss.loops.attach import trainer_of
+from lit_loss.loops.attach import is_in_training_step, trainer_of
 from lit_loss.loops.compat.packages import is_lightning_module
 from lit_loss.mixins.wrapped import make_room, refuse_own_attributes
 from lit_loss.patches import unexpected
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.batches import tensors_under
+from lit_loss.window.objective import Objective
 from lit_loss.window.prepare import Window
-from lit_loss.window.step import Planner, Step, attached_zero
+from lit_loss.window.step import attached_zero
 
 if TYPE_CHECKING:
     _Base = LightningModule
@@ -24,7 +25,7 @@ else:
     _Base = object
 
 
-class NormalizedLossMixin(_Base):
+class NormalizedLossMixin(Objective, _Base):
     """Normalizes each term of a loss over the whole window. List it before ``LightningModule``.
 
     Write :meth:`loss_counts` and :meth:`loss_terms`. The steps, the scaling and the logging are provided.
@@ -32,10 +33,13 @@ class NormalizedLossMixin(_Base):
     Args:
         on_nonfinite: What all ranks do when a window's loss or gradient is NaN or infinite.
         full_precision_keys: Batch keys, or positions in a tuple, whose floats escape the cast to half precision.
+
+    Attributes:
+        prepares_evaluation_batches: Set it to True in a class whose :meth:`prepare_window` is for validation and
+            testing too.
     """
 
-    _loss_step: Step | None = None
-    _on_filler = False
+    prepares_evaluation_batches = False
 
     def __init__(
         self,
@@ -71,10 +75,11 @@ class NormalizedLossMixin(_Base):
         raise NotImplementedError(f"{type(self).__name__} must define `loss_terms(batch)`: each LossTerm by name.")
 
     def prepare_window(self, microbatches: list[Any], window: Window) -> Sequence[Any]:
-        """Change a training window's microbatches before they are counted, and return as many.
+        """Change a window's microbatches before they are counted, and return as many.
 
         It runs on every rank, fillers included, without gradients, under the step's precision and through the engine's
-        forward. The microbatches are still on the host.
+        forward. The microbatches are still on the host. In evaluation a window is just a few batches that were read
+        together, so what is done to a row there must not depend on the others.
         """
         return microbatches
 
@@ -143,9 +148,7 @@ class NormalizedLossMixin(_Base):
                 f"{type(self).__name__} is nested in {type(trainer.lightning_module).__name__}, so its loss would be "
                 "averaged per microbatch. Give the outer module the mixin, and call its `normalized_loss`."
             )
-        # Lightning leaves the name of the hook behind when a step raises, hence the other conditions.
-        is_running = trainer is not None and trainer.training and trainer.state.status == "running"
-        if is_running and self._current_fx_name == "training_step" and torch.is_grad_enabled():
+        if is_in_training_step(self) and torch.is_grad_enabled():
             raise unexpected("Lightning ran `training_step` outside a window")
 
     def _set_up_loss(self) -> None:
@@ -154,16 +157,6 @@ class NormalizedLossMixin(_Base):
             raise ValueError(f'on_nonfinite must be "raise" or "skip", but is {self.on_nonfinite!r}.')
         if isinstance(self.full_precision_keys, str):
             raise ValueError(f"full_precision_keys must be a list of keys, such as [{self.full_precision_keys!r}].")
-
-    def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
-        """Check a batch on the host, where an error can still reach the other ranks."""
-
-    def _plan_evaluation(self, batch: Any, step_name: str) -> Any:
-        """The ``Step.plan`` of a checked batch."""
-
-    def _planner(self, batches: list[Any]) -> Planner:
-        """The planner of this rank's real microbatches, which have been counted."""
-        return Planner()
 
     def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
         return tensors_under(self.full_precision_keys, batch)

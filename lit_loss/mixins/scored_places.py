@@ -1,29 +1,16 @@
 """Finding a microbatch's scored positions without making the host wait for the device."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from lit_loss.functional.targets import Targets
 from lit_loss.network.outputs import Outputs
-from lit_loss.window.step import Planner, Step
+from lit_loss.window.step import Step
 
 _CHANGED_IN_PLACE = (
     "The batch was changed in place after its targets were counted. Change what is scored in the collator, in "
     "`token_batch` or in `prepare_window`."
 )
-
-
-class CountPlanner(Planner):
-    """Plans each microbatch by itself, just before its step."""
-
-    def __init__(self, batches: list[Any], plan: Callable[[Any], Any]) -> None:
-        self._batches, self._plan = batches, plan
-
-    def plans(self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]) -> Iterator[Any]:
-        return map(self._plan, [*self._batches, *fillers])
 
 
 @torch.compiler.disable
@@ -35,11 +22,11 @@ def scored_places(targets: Targets, outputs: Outputs, step: Step | None) -> tupl
     start, length = 0 if outputs.part is None else outputs.part.start, targets.scored.shape[1]
     own = slice(start, start + outputs.values.shape[1])
     scored = targets.scored[:, own]
-    if step is None or step.plan is None or len(step.plan) != length:
+    if step is None or step.precomputed is None or len(step.precomputed) != length:
         rows, columns = scored.nonzero(as_tuple=True)
     else:
-        count = int(step.plan[own].sum())
-        step.alarms.append((scored.sum() != count, _CHANGED_IN_PLACE))
+        count = int(step.precomputed[own].sum())
+        step.raise_later_if(scored.sum() != count, _CHANGED_IN_PLACE)
         found = scored.flatten().to(torch.uint8).argsort(descending=True, stable=True)[:count]
         rows, columns = found // max(scored.shape[1], 1), found % max(scored.shape[1], 1)
     return rows * length + columns + start, outputs.at(rows, columns + start)

@@ -13,12 +13,13 @@ from lit_loss.functional.keys import uniform
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, token_targets
 from lit_loss.functional.terms import LossTerm
-from lit_loss.mixins.scored_places import CountPlanner, scored_places
+from lit_loss.mixins.scored_places import scored_places
 from lit_loss.mixins.token_batch import TokenBatchMixin
 from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.batches import tensors_in
-from lit_loss.window.step import Planner, Step
+from lit_loss.window.objective import Precomputation
+from lit_loss.window.step import Step
 
 _LOOKS_LIKE_LABELS = ("label", "label_ids", "target", "targets", "target_ids")
 _ENOUGH_LABELS = 8  # so that they do not match by chance
@@ -111,10 +112,10 @@ class TokenLossMixin(TokenBatchMixin):
             self._forward_call.arguments(batch)
         return targets
 
-    def _planner(self, batches: list[Any]) -> Planner:
-        return CountPlanner(batches, self._scored_by_column)
+    def _precompute_for_window(self, batches: list[Any]) -> Precomputation:
+        return Precomputation(batches, self._scored_by_column)
 
-    def _plan_evaluation(self, batch: Any, step_name: str) -> Tensor | None:
+    def _precompute_for_evaluation(self, batch: Any, step_name: str) -> Tensor | None:
         return self._scored_by_column(batch) if self._is_token_step(step_name) else None
 
     def _scored_by_column(self, batch: Any) -> Tensor | None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_loss.functional.diffusion.strata import variance_of_mean
+from lit_loss.functional.floats import as_float64
 from lit_loss.functional.options import check_choice
 from lit_loss.functional.reductions import Reduction, group_totals, reduction_count, reduction_factors
 from lit_loss.functional.targets import TOKEN_KEYS, Targets, check_label_range, label_range
@@ -20,8 +22,11 @@ from lit_loss.network.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging
 from lit_loss.network.outputs import Outputs, Scores
 from lit_loss.window.batches import tensors_under
 from lit_loss.window.ranks import replicas_of
-from lit_loss.window.step import TOKEN_TERM, TokenSums
+from lit_loss.window.step import Statistics
 
+TOKEN_TERM = "tokens"  # and the name of the statistic that counts them
+
+_NATS, _NATS_BY_DRAW = "tokens/nats", "tokens/nats_by_draw"
 _WEIGHT_KEYS = ("loss_weights", "token_scales")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -77,8 +82,7 @@ class TokenBatchMixin(NetworkMixin):
         raise NotImplementedError
 
     def _check_values(self, targets: Targets) -> None:
-        lowest, highest = label_range(targets).tolist()
-        check_label_range(lowest, highest, self.vocab_size)
+        _check_labels(label_range(targets), self.vocab_size)
         if targets.weights is not None and not ((targets.weights >= 0) & targets.weights.isfinite()).all():
             raise ValueError("`loss_weights` must be finite and not negative. Put signed factors in `token_scales`.")
 
@@ -116,12 +120,30 @@ class TokenBatchMixin(NetworkMixin):
         term = LossTerm(total, reduction_count(targets, self.reduction, self.fixed_length))
         if self._loss_step is not None:
             tokens = targets.scored.sum() if tokens is None else tokens
-            sums = TokenSums(term, nats.detach(), tokens, label_range(targets), vocab_size, by_draw)
-            self._loss_step.token_sums.append(sums)
+            statistics = {TOKEN_TERM: tokens, _NATS: nats} | ({} if by_draw is None else {_NATS_BY_DRAW: by_draw})
+            self._loss_step.statistics.append((term, statistics))
+            self._loss_step.check_later(_check_labels, label_range(targets), vocab_size)
         elif not torch.compiler.is_compiling() and not total.is_meta:
-            lowest, highest = label_range(targets).tolist()
-            check_label_range(lowest, highest, vocab_size)
+            _check_labels(label_range(targets), vocab_size)
         return {TOKEN_TERM: term}
+
+    def _metrics_of_window(self, statistics: Statistics, seconds: float | None) -> dict[str, Tensor]:
+        if TOKEN_TERM not in statistics:
+            return {}
+        progress = progress_of(self.trainer)
+        progress.tokens_seen += statistics[TOKEN_TERM]
+        speed = {} if seconds is None else {"tokens_per_second": as_float64(statistics[TOKEN_TERM] / seconds)}
+        return {"tokens_seen": as_float64(progress.tokens_seen)} | speed
+
+    def _metrics_of_evaluation_set(self, statistics: Statistics) -> dict[str, Tensor]:
+        """The perplexity, with its standard error where the nats are a mean over draws of noise."""
+        if not (tokens := statistics.get(TOKEN_TERM)):
+            return {}
+        perplexity = as_float64(statistics[_NATS] / tokens).exp()
+        if _NATS_BY_DRAW not in statistics:
+            return {"perplexity": perplexity}
+        error = variance_of_mean(statistics[_NATS_BY_DRAW]).sum().sqrt()
+        return {"perplexity": perplexity, "perplexity_stderr": perplexity * error / tokens}
 
     def _clean_logits(self, batch: Mapping[str, Any]) -> Tensor:
         return self.token_logits(batch)
@@ -141,7 +163,7 @@ class TokenBatchMixin(NetworkMixin):
         else:
             return
         if self._loss_step is not None:
-            self._loss_step.alarms.append((is_harmful, advice))
+            self._loss_step.raise_later_if(is_harmful, advice)
         elif is_harmful:
             raise ValueError(advice)
 
@@ -204,3 +226,8 @@ class TokenBatchMixin(NetworkMixin):
             with suppress(Exception):  # not a token batch; if it should be, the step will say so
                 views.append(self.token_batch(batch))
         return super()._full_precision_tensors(batch) + [t for v in views for t in tensors_under(_WEIGHT_KEYS, v)]
+
+
+def _check_labels(lowest_and_highest: Tensor, vocab_size: int | None) -> None:
+    lowest, highest = lowest_and_highest.tolist()
+    check_label_range(lowest, highest, vocab_size)

@@ -11,8 +11,9 @@ from lightning.pytorch.strategies import Strategy
 from lit_loss.loops.attach import attach, current_run, is_starting, trainer_of
 from lit_loss.loops.compat.internals import expect
 from lit_loss.loops.compat.packages import STANDALONE, package_of
+from lit_loss.loops.engine import TrainerEngine
+from lit_loss.loops.wrapped import USED_OF_STRATEGIES
 from lit_loss.patches import not_called, require
-from lit_loss.window.engine import Engine
 
 if TYPE_CHECKING:
     _Base = Strategy
@@ -25,8 +26,8 @@ _GLOO_GRACE_SECONDS = 0.25
 class ExactStrategy(_Base):
     """Attaches the window when a run starts. Listed before the Lightning strategy that it makes exact."""
 
-    _engine_class: ClassVar[type[Engine]]
-    _stock_internals: ClassVar[tuple[str, ...]] = ()  # of the package's `strategies`, as `expect` takes them
+    _engine_class: ClassVar[type[TrainerEngine]]
+    _stock_class_name: ClassVar[str]
     _wrapped_trainable: dict[int, str]  # an engine reduces only what was trainable when it was built
 
     def __repr__(self) -> str:
@@ -53,7 +54,8 @@ class ExactStrategy(_Base):
             loop.inference_mode = False
         if is_starting(trainer, model):
             attach(self._engine_class(trainer))
-            expect(package_of(self).strategies, self._stock_internals)
+            stock = getattr(package_of(self).strategies, self._stock_class_name)
+            expect(stock, USED_OF_STRATEGIES[self._stock_class_name])
 
     def on_train_start(self) -> None:
         if current_run(trainer_of(self.lightning_module)) is None:
@@ -99,4 +101,4 @@ def attach_for_mixin(trainer: Trainer | None, module: LightningModule) -> None:
             f"{type(module).__name__} normalizes its loss over all ranks, which the stock {type(strategy).__name__} "
             f"cannot do exactly. Select {advice}."
         )
-    attach(Engine(trainer))
+    attach(TrainerEngine(trainer))

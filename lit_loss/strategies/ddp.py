@@ -8,8 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from lit_loss.loops.compat.internals import expect
+from lit_loss.loops.engine import TrainerEngine
 from lit_loss.strategies.base import ExactStrategy
-from lit_loss.window.engine import Engine
 from lit_loss.window.step import attached_zero
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ else:
 _OF_WRAPPER = ("_check_reducer_finalized()", "_remove_autograd_hooks()", "require_backward_grad_sync")
 
 
-class _DDPEngine(Engine):
+class _DDPEngine(TrainerEngine):
     """Lets ranks hold different terms, and so use different parameters, at no cost to those that don't."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -98,7 +98,7 @@ class ExactDDP(ExactStrategy, _Base):
     """What ``ExactDDPStrategy`` adds to the ``DDPStrategy`` of either Lightning package."""
 
     _engine_class = _DDPEngine
-    _stock_internals = ("DDPStrategy.configure_ddp()",)
+    _stock_class_name = "DDPStrategy"
 
     def configure_ddp(self) -> None:
         super().configure_ddp()

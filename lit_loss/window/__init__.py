@@ -1,4 +1,4 @@
 """The window: every microbatch, on every rank, between two optimizer steps.
 
-This is the only package that touches the private API of Lightning's loops. Start reading at ``attach``.
+Start reading at ``life``. Nothing here knows of Lightning, or of any particular objective.
 """

@@ -8,7 +8,8 @@ import torch
 
 from lit_loss.functional.floats import as_float64, sent_to
 from lit_loss.functional.terms import KeyedCount, check_count_shape, keyed_shares
-from lit_loss.window.step import KeyedScale, Objective, Scales
+from lit_loss.window.objective import Objective
+from lit_loss.window.step import KeyedScale, Scales
 from lit_loss.window.sums import TermSums, add_terms, count_parts, term_sums, to_host
 
 
@@ -18,7 +19,7 @@ class RankCounts:
 
     terms: dict[str, TermSums]
     patterns: set[frozenset[tuple[str, bool]]]  # for each microbatch: its terms, and whether each is empty
-    shared: Any  # by the mixin's planner
+    shared: Any  # see `Precomputation`
 
     @classmethod
     def of(cls, announced: list[dict[str, TermSums]], shared: Any = None) -> "RankCounts":

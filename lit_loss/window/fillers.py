@@ -1,15 +1,14 @@
 """Fillers: microbatches of weight zero, which keep a rank without data in step with the others."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lit_loss.window.objective import Objective
 from lit_loss.window.ranks import Ranks
-from lit_loss.window.step import Objective
 
 
 def make_fillers(batches: list[Any], batches_by_rank: list[int], ranks: Ranks) -> list[Any]:
@@ -27,10 +26,10 @@ def make_fillers(batches: list[Any], batches_by_rank: list[int], ranks: Ranks) -
 
 
 class FillerGuard:
-    """Keeps fillers out of what the user reports through ``self.log`` and the module's own torchmetrics."""
+    """Tells the module when it is on a filler, and keeps fillers out of its own torchmetrics."""
 
-    def __init__(self, module: torch.nn.Module, objective: Objective | None) -> None:
-        self._module, self._objective = module, objective
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
         self._saved_states: list[tuple[Metric, dict[str, Any]]] = []
         self.is_filler = False
 
@@ -49,20 +48,10 @@ class FillerGuard:
                     setattr(metric, name, value)
             self._saved_states = []
 
-    def update_logged_value(
-        self, results: Any, update: Callable[..., None], key: str, value: Any, batch_size: float
-    ) -> None:
-        """Wraps the call in which ``self.log`` adds a value to the epoch's."""
-        if self.is_filler and isinstance(value, Tensor):
-            batch_size = 0
-            value = torch.zeros_like(value) if results[key].meta.is_sum_reduction else value.nan_to_num()
-        # Lightning averages the ranks' batch sizes in an integer tensor, which truncates once shards are uneven.
-        update(key, value, float(batch_size))
-
     def _mark(self, is_filler: bool) -> None:
         self.is_filler = is_filler
-        if self._objective is not None:
-            self._objective._on_filler = is_filler
+        if isinstance(self._module, Objective):
+            self._module._on_filler = is_filler
 
 
 def _copy_state(metric: Metric) -> dict[str, Any]:

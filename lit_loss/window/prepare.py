@@ -1,4 +1,4 @@
-"""The ``prepare_window`` hook, and the view of the window that it gets."""
+"""The view of a window that the ``prepare_window`` hook gets."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -8,7 +8,6 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lit_loss.loops.run import Run
 from lit_loss.window.ranks import Ranks
 
 T = TypeVar("T")
@@ -22,10 +21,12 @@ class Window:
         index: The update's index, which is ``global_step`` before the update.
         rank: This rank's place in the list that :meth:`gather` returns.
         is_filler: For each of this rank's microbatches, whether it is a filler. Leave those out of what you sum.
+        is_training: False for evaluation batches, which come only if the module has ``prepares_evaluation_batches``.
     """
 
-    def __init__(self, index: int, is_filler: Sequence[bool], ranks: Ranks) -> None:
+    def __init__(self, index: int, is_filler: Sequence[bool], ranks: Ranks, *, is_training: bool = True) -> None:
         self.index = index
+        self.is_training = is_training
         self.rank = ranks.rank
         self.is_filler = tuple(is_filler)
         self._ranks = ranks
@@ -54,13 +55,3 @@ class Window:
             purpose, lambda: apply_to_collection(value, Tensor, lambda t: t.detach().to("cpu", copy=True))
         )
         return [v.to(value.device) for v in values] if isinstance(value, Tensor) else values
-
-
-def prepare(run: Run, batches: list[Any], window: Window) -> list[Any]:
-    """Call the module's ``prepare_window`` as a step is called, but without gradients."""
-    with torch.no_grad(), run.trainer.precision_plugin.train_step_context():
-        prepared = run.engine.call_inside(lambda: run.module.prepare_window(list(batches), window))
-    if not isinstance(prepared, Sequence) or len(prepared) != len(batches):
-        got = f"{len(prepared)}" if isinstance(prepared, Sequence) else f"a {type(prepared).__name__}"
-        raise ValueError(f"`prepare_window` was given {len(batches)} microbatches and must return as many, not {got}.")
-    return list(prepared)

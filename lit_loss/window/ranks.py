@@ -3,15 +3,14 @@
 import builtins
 import io
 import pickle
+import warnings
 import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import Strategy
 
-from lit_loss.loops.sigterm import SigtermRelay
 from lit_loss.window.batches import tensors_in
 
 T = TypeVar("T")
@@ -26,38 +25,68 @@ def collective_device(backend: str, root_device: torch.device) -> torch.device:
     return torch.device("cpu") if "gloo" in backend else root_device
 
 
-def replicas_of(strategy: Any) -> int:
-    """The number of processes that get the same rows."""
-    return getattr(strategy, "_replicas", 1)
+class Processes(Protocol):
+    """Where this process stands among the others. A strategy is one."""
+
+    @property
+    def world_size(self) -> int: ...
+    @property
+    def global_rank(self) -> int: ...
+    @property
+    def root_device(self) -> torch.device: ...
+
+
+def replicas_of(processes: object) -> int:
+    """The number of neighbouring processes that get the same rows."""
+    return getattr(processes, "tensor_parallel_size", 1) * getattr(processes, "sequence_parallel_size", 1)
+
+
+class Requests:
+    """What a rank may ask of all the others, such as to stop. It travels with every collective, at no extra cost."""
+
+    def own(self) -> frozenset[str]:
+        return frozenset()
+
+    def deliver(self, requests: frozenset[str]) -> None:
+        """Called on every rank, with those of all."""
 
 
 class Ranks:
-    """The data-parallel ranks of a strategy.
+    """The data-parallel ranks.
 
     Under tensor or sequence parallelism each is several neighbouring processes, its replicas. They hold the same rows
     and reach the same results, so the first speaks for all.
     """
 
-    def __init__(self, strategy: Strategy, sigterm: SigtermRelay) -> None:
-        self._strategy: Any = strategy
-        self._sigterm = sigterm
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes  # read when needed, since a launcher starts the others after this is built
+        self.requests = Requests()
 
     @property
     def size(self) -> int:
-        return self._strategy.world_size // self.replicas
+        return self._processes.world_size // self.replicas
 
     @property
     def rank(self) -> int:
-        return self._strategy.global_rank // self.replicas
+        return self._processes.global_rank // self.replicas
 
     @property
     def replicas(self) -> int:
-        return replicas_of(self._strategy)
+        return replicas_of(self._processes)
+
+    @property
+    def device(self) -> torch.device:
+        return self._processes.root_device
 
     @property
     def is_alone(self) -> bool:
         """Whether there is no other process to wait for."""
-        return self._strategy.world_size == 1
+        return self._processes.world_size == 1
+
+    def warn(self, message: str) -> None:
+        """Of something that every rank has found."""
+        if self._processes.global_rank == 0:
+            warnings.warn(message, stacklevel=1)
 
     def gather(
         self,
@@ -74,19 +103,20 @@ class Ranks:
         replica's result and another's, and raises if they disagree.
         """
         if self.is_alone:
-            return [produce()]
+            results = [produce()]
+            self.requests.deliver(self.requests.own())
+            return results
         own_error = None
         try:
-            message = pickle.dumps((purpose, None, produce(), self._digest(shared), self._sigterm.is_pending))
+            message = pickle.dumps((purpose, None, produce(), self._digest(shared), self.requests.own()))
         except Exception as error:
             if hasattr(error, _RAISED_EVERYWHERE):  # by a collective inside `produce`: no rank is listening now
                 raise
             own_error = error
-            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None, None, False))
+            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None, None, frozenset()))
 
-        purposes, failures, values, digests, sigterms = zip(*map(pickle.loads, self._exchange(message)), strict=True)
-        if any(sigterms):
-            self._sigterm.deliver()
+        purposes, failures, values, digests, requests = zip(*map(pickle.loads, self._exchange(message)), strict=True)
+        self.requests.deliver(frozenset().union(*requests))
         shared_error = own_error or _error_from_others(purposes, failures) or self._error_from_replicas(digests)
         if shared_error is not None:
             setattr(shared_error, _RAISED_EVERYWHERE, True)
@@ -145,14 +175,14 @@ class Ranks:
 
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
         own = self._on_device(data, size)
-        gathered = own.new_empty(self._strategy.world_size, size)
+        gathered = own.new_empty(self._processes.world_size, size)
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its deprecated name
         all_gather(gathered.view(-1), own)
         return [row.tobytes() for row in gathered.cpu().numpy()]
 
     def _on_device(self, data: bytes, size: int) -> torch.Tensor:
         padded = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
-        return padded.to(collective_device(dist.get_backend(), self._strategy.root_device))
+        return padded.to(collective_device(dist.get_backend(), self.device))
 
 
 def _error_from_others(purposes: tuple[str, ...], failures: tuple[tuple[str, str] | None, ...]) -> Exception | None:

@@ -1,19 +1,20 @@
 """What passes between the window and a mixin during one microbatch's step."""
 
-import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lit_loss.functional.floats import widen
-from lit_loss.functional.terms import Count, KeyedCount, LossTerm
+from lit_loss.functional.terms import KeyedCount, LossTerm
 
-TOKEN_TERM = "tokens"
+# Sums that are reported beside the terms and play no part in the gradient. The window adds them up by name.
+Statistics = dict[str, Any]
 
 
 @dataclass
@@ -54,35 +55,31 @@ class Scales:
 
 
 @dataclass
-class TokenSums:
-    """What perplexity and the token counter need, whatever the reduction."""
-
-    term: LossTerm
-    nats: Tensor
-    tokens: Tensor
-    label_range: Tensor
-    vocab_size: int
-    nats_by_draw: Tensor | None = None  # where `nats` is a Monte Carlo estimate: see `metrics.MonteCarloError`
-
-
-@dataclass
 class Step:
     """Plain data, so that a compiled step can read and write it. The window looks at it afterwards."""
 
     scales: Scales | None  # None in evaluation
     is_empty: bool = False  # whether every announced count is 0
-    plan: Any = None  # what the mixin worked out on the host for this microbatch, such as its noise
+    precomputed: Any = None  # what the mixin worked out on the host for this microbatch, such as its noise
     inputs: list[Tensor] = field(default_factory=list)  # the microbatch's tensors, as the step was given them
-    sequence_mesh: Any = None  # the ranks that each take a slice of its rows
+    sequence_mesh: DeviceMesh | None = None  # the ranks that each take a slice of its rows
     is_loss_unused: bool = False  # whether backward has yet to reach what `normalized_loss` returned
     terms: list[Mapping[str, LossTerm]] = field(default_factory=list)
-    token_sums: list[TokenSums] = field(default_factory=list)
-    errors: list[Exception] = field(default_factory=list)  # raised later, on all ranks together
-    alarms: list[tuple[Tensor, str]] = field(default_factory=list)  # likewise, if the flag on the device is True
+    statistics: list[tuple[LossTerm, Statistics]] = field(default_factory=list)  # each with the term it describes
+    errors: list[Exception] = field(default_factory=list)  # raised when the window closes, on all ranks together
+    checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
 
     @property
     def is_training(self) -> bool:
         return self.scales is not None
+
+    def check_later(self, check: Callable[..., None], *arguments: Any) -> None:
+        """Call ``check`` when the window closes, with its tensors on the host. What it raises reaches all ranks."""
+        self.checks.append((check, arguments))
+
+    def raise_later_if(self, flag: Tensor, message: str) -> None:
+        """A ValueError, if the flag on the device turns out to be True."""
+        self.check_later(_raise_if, flag, message)
 
     def watch(self, loss: Tensor) -> None:
         """Notice a step that calls ``normalized_loss`` but trains on another loss. A compiled graph hides that."""
@@ -91,38 +88,17 @@ class Step:
             step = weakref.proxy(self)  # a hook that held the step would keep its graph alive in a cycle
             loss.register_hook(lambda _: setattr(step, "is_loss_unused", False))
 
-    def counted_token_sums(self) -> list[bool]:
-        """Which of ``token_sums`` belong to the objective, and not to a teacher's pass, say, that was only logged."""
+    def counted_statistics(self) -> list[Statistics]:
+        """Those of the objective's own terms, and not those of a teacher's pass, say, that was only logged."""
         used = {id(part) for terms in self.terms for term in terms.values() for part in (term.total, term.count)}
-        is_used = [not used.isdisjoint({id(s.term.total), id(s.term.count)} - {id(None)}) for s in self.token_sums]
-        return is_used if any(is_used) else [True] * len(is_used)  # the user has merged them into a new term
+        used.discard(id(None))
+        counted = [values for term, values in self.statistics if used & {id(term.total), id(term.count)}]
+        return counted or [values for _, values in self.statistics]  # the user has merged them into a new term
 
 
-class Planner:
-    """Lets a mixin plan its steps over the whole window. The batches stay as they are."""
-
-    shared: Any = None  # sent to the other ranks with this rank's counts
-
-    def plans(self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]) -> Iterator[Any]:
-        """Each microbatch's ``Step.plan``, then each filler's. ``index`` is the update's."""
-        return itertools.repeat(None)
-
-
-class Objective(Protocol):
-    """What the window asks of a module that has one of the mixins."""
-
-    on_nonfinite: str
-    _loss_step: Step | None
-    _on_filler: bool
-    # It may also have `_window_uses`: the number of updates that each prepared window serves.
-
-    def loss_counts(self, batch: Any) -> Mapping[str, Count]: ...
-    def log_name(self, stage: str, metric: str) -> str | None: ...
-    def _set_up_loss(self) -> None: ...
-    def _check_evaluation_batch(self, batch: Any, step_name: str) -> None: ...
-    def _plan_evaluation(self, batch: Any, step_name: str) -> Any: ...
-    def _planner(self, batches: list[Any]) -> Planner: ...
-    def _full_precision_tensors(self, batch: Any) -> list[Tensor]: ...
+def _raise_if(flag: Tensor, message: str) -> None:
+    if flag:
+        raise ValueError(message)
 
 
 def attached_zero(parameters: Iterable[Tensor]) -> Tensor | int:

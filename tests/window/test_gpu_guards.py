@@ -9,8 +9,8 @@ import torch.distributed as dist
 from lit_loss import KeyedCount, LossTerm
 from lit_loss.window.counts import RankCounts, announce, window_scales
 from lit_loss.window.ranks import collective_device
+from lit_loss.window.results import PendingResults
 from lit_loss.window.step import Step
-from lit_loss.window.tally import Tally
 from tests.harness.diffusion import Diffusion, packed
 from tests.harness.exactness import assert_updates
 from tests.harness.layouts import ONE_DEVICE, TWO_RANKS, on
@@ -48,16 +48,16 @@ def test_training_survives_evaluation_where_lightning_would_choose_inference_mod
 def step_on_meta(module, batch, *, is_training):
     """Count on the host and step on the meta device, where reading a value or mixing devices raises."""
     scales = window_scales([RankCounts.of([announce(module, batch)])], 1, META) if is_training else None
-    planner = module._planner([batch])
-    plan = next(planner.plans([planner.shared], rank=0, index=0, fillers=[]))
+    planner = module._precompute_for_window([batch])
+    plan = next(planner.for_each_microbatch([planner.shared], rank=0, index=0, fillers=[]))
     if not is_training:
         module._steps_see_host_batch = True
-        plan = module._plan_evaluation(batch, "validation_step")
+        plan = module._precompute_for_evaluation(batch, "validation_step")
     batch = {key: values.to(META) for key, values in batch.items()}
-    module.to(META)._loss_step = step = Step(scales, plan=plan, inputs=list(batch.values()))
+    module.to(META)._loss_step = step = Step(scales, precomputed=plan, inputs=list(batch.values()))
     loss = module.training_step(batch)
     loss.backward()
-    Tally().add(step)
+    PendingResults().add(step)
     assert not step.errors
     assert loss.device == META
     assert all(parameter.grad.device == META for parameter in module.parameters())

@@ -118,19 +118,20 @@ class Bookmark:
         self._progress.current, self._progress.loaded = (self._position(served), own), None
         return self._stream
 
-    def note_update(self, loader_states: list[Any] | None, *, ends_epoch: bool) -> None:
-        """``loader_states`` are as of this rank's last batch in the window; None if it had none."""
+    def note_update(self) -> None:
         assert self._progress.current is not None
         assert self._stream is not None
         old, own = self._progress.current
         served = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         position = replace(self._position(served), updates=old.updates + 1)
         random = random_state(self._trainer.strategy.root_device)
-        held = self._trainer.fit_loop._data_fetcher.window.held
-        own = replace(own, random=random, random_before_ahead=self._stream.random_before_ahead, held=held)
+        reader = self._trainer.fit_loop._data_fetcher
+        own = replace(own, random=random, random_before_ahead=self._stream.random_before_ahead, held=reader.held)
         own = replace(own, has_dropped=self._stream.has_dropped)
-        self._progress.current = position, own if loader_states is None else replace(own, loader_states=loader_states)
-        if ends_epoch:
+        if reader.loader_states is not None:
+            own = replace(own, loader_states=reader.loader_states)
+        self._progress.current = position, own
+        if reader.ends_epoch:
             self._note_end_of_epoch(*self._progress.current)
 
     def _note_end_of_epoch(self, position: Position, own: RankPosition) -> None:

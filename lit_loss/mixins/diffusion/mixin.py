@@ -16,15 +16,17 @@ from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import TOKEN_KEYS, Targets, check_label_range, label_range
 from lit_loss.functional.terms import LossTerm
-from lit_loss.metrics import MonteCarloError
 from lit_loss.mixins.diffusion.generation import fill_masks
 from lit_loss.mixins.diffusion.options import DiffusionOptions
-from lit_loss.mixins.diffusion.plan import DiffusionPlanner, HostBatch, Plan
+from lit_loss.mixins.diffusion.plan import HostBatch, Plan, WindowNoise
 from lit_loss.network.inference import Prompts, check_inputs, evaluating
 from lit_loss.network.outputs import Outputs
 from lit_loss.parallel.sequence import SLICE_KEY
 
 _LONGEST_EXACT = 16
+# For the standard error, each document adds its nats to one of this many sums, chosen by its key. The sums are
+# independent, even though copies of a document share their noise, and their number does not grow with the set.
+_BUCKETS = 256
 _CHANGED_IN_TRANSFER = (
     "The batch in the step does not score the positions that its noise was drawn for. Noise is drawn before "
     "Lightning's transfer hooks, so change rows in the collator, in `token_batch` or in `prepare_window`. "
@@ -63,7 +65,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
         batch, step = self._as_mapping(batch), self._loss_step
         try:
-            plan = self._plan_in_step(batch) if step is None or step.plan is None else step.plan
+            plan = self._plan_in_step(batch) if step is None or step.precomputed is None else step.precomputed
             batch, targets = self._on_canvas(batch, plan)
         except (TypeError, ValueError) as error:
             return self._failed_term(error, lambda: self._keep_in_step(batch))
@@ -71,7 +73,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
             planned = plan.scored.to(targets.ids.device, non_blocking=True)
             first = plan.scored_ids = batch["input_ids"] if plan.scored_ids is None else plan.scored_ids
             differs = (planned != targets.scored) | (first != batch["input_ids"])
-            step.alarms.append((differs.any(), _CHANGED_IN_TRANSFER))
+            step.raise_later_if(differs.any(), _CHANGED_IN_TRANSFER)
 
         self._refuse_leaks(batch, targets, has_blocks=self.block_size is not None)
 
@@ -84,8 +86,8 @@ class MaskedDiffusionMixin(DiffusionOptions):
             )
             total, nll, vocab_size = self._total(outputs, targets, places, index, noise.weights)
             totals.append(total)
-            buckets = noise.document_keys % MonteCarloError.BUCKETS
-            nats.append(_add_up(nll.detach() * noise.weights, buckets, MonteCarloError.BUCKETS))
+            buckets = noise.document_keys % _BUCKETS
+            nats.append(_add_up(nll.detach() * noise.weights, buckets, _BUCKETS))
         total, by_draw = outputs.over_slices(torch.stack(totals).mean(0)), outputs.over_slices(torch.stack(nats))
         # Perplexity is per token of the text. The canvas adds to its nats, but easy padding must not dilute them.
         is_training = step is not None and step.is_training
@@ -256,9 +258,11 @@ class MaskedDiffusionMixin(DiffusionOptions):
         host = HostBatch(batch, self).checked()
         if self._loss_step is not None or not (self.training and torch.is_grad_enabled()):
             return host.evaluation_plan(self.eval_draws)
-        planner = DiffusionPlanner([host], self)
+        planner = WindowNoise([host], self)
         self._updates_outside_trainer += 1
-        return next(planner.plans([planner.shared], rank=0, index=self._updates_outside_trainer - 1, fillers=[]))
+        return next(
+            planner.for_each_microbatch([planner.shared], rank=0, index=self._updates_outside_trainer - 1, fillers=[])
+        )
 
     def _keep_in_step(self, batch: Mapping[str, Any]) -> Tensor:
         """Make the forward passes that the other ranks make, since sharded weights are gathered in each."""
@@ -270,10 +274,10 @@ class MaskedDiffusionMixin(DiffusionOptions):
     def _checked_targets(self, batch: Any) -> Targets:
         return HostBatch(self._as_mapping(batch), self).checked().targets
 
-    def _planner(self, batches: list[Any]) -> DiffusionPlanner:
-        return DiffusionPlanner([HostBatch(self._as_mapping(batch), self) for batch in batches], self)
+    def _precompute_for_window(self, batches: list[Any]) -> WindowNoise:
+        return WindowNoise([HostBatch(self._as_mapping(batch), self) for batch in batches], self)
 
-    def _plan_evaluation(self, batch: Any, step_name: str) -> Plan | None:
+    def _precompute_for_evaluation(self, batch: Any, step_name: str) -> Plan | None:
         if not self._is_token_step(step_name):
             return None
         return HostBatch(self._as_mapping(batch), self).evaluation_plan(self.eval_draws)

@@ -16,7 +16,7 @@ from lit_loss.functional.diffusion.strata import window_strata
 from lit_loss.functional.diffusion.units import check_clean, diffusion_targets
 from lit_loss.functional.targets import TOKEN_KEYS
 from lit_loss.mixins.diffusion.options import DiffusionOptions
-from lit_loss.window.step import Planner
+from lit_loss.window.objective import Precomputation
 
 
 @dataclass(eq=False)
@@ -101,7 +101,7 @@ def _warn(finding: str) -> None:
     warnings.warn(f"{finding}, or a network that looks both ways sees what a row was batched with.", stacklevel=1)
 
 
-class DiffusionPlanner(Planner):
+class WindowNoise(Precomputation):
     """Every rank learns the keys of all the window's units, and so finds the same strata."""
 
     def __init__(self, batches: list[HostBatch], options: DiffusionOptions) -> None:
@@ -109,7 +109,9 @@ class DiffusionPlanner(Planner):
         keys = [torch.stack([host.source.units.keys, host.source.units.tiebreaks]).numpy() for host in self._own]
         self.shared = np.concatenate([np.zeros((2, 0), np.int64), *keys], axis=1)  # an array pickles faster
 
-    def plans(self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]) -> Iterator[Plan]:
+    def for_each_microbatch(
+        self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
+    ) -> Iterator[Plan]:
         options, estimator = self._options, self._options._training_estimator()
         keys, tiebreaks = torch.from_numpy(np.concatenate(shared_by_rank, axis=1))
         seeds, uniforms = window_strata(keys, tiebreaks, seed=options.seed, step=index)

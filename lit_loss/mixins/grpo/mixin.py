@@ -12,7 +12,7 @@ from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.loops.attach import current_run, trainer_of
 from lit_loss.mixins.diffusion.prediction import check_planner
-from lit_loss.mixins.grpo.objective import Plan, ReplayPlanner, passes_of, statistics
+from lit_loss.mixins.grpo.objective import EqualPasses, Plan, passes_of, statistics
 from lit_loss.mixins.grpo.options import GRPOOptions
 from lit_loss.mixins.grpo.prompts import PromptRows, read_prompts
 from lit_loss.mixins.grpo.replay import Replay
@@ -63,7 +63,7 @@ class DiffusionGRPOMixin(GRPOOptions):
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
         """The terms of prepared rollouts. Prompts, as in evaluation, get one rollout each and minus its reward."""
-        plan: Any = None if self._loss_step is None else self._loss_step.plan
+        plan: Any = None if self._loss_step is None else self._loss_step.precomputed
         if not _is_record(batch):
             return self._evaluation_terms(batch, plan if isinstance(plan, PromptRows) else None)
         if plan is None:
@@ -116,14 +116,14 @@ class DiffusionGRPOMixin(GRPOOptions):
     def _prompts(self, batch: Any) -> PromptRows:
         return read_prompts(self._as_mapping(batch), self.mask_token_id, self.vocab_size)
 
-    def _planner(self, batches: list[Any]) -> Any:
-        return ReplayPlanner(batches)
+    def _precompute_for_window(self, batches: list[Any]) -> Any:
+        return EqualPasses(batches)
 
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         if self._is_token_step(step_name):
             self._prompts(batch)
 
-    def _plan_evaluation(self, batch: Any, step_name: str) -> Any:
+    def _precompute_for_evaluation(self, batch: Any, step_name: str) -> Any:
         """Read on the host, before a precision plugin can round what the rewards get."""
         return self._prompts(batch) if self._is_token_step(step_name) else None
 

@@ -14,7 +14,7 @@ from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.diffusion.prediction import has_planner
 from lit_loss.mixins.grpo.replay import Replay, fitted
-from lit_loss.window.step import Planner
+from lit_loss.window.objective import Precomputation
 
 
 def passes_of(record: Mapping[str, Any]) -> int:
@@ -94,14 +94,16 @@ class Plan:
         return Targets(scored.long(), scored, None, None, groups, None, None)
 
 
-class ReplayPlanner(Planner):
+class EqualPasses(Precomputation):
     """Makes the microbatches that run side by side take equally many passes."""
 
     def __init__(self, records: list[Mapping[str, Any]]) -> None:
         self._records = records
         self.shared = [passes_of(record) for record in records]
 
-    def plans(self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]) -> Iterator[Plan]:
+    def for_each_microbatch(
+        self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
+    ) -> Iterator[Plan]:
         for place, record in enumerate([*self._records, *fillers]):
             yield Plan(record, max((passes[place] for passes in shared_by_rank if place < len(passes)), default=1))
 

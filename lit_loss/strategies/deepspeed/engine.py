@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lit_loss.loops.engine import TrainerEngine
 from lit_loss.patches import Patches, not_called, require, unexpected
-from lit_loss.window.engine import Engine
 from lit_loss.window.step import attached_zero
 
 OF_ENGINE = (
@@ -29,7 +29,7 @@ def inner_optimizers(engine: Any) -> list[Any]:
     return [optimizer for optimizer in optimizers if optimizer is not None]
 
 
-class DeepSpeedEngine(Engine):
+class DeepSpeedEngine(TrainerEngine):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         self._window_patches = Patches()
@@ -53,12 +53,16 @@ class DeepSpeedEngine(Engine):
         autocast_scaler = self._scaler or getattr(self._engine.optimizer, "torch_autocast_gradscaler", None)
         return self._engine.fp16_enabled() or autocast_scaler is not None
 
-    def open_window(self, *, terms_differ: bool, is_aligned: bool, follows_abandoned: bool) -> None:
-        if follows_abandoned:
-            raise RuntimeError(
-                "The last epoch was ended inside a window, and DeepSpeed cannot drop half a window's gradients. "
-                "Return -1 from `on_train_batch_start` only right after an optimizer step, or use limit_train_batches."
-            )
+    def drop_abandoned_window(self) -> None:
+        raise RuntimeError(
+            "The last epoch was ended inside a window, and DeepSpeed cannot drop half a window's gradients. "
+            "Return -1 from `on_train_batch_start` only right after an optimizer step, or use limit_train_batches."
+        )
+
+    def start_unaligned_window(self) -> None:
+        """DeepSpeed clears the gradients in its own step."""
+
+    def open_window(self, *, terms_differ: bool) -> None:
         self._window_patches.close()
         optimizer = self._engine.optimizer
         # ZeRO reduces gradients in the order that backward produces them, and assumes it is the same on every rank.

@@ -36,14 +36,7 @@ class ExactDeepSpeed(ExactStrategy, _Base):
     """What ``ExactDeepSpeedStrategy`` adds to the ``DeepSpeedStrategy`` of either Lightning package."""
 
     _engine_class = DeepSpeedEngine
-    _stock_internals = (
-        "DeepSpeedStrategy._format_batch_size_and_grad_accum_config()",
-        "DeepSpeedStrategy._format_config()",
-        "DeepSpeedStrategy._init_config_if_needed()",
-        "DeepSpeedStrategy._load_config(config)",
-        "DeepSpeedStrategy.handles_gradient_accumulation",
-        "DeepSpeedStrategy.init_deepspeed()",
-    )
+    _stock_class_name = "DeepSpeedStrategy"
 
     def __init__(self, *args: Any, find_unused_parameters: bool = False, **kwargs: Any) -> None:
         if find_spec("deepspeed") is None:

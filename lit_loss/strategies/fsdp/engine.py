@@ -6,22 +6,22 @@ from typing import Any
 
 from torch import Tensor
 
+from lit_loss.loops.engine import TrainerEngine
 from lit_loss.strategies.fsdp import gradients
 from lit_loss.strategies.fsdp.sharding import call_gathered
 from lit_loss.strategies.fsdp.tensor_parallel import is_split_by
-from lit_loss.window.engine import Engine
 
 _GRADIENT_TOLERANCE = 1e-2  # a GPU's backward pass is not repeatable
 
 
-class ShardedEngine(Engine):
+class ShardedEngine(TrainerEngine):
     """FSDP reduces after every microbatch, so that a rank never holds more than its shard of the gradient."""
 
     @property
     def sequence_mesh(self) -> Any:
         return self._strategy._sequence_mesh
 
-    def call_inside(self, call: Callable[[], Any]) -> Any:
+    def _call_as_forward(self, call: Callable[[], Any]) -> Any:
         return call_gathered(self.trainer.lightning_module, call)
 
     def report(self) -> tuple[int, list[float]]:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lit_loss.window.engine import total_norm
+from lit_loss.loops.engine import total_norm
 
 
 @torch.no_grad()

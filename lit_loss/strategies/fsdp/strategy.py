@@ -35,6 +35,7 @@ from lit_loss.strategies.fsdp.sharding import (
     step_gathered,
 )
 from lit_loss.strategies.fsdp.tensor_parallel import ties_of
+from lit_loss.window.ranks import replicas_of
 
 if TYPE_CHECKING:
     _Base = ModelParallelStrategy
@@ -46,7 +47,7 @@ class ExactModelParallel(ExactStrategy, _Base):
     """What ``ExactModelParallelStrategy`` adds to the ``ModelParallelStrategy`` of either Lightning package."""
 
     _engine_class = ShardedEngine
-    _stock_internals = ("ModelParallelStrategy._configure_launcher()", "ModelParallelStrategy._setup_distributed()")
+    _stock_class_name = "ModelParallelStrategy"
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class ExactModelParallel(ExactStrategy, _Base):
     @property
     def _replicas(self) -> int:
         """The number of neighbouring ranks that get the same rows."""
-        return self.sequence_parallel_size * self.tensor_parallel_size
+        return replicas_of(self)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:

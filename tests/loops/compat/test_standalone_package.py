@@ -19,7 +19,6 @@ import lit_loss.pytorch_lightning as twins
 from lit_loss.data import TextDataModule
 from lit_loss.models import CausalLM
 from lit_loss.strategies.names import register_with_standalone
-from tests import test_resuming as resuming
 from tests.harness.diffusion import Diffusion, assert_exact_with_noise
 from tests.harness.exactness import FLOAT32, assert_exact, assert_updates
 from tests.harness.launch import launch
@@ -29,6 +28,7 @@ from tests.harness.porting import ported
 from tests.harness.reference import network_at, rows_of, windows_of
 from tests.harness.runs import QUIET, assert_all_raise, fit, loader_of, run
 from tests.harness.tasks import LM, Tokens, pad, ragged_shards
+from tests.loops.resume import test_resuming as resuming
 from tests.mixins.balance.tasks import Replay, stored_shards
 from tests.mixins.grpo.task import GRPO, assert_exact_with_rollouts, prompt_shards
 from tests.mixins.grpo.test_training import EVERYTHING

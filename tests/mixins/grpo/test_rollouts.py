@@ -167,8 +167,10 @@ def test_the_step_reads_no_value_from_the_device(options):
     module, meta = GRPO(options | {"kl_coefficient": 0.1}).module(), torch.device("meta")
     (record,) = module.prepare_window([right_padded(PROMPTS)], ALONE)
     scales = window_scales([RankCounts.of([announce(module, record)])], 1, meta)
-    plan = next(module._planner([record]).plans([[9]], rank=0, index=0, fillers=[]))  # as if another rank took 9 passes
-    module.to(meta)._loss_step = Step(scales, plan=plan)
+    plan = next(
+        module._precompute_for_window([record]).for_each_microbatch([[9]], rank=0, index=0, fillers=[])
+    )  # as if another rank took 9 passes
+    module.to(meta)._loss_step = Step(scales, precomputed=plan)
     loss = module.training_step(module.transfer_batch_to_device(record, meta, 0))
     loss.backward()
     assert loss.device == meta

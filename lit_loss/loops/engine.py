@@ -1,0 +1,83 @@
+"""The engine of a Trainer on one device. Each strategy subclasses it where its own behaves otherwise."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lit_loss.patches import Patches
+from lit_loss.window.engine import Engine
+
+
+class TrainerEngine(Engine):
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    @property
+    def scales_loss(self) -> bool:
+        return self._scaler is not None
+
+    def call_inside(self, call: Callable[[], Any]) -> Any:
+        precision = self.trainer.precision_plugin
+        with precision.train_step_context() if self.trainer.training else precision.val_step_context():
+            return self._call_as_forward(call)
+
+    def gradient_norm(self) -> Tensor | None:
+        norm = self._local_gradient_norm()
+        return norm if self._scaler is None else norm / self._scaler.get_scale()
+
+    def stepped_gradient_norm(self) -> float | None:
+        """The norm that the step found, for engines whose :meth:`gradient_norm` is None."""
+        return None
+
+    def skip_step(self) -> None:
+        """End the window without changing the weights or the optimizer's state."""
+        self.trainer.optimizers[0].zero_grad()
+
+    def drop_abandoned_window(self) -> None:
+        """The previous epoch ended inside a window. Lightning itself clears the gradients when the next one starts."""
+
+    def start_unaligned_window(self) -> None:
+        """Lightning clears the gradients only at multiples of the accumulation, and this window starts elsewhere."""
+        self.trainer.optimizers[0].zero_grad()
+
+    @property
+    def _strategy(self) -> Any:
+        return self.trainer.strategy
+
+    @property
+    def _scaler(self) -> Any:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
+
+    def _call_as_forward(self, call: Callable[[], Any]) -> Any:
+        """Engines gather sharded weights in their own ``forward``, so the call takes the place of the module's."""
+        module, wrapper = self.trainer.lightning_module, self._strategy.model
+        if wrapper is module:
+            return call()
+        results = []
+        with Patches() as patches:
+
+            def forward(_: None) -> None:
+                patches.close()
+                results.append(call())  # not returned, so that the engine neither moves nor hooks the batches
+
+            patches.set(module, "forward", forward)
+            wrapper(None)
+        return results[0]
+
+    def _optimized_parameters(self) -> list[Tensor]:
+        return [parameter for group in self.trainer.optimizers[0].param_groups for parameter in group["params"]]
+
+    def _local_gradient_norm(self) -> Tensor:
+        return total_norm([p.grad for p in self._optimized_parameters() if p.grad is not None])
+
+
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """In float32 or wider."""
+    gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    if all(g.dtype.itemsize >= 4 for g in gradients):
+        return torch.nn.utils.get_total_norm(gradients)
+    norms = [torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
+    return torch.linalg.vector_norm(torch.stack(norms))

@@ -1,0 +1,175 @@
+"""All that lit_loss wraps or uses of Lightning's private API, and why.
+
+An entry is a path of attributes. For a method it ends in the names of the parameters. A run checks every entry first,
+and stops rather than train wrongly if one is missing or has changed. Only the objects of that one Trainer are changed,
+never a class or a module, and all are put back at its teardown.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_loss.loops import logs, setup
+from lit_loss.loops.compat.internals import locate
+from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.epochs import Epochs
+from lit_loss.loops.evaluation import Evaluation
+from lit_loss.loops.loaders import set_up_data
+from lit_loss.loops.resume.bookmark import Bookmark
+from lit_loss.loops.run import Run
+from lit_loss.loops.sigterm import SigtermRelay
+from lit_loss.loops.update import Updater
+
+Wrapped = tuple[str, Callable[..., Any]]  # a path from the Trainer, and what is called with the original method first
+
+_EPOCH_LOOP = "fit_loop.epoch_loop"
+_VALIDATION_LOOP = f"{_EPOCH_LOOP}.val_loop"
+_UPDATE_METRICS = "_results.update_metrics(key, value, batch_size)"
+
+
+def methods(run: Run) -> Iterator[Wrapped]:
+    """What is wrapped for a whole run. Where a method is listed twice, the later wrapper is called first."""
+    # The first call after the user's `setup` hook, up to which options may be changed.
+    yield "strategy.setup", partial(setup.set_up, run)
+    # Called however a run ends. It undoes all of this table.
+    yield "_teardown()", partial(setup.tear_down, run)
+    # A run inside this one would do that too.
+    yield from ((name, setup.refuse_nested_run) for name in ("fit", "validate", "test", "predict"))
+    # The last call of a batch. A filler's changes to the module's torchmetrics are undone here.
+    yield "_logger_connector.on_batch_end()", partial(logs.end_batch, run)
+    if not run.ranks.is_alone:
+        sigterm = run.ranks.requests = SigtermRelay(run.trainer)
+        yield "_signal_connector._sigterm_notifier_fn(signum, _)", sigterm.note
+        yield f"{_EPOCH_LOOP}._broadcast_sigterm_tensor()", lambda original: None
+
+    if run.trainer.state.fn == TrainerFn.FITTING:
+        yield from _of_training(run)
+        yield from _of_evaluation(run, _VALIDATION_LOOP, "val", "validation_step")
+    elif run.trainer.state.fn == TrainerFn.VALIDATING:
+        yield from _of_evaluation(run, "validate_loop", "val", "validation_step")
+    else:
+        yield from _of_evaluation(run, "test_loop", "test", "test_step")
+
+
+def _of_training(run: Run) -> Iterator[Wrapped]:
+    bookmark = Bookmark(run)
+    epochs, updater = Epochs(run, bookmark), Updater(run, bookmark)
+
+    # Shards the loaders, gives them one length on all ranks, and puts our reader in the place of Lightning's fetcher.
+    yield "fit_loop.setup_data()", epochs.set_up_data
+    # An epoch ends when the data does, which may not be where `len()` says.
+    yield f"{_EPOCH_LOOP}._num_ready_batches_reached()", epochs.is_over
+    # All ranks must validate at the same batch, also by the clock and in an epoch whose length we have changed.
+    yield f"{_EPOCH_LOOP}._should_check_val_fx(data_fetcher)", epochs.should_validate
+    # Validation must leave training's random state alone.
+    yield f"{_VALIDATION_LOOP}.run", epochs.validate
+    if setup.has_unused_validation_step(run):
+        # Lightning takes a mixin's step for the user's wish to validate: it warns, and its Tuner demands a loader.
+        yield "lightning_module.validation_step", package_of(run.trainer).LightningModule.validation_step
+
+    # The window's forward pass, in which the mixin can reach the scales.
+    yield "strategy.training_step", updater.training_step
+    # The window's backward pass, which applies its factor.
+    yield "strategy.backward", updater.backward
+    # Closes the window after its last backward pass, and notes the update afterwards.
+    step = "_optimizer_step(batch_idx, train_step_and_backward_closure)"
+    yield f"{_EPOCH_LOOP}.automatic_optimization.{step}", updater.run_optimizer_hook
+    # Leaves out the step of a window that is empty or not finite.
+    yield "strategy.optimizer_step", updater.optimizer_step
+    if not run.ranks.is_alone:
+        # Keeps fillers out of what `self.log` averages over an epoch.
+        yield f"{_EPOCH_LOOP}.{_UPDATE_METRICS}", partial(logs.update_value, run, run.trainer.fit_loop.epoch_loop)
+
+    # A checkpoint must show the loaders as of the last update, not as they have been read ahead.
+    yield "fit_loop.on_save_checkpoint()", bookmark.save_loop
+    # These three move Lightning's counters to the saved position, and note where an epoch ends.
+    yield "fit_loop.load_state_dict", bookmark.load_loops
+    yield f"{_EPOCH_LOOP}.reset()", bookmark.enter_epoch
+    yield "fit_loop.on_advance_end()", bookmark.leave_epoch
+
+
+def _of_evaluation(run: Run, path: str, stage: str, step_name: str) -> Iterator[Wrapped]:
+    loop = getattr(*locate(run.trainer, path))
+    evaluation = Evaluation(run, loop, stage, step_name)
+
+    # Shards the loaders without padding them, and gives them one length on all ranks.
+    yield f"{path}.setup_data()", partial(set_up_data, run, loop)
+    # Puts our reader in the place of Lightning's fetcher.
+    yield f"{path}.reset()", evaluation.start
+    # The window's forward pass, which collects the terms.
+    yield f"strategy.{step_name}", evaluation.step
+    if not run.ranks.is_alone:
+        # Keeps fillers out of what `self.log` averages over the set.
+        yield f"{path}.{_UPDATE_METRICS}", partial(logs.update_value, run, loop)
+
+
+_LOOPS = ("fit_loop", _VALIDATION_LOOP, "validate_loop", "test_loop")
+
+# What is read, set, or replaced for the length of one call.
+USED_OF_TRAINER = (
+    # `loaders` takes over these steps of `setup_data`, so that an error on one rank reaches all.
+    *(
+        f"{loop}.{name}"
+        for loop in _LOOPS
+        for name in ("_combined_loader", "_data_fetcher", "_data_source.dataloader()")
+    ),
+    "_accelerator_connector.use_distributed_sampler",
+    "_data_connector._prepare_dataloader(dataloader, shuffle, mode)",
+    # `logs` hands over values that are the same on every rank already.
+    "_logger_connector._callback_metrics",
+    "_logger_connector._logged_metrics",
+    "_logger_connector._progress_bar_metrics",
+    "_logger_connector.log_metrics(metrics, step)",
+    "_results",
+    # `epochs` and `call_order` ask where the loop is.
+    "_val_check_time_interval",
+    "fit_loop._should_accumulate()",
+    "fit_loop._skip_backward",
+    "fit_loop.max_batches",
+    f"{_EPOCH_LOOP}.batch_progress.is_last_batch",
+    "lightning_module._current_fx_name",
+    # `resume` puts the loops at a checkpoint's position.
+    "_checkpoint_connector._loaded_checkpoint",
+    "fit_loop._combined_loader_states_to_load",
+    "fit_loop._load_combined_loader_states()",
+    "fit_loop.on_iteration_done()",
+    f"{_EPOCH_LOOP}._batches_that_stepped",
+    f"{_EPOCH_LOOP}.update_lr_schedulers(interval, update_plateau_schedulers)",
+    # `stops`
+    "_signal_connector.received_sigterm",
+    f"{_EPOCH_LOOP}._broadcast_sigterm_tensor()",
+    # The strategies evaluate without `inference_mode`, in which an engine would gather weights that cannot be trained.
+    "predict_loop.inference_mode",
+)
+USED_OF_PACKAGE = (
+    # The base class of what a loop stores in a checkpoint.
+    "loops.progress._BaseProgress",
+    # What the wrappers above pass on. A user's own strategy may name them otherwise.
+    "strategies.Strategy.backward(closure_loss, optimizer, args, kwargs)",
+    "strategies.Strategy.optimizer_step(optimizer, closure, model, kwargs)",
+    "strategies.Strategy.process_dataloader(dataloader)",
+    "strategies.Strategy.setup(trainer)",
+    # Sharding a loader, and saving and restoring its state.
+    "trainer.connectors.data_connector._worker_check(trainer, dataloader, name)",
+    "utilities.CombinedLoader._load_state_dicts(states)",
+    "utilities.CombinedLoader._state_dicts()",
+    "utilities.data._update_dataloader(dataloader, sampler, mode)",
+)
+# What our strategies override or call of the stock class that each derives from.
+USED_OF_STRATEGIES = {
+    # To build the wrapper again when parameters are frozen or unfrozen.
+    "DDPStrategy": ("configure_ddp()",),
+    # To let Lightning own the accumulation, and to settle the user's config with the Trainer.
+    "DeepSpeedStrategy": (
+        "_format_batch_size_and_grad_accum_config()",
+        "_format_config()",
+        "_init_config_if_needed()",
+        "_load_config(config)",
+        "handles_gradient_accumulation",
+        "init_deepspeed()",
+    ),
+    # To check the mesh's sizes before any rank is launched, and to build our own mesh.
+    "ModelParallelStrategy": ("_configure_launcher()", "_setup_distributed()"),
+}

@@ -1,0 +1,289 @@
+"""A window's life, from top to bottom: open, prepare, count, step, close.
+
+The aim is the gradient of one big batch, in which each term of the loss is Σ total / Σ count over all of the window's
+microbatches on all ranks. With K the accumulation, W the number of ranks and M the number of real microbatches, a
+microbatch's total passes through four factors, whose product is 1 / Σ count:
+
+    M / Σ count    in the mixin's ``normalized_loss``, from the counts that `open` has added up
+    1 / K          in the training loop, which divides every loss by the accumulation
+    K · W / M      in `backward`, which undoes the other two divisions, however short the window is
+    1 / W          in the engine, which averages the ranks' gradients
+
+Every rank must make equally many forward and backward passes, since engines communicate in them. So a rank that runs
+out of data goes on with fillers: copies of a real microbatch, whose factor is 0 and whose results are not reported.
+
+The caller is ``loops/training.py``, but any loop will do::
+
+    window = OpenWindow(worker, index=0, accumulation=K)
+    window.open(lambda: Share(own_microbatches, has_more=False))
+    while window.waiting:
+        loss = window.forward(module.training_step, window.next_microbatch())
+        window.backward(loss / K, torch.Tensor.backward)
+    window.close()
+    if window.should_step():
+        optimizer.step()
+
+Evaluation reads a few batches at a time through the same code. It needs no counts, backward pass or verdict.
+"""
+
+import copy
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lit_loss.window.counts import RankCounts, announce, terms_differ, window_scales
+from lit_loss.window.fillers import make_fillers
+from lit_loss.window.objective import Precomputation
+from lit_loss.window.prepare import Window
+from lit_loss.window.results import PendingResults, RankSums
+from lit_loss.window.step import Scales, Step, attached_zero
+from lit_loss.window.sums import TermSums
+from lit_loss.window.worker import Worker
+
+TRAINING_STEP = "training_step"
+
+
+@dataclass
+class Share:
+    """What one rank has fetched for a window."""
+
+    batches: list[Any]
+    has_more: bool  # whether its data goes on after these
+    order: Sequence[int | None] = ()  # for each loader that was sharded, a fingerprint of its rows' order
+    fillers: list[Any] | None = None  # given only when a prepared window is used again
+
+
+class _Report(NamedTuple):
+    """What one rank tells the others when the window closes."""
+
+    sums: RankSums
+    losses_are_finite: bool
+    gradient_norm: float | None
+    seconds: float
+    engine: Any
+
+
+class OpenWindow:
+    """This rank's part of a window. It holds the microbatches, but never more than one's activations.
+
+    Args:
+        worker: This rank's module and engine, and its line to the other ranks.
+        index: The number of updates before this one.
+        accumulation: K, which the caller divides each loss by.
+        step_name: The module's method that will get the microbatches.
+    """
+
+    def __init__(self, worker: Worker, *, index: int, accumulation: int = 1, step_name: str = TRAINING_STEP) -> None:
+        self._worker, self._step_name = worker, step_name
+        self.index, self.accumulation, self.is_training = index, accumulation, step_name == TRAINING_STEP
+        self.started_at = time.perf_counter()
+        self.waiting: deque[Any] = deque()  # the real microbatches, then the fillers
+        self.length = 0  # microbatches on every rank, fillers included
+        self.local_real = self.global_real = 0  # microbatches that are not fillers
+        self.is_last = False  # whether every rank's data ends here
+        self.position = -1
+        self.is_closed = False
+        self.results = PendingResults()
+        self.values: dict[str, Tensor] = {}  # the loss and each term of the whole window, from `should_step`
+        self._announced: list[dict[str, TermSums]] = []
+        self._scales: Scales | None = None
+        self._precomputation = Precomputation([])
+        self._precomputed: Iterator[Any] = iter(())
+        self._step = Step(None)
+        self._losses: list[Tensor] = []
+        self._reports: list[_Report] = []
+
+    # 1. Open: fetch, fill up, prepare and count, before any forward pass.
+
+    def open(self, fetch: Callable[[], Share], *, pad_to: int = 0) -> bool:
+        """Get the microbatches ready, with fillers up to ``pad_to`` at least. False if no rank has any."""
+        worker, ranks = self._worker, self._worker.ranks
+        must_prepare = worker.prepares(is_training=self.is_training)
+        share = Share([], has_more=False)
+
+        # Inside a collective, so that an error in one rank's loader is raised on all, instead of leaving them waiting.
+        def fetch_and_count() -> tuple[int, bool, Sequence[int | None], RankCounts | None]:
+            nonlocal share
+            share = fetch()
+            return len(share.batches), share.has_more, share.order, None if must_prepare else self._count(share.batches)
+
+        opened = ranks.gather("opening a window", fetch_and_count, shared=lambda: share.batches)
+        lengths, has_more, orders, counts = map(list, zip(*opened, strict=True))
+        _check_same_order(orders)
+        self.local_real, self.global_real, self.is_last = len(share.batches), sum(lengths), not any(has_more)
+        if not self.global_real:
+            return False
+        is_new = share.fillers is None
+        batches = share.batches + (make_fillers(share.batches, lengths, ranks) if is_new else share.fillers or [])
+
+        # `prepare_window` may change what is scored, so the counts have to wait for it, and take a second collective.
+        def prepare_and_count() -> RankCounts:
+            if is_new:
+                is_filler = [position >= self.local_real for position in range(len(batches))]
+                batches[:] = worker.prepare(batches, Window(self.index, is_filler, ranks, is_training=self.is_training))
+            return self._count(batches[: self.local_real])
+
+        if must_prepare:
+            counts = ranks.gather("counting a window", prepare_and_count, shared=lambda: batches)
+        batches += [copy.deepcopy(batches[-1]) for _ in range(pad_to - len(batches))]
+        self.waiting, self.length = deque(batches), len(batches)
+        self._precomputed = self._precomputation.for_each_microbatch(
+            [rank.shared for rank in counts], rank=ranks.rank, index=self.index, fillers=batches[self.local_real :]
+        )
+        if self.is_training:
+            self._scales = window_scales(counts, self.global_real, ranks.device)  # M / Σ count, for each term
+            worker.engine.open_window(terms_differ=terms_differ(counts))
+        return True
+
+    def _count(self, batches: list[Any]) -> RankCounts:
+        """Ask the mixin, on the host, how many items each term of each real microbatch has."""
+        objective = self._worker.objective
+        if objective is None:  # a plain module, whose losses are averaged over the real microbatches
+            self._precomputation = Precomputation(batches)
+        elif self.is_training:
+            self._announced = [announce(objective, batch) for batch in batches]
+            self._precomputation = objective._precompute_for_window(batches)
+        else:
+            for batch in batches:
+                objective._check_evaluation_batch(batch, self._step_name)
+            precompute = partial(objective._precompute_for_evaluation, step_name=self._step_name)
+            self._precomputation = Precomputation(batches, precompute)
+        return RankCounts.of(self._announced, self._precomputation.shared)
+
+    # 2. Step: one forward and one backward pass for each microbatch. Nothing here waits for the device.
+
+    @property
+    def on_filler(self) -> bool:
+        return self.position >= self.local_real
+
+    @property
+    def on_last(self) -> bool:
+        return self.position == self.length - 1
+
+    def next_microbatch(self) -> Any:
+        self.position += 1
+        self._step = Step(self._scales, precomputed=next(self._precomputed))
+        self._worker.fillers.start_batch(self.on_filler)
+        return self.waiting.popleft()
+
+    def forward(self, step_method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call the module's step. Its ``normalized_loss`` finds the window's scales in the `Step`, and leaves terms."""
+        worker = self._worker
+        announced = self._announced[self.position] if self.position < len(self._announced) else None
+        is_empty = self.is_training and all(term.is_empty for term in (announced or {}).values())
+        step = self._step = Step(self._scales, is_empty, self._step.precomputed)  # an optimizer may call this twice
+        if self.is_training:
+            worker.engine.start_microbatch(is_first=self.position == 0, is_last=self.on_last)
+        output = worker.call_step(step, step_method, *args, **kwargs)
+        if self.is_training and worker.objective is not None and (output is None or not step.terms):
+            self._refuse_other_loss()
+            if output is None:  # the other ranks are waiting in their backward pass
+                totals = [term.total for terms in step.terms for term in terms.values()]
+                output = attached_zero(totals or worker.module.parameters())
+        if not self.on_filler:
+            self.results.add(step, announced)
+        return output
+
+    def backward(self, loss: Tensor, backward: Callable[..., Any]) -> Any:
+        """Scale what ``forward`` returned, which the caller has divided by K, and run ``backward`` on it."""
+        if not self.on_filler:
+            self._losses.append(loss.detach())
+        factor = 0.0 if self.on_filler else self.accumulation * self._worker.ranks.size / self.global_real
+        result = self._worker.engine.backward(backward, loss * factor, is_last=self.on_last)
+        if self._step.is_loss_unused:
+            self._refuse_other_loss()
+        self._step = Step(self._scales, precomputed=self._step.precomputed)  # which lets go of the graph
+        return result
+
+    def _refuse_other_loss(self) -> None:
+        error = RuntimeError(
+            f"`{type(self._worker.module).__name__}.training_step` must return the result of `normalized_loss(terms)` "
+            "for every batch, empty ones included. Any other loss would be averaged per microbatch."
+        )
+        if self._worker.ranks.is_alone:
+            raise error
+        self.results.fail(error)  # this rank keeps in step with the others, and all raise in `close`
+
+    # 3. Close: read the results from the device once, share them, and reach the same verdict on every rank.
+
+    def close(self) -> list[RankSums]:
+        """Every rank's sums. If a step on any rank has found something wrong, this raises on all."""
+        engine = self._worker.engine
+
+        def report() -> _Report:
+            sums, (norm, *losses) = self.results.read(
+                engine.gradient_norm() if self.is_training else None, *self._losses
+            )
+            return _Report(
+                sums,
+                losses_are_finite=all(math.isfinite(loss) for loss in losses),
+                gradient_norm=None if norm is None else norm.item(),
+                seconds=time.perf_counter() - self.started_at,
+                engine=engine.report() if self.is_training else None,
+            )
+
+        def compare_replicas(first: _Report, other: _Report) -> None:
+            first.sums.check_replica(other.sums)
+            if self.is_training:
+                engine.check_replica(first.engine, other.engine)
+
+        self._reports = self._worker.ranks.gather("closing a window", report, compare=compare_replicas)
+        self.is_closed = True
+        if self.is_training:
+            engine.reconcile([report.engine for report in self._reports])
+        return [report.sums for report in self._reports]
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """That of the closed window, or None under an engine that finds it only in its own step."""
+        return self._reports[0].gradient_norm
+
+    @property
+    def seconds(self) -> float:
+        """How long the slowest rank took."""
+        return max(report.seconds for report in self._reports)
+
+    def should_step(self) -> bool:
+        """Whether the optimizer may take the closed window's gradient. If not, the caller has the engine drop it."""
+        totals = self._worker.window_totals
+        totals.reset()
+        totals.update([report.sums for report in self._reports])
+        self.values = totals.values()
+        if ranks := [str(rank) for rank, report in enumerate(self._reports) if not report.losses_are_finite]:
+            return self._skip_or_raise(f"The loss of update {self.index} is non-finite on rank {', '.join(ranks)}")
+        if not self.values and self._worker.objective is not None:
+            self._worker.ranks.warn(
+                f"The window of update {self.index} is empty: no rank has anything to score. "
+                "The weights and the optimizer's state stay as they are."
+            )
+            return False
+        return self.accepts_gradient(self.gradient_norm)
+
+    def accepts_gradient(self, norm: float | None) -> bool:
+        """A float16 loss scale overflows now and then by design, and its scaler skips those steps itself."""
+        if norm is None or math.isfinite(norm) or self._worker.engine.scales_loss:
+            return True
+        return self._skip_or_raise(f"The gradient of update {self.index} is non-finite, although its loss is finite")
+
+    def _skip_or_raise(self, finding: str) -> bool:
+        if getattr(self._worker.module, "on_nonfinite", "raise") != "skip":
+            raise FloatingPointError(
+                f'{finding} (NaN or inf). The weights are unchanged. To skip such windows, set on_nonfinite="skip".'
+            )
+        self._worker.ranks.warn(f"{finding} (NaN or inf), so all ranks skip this update.")
+        return False
+
+
+def _check_same_order(orders_by_rank: list[Sequence[int | None]]) -> None:
+    if any(len(set(fingerprints) - {None}) > 1 for fingerprints in zip(*orders_by_rank, strict=False)):
+        raise ValueError(
+            "The loader's sampler gives other indices on each rank, so sharding it would repeat and lose rows. "
+            "Give every rank the same dataset and sampler seed or, if each rank has its own data already, "
+            "set Trainer(use_distributed_sampler=False)."
+        )

@@ -1,0 +1,80 @@
+"""What a window asks of a module's loss. ``NormalizedLossMixin`` derives from this, and the other mixins from that."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lit_loss.functional.terms import Count
+from lit_loss.window.step import Statistics, Step
+
+
+class Precomputation:
+    """What an objective works out on the host for each step, such as its noise. The batches stay as they are.
+
+    This one calls ``compute`` on each microbatch by itself. A subclass that needs to know of the whole window puts its
+    rank's part in ``shared``, which travels to the other ranks with the counts.
+    """
+
+    shared: Any = None
+
+    def __init__(self, batches: list[Any], compute: Callable[[Any], Any] = lambda batch: None) -> None:
+        self._batches, self._compute = batches, compute
+
+    def for_each_microbatch(
+        self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
+    ) -> Iterator[Any]:
+        """Each ``Step.precomputed``, the fillers' last. Lazily, so that the device is busy with the step before."""
+        return map(self._compute, [*self._batches, *fillers])
+
+
+class Objective:
+    """The names are private because they share a namespace with those of the user's module."""
+
+    _loss_step: Step | None = None
+    _on_filler = False
+
+    def loss_counts(self, batch: Any) -> Mapping[str, Count]:
+        raise NotImplementedError
+
+    def log_name(self, stage: str, metric: str) -> str | None:
+        raise NotImplementedError
+
+    def _set_up_loss(self) -> None:
+        """Check the options, once the user can no longer change them."""
+
+    def _precompute_for_window(self, batches: list[Any]) -> Precomputation:
+        """For this rank's real microbatches of a training window, after they were counted."""
+        return Precomputation(batches)
+
+    def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
+        """Check a batch on the host, where an error can still reach the other ranks."""
+
+    def _precompute_for_evaluation(self, batch: Any, step_name: str) -> Any:
+        """The ``Step.precomputed`` of a checked batch."""
+
+    def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
+        """Those of the batch's tensors that must not be cast to half precision."""
+        return []
+
+    def _metrics_of_window(self, statistics: Statistics, seconds: float | None) -> dict[str, Tensor]:
+        """Further values to log, from the statistics of a whole window. ``seconds`` is None if it was skipped."""
+        return {}
+
+    def _metrics_of_evaluation_set(self, statistics: Statistics) -> dict[str, Tensor]:
+        """Further values to log, from the statistics of a whole evaluation set."""
+        return {}
+
+
+def step_of(objective: Objective) -> Step | None:
+    """The step that the module is in, or None outside a window."""
+    return objective._loss_step
+
+
+def is_on_filler(objective: Objective) -> bool:
+    return objective._on_filler
+
+
+def updates_per_window(module: object) -> int:
+    """How many updates each prepared window serves."""
+    return getattr(module, "_window_uses", 1)
