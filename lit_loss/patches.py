@@ -9,6 +9,11 @@ from typing import Any
 
 class _Wrapped(partial):
     place: tuple[Any, str]
+    was_called = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.was_called = True
+        return super().__call__(*args, **kwargs)
 
     def __reduce__(self) -> Any:
         # A loader's worker may be sent the whole Trainer, through a DataModule's bound `collate_fn`. It gets it stock.
@@ -27,7 +32,7 @@ class Patches(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._called: set[tuple[int, str]] = set()
+        self._wrapped: dict[tuple[int, str], _Wrapped] = {}
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute that the owner or its class already has."""
@@ -40,23 +45,25 @@ class Patches(ExitStack):
         attributes[name] = value
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Send calls of a method to ``wrapper``, with the original method as its first argument."""
-        wrapped = _Wrapped(wrapper, require(owner, name))
+        """Send calls of a method or reads of a property to ``wrapper``, with the original as its first argument."""
+        if isinstance(stock := getattr(type(owner), name, None), property):
+            self._wrap_property(owner, name, partial(wrapper, partial(stock.__get__, owner)))
+            return
+        wrapped = self._wrapped[id(owner), name] = _Wrapped(wrapper, require(owner, name))
         wrapped.place = owner, name
         self.set(owner, name, wrapped)
 
-    def watch(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """:meth:`wrap` a method that :meth:`require_call` will ask about."""
-
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            self._called.add((id(owner), name))
-            return wrapper(*args, **kwargs)
-
-        self.wrap(owner, name, noting)
+    def _wrap_property(self, owner: Any, name: str, read: Callable[[], Any]) -> None:
+        """An instance's attribute cannot hide a property, so the instance gets a subclass of its own."""
+        stock = type(owner)
+        members = {name: property(lambda _: read()), "__module__": stock.__module__}
+        members["__reduce_ex__"] = lambda instance, _: (object.__new__, (stock,), vars(instance))
+        owner.__class__ = type(stock.__name__, (stock,), members)
+        self.callback(setattr, owner, "__class__", stock)
 
     def require_call(self, owner: Any, name: str) -> None:
-        """Raise unless a watched method has been called by now."""
-        if (id(owner), name) not in self._called:
+        """Raise unless a wrapped method has been called by now."""
+        if not self._wrapped[id(owner), name].was_called:
             raise not_called(owner, name)
 
 

@@ -32,7 +32,7 @@ def attach(engine: TrainerEngine) -> None:
     run.patches.callback(delattr, trainer, _RUN_ATTRIBUTE)
     run.patches.callback(run.fillers.end_batch)
     for path, wrapper in methods:
-        run.patches.watch(*locate(trainer, path), wrapper)
+        run.patches.wrap(*locate(trainer, path), wrapper)
 
 
 def is_starting(trainer: Trainer | None, module: LightningModule) -> bool:

@@ -10,6 +10,7 @@ from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.resume.randomness import random_state, set_random_state
 from lit_loss.loops.reuse import Reuse, interval_unchecked, uses_of
 from lit_loss.loops.run import Run
+from lit_loss.loops.stops import Stops
 from lit_loss.loops.training import WindowReader, window_of
 from lit_loss.patches import Patches, require
 
@@ -17,8 +18,8 @@ from lit_loss.patches import Patches, require
 class Epochs:
     """Each method wraps one of Lightning's, which it takes as ``original``."""
 
-    def __init__(self, run: Run, bookmark: Bookmark) -> None:
-        self._run, self._bookmark = run, bookmark
+    def __init__(self, run: Run, bookmark: Bookmark, stops: Stops) -> None:
+        self._run, self._bookmark, self._stops = run, bookmark, stops
         self._trainer, self._fit_loop = run.trainer, run.trainer.fit_loop
 
     def set_up_data(self, original: Callable[[], None]) -> None:
@@ -29,7 +30,7 @@ class Epochs:
             if trainer.num_training_batches:
                 require(trainer, "val_check_batch")
             reuse = Reuse.plan(run)
-            fit_loop._data_fetcher = WindowReader(run, fit_loop._combined_loader, lengths, self._bookmark, reuse)
+            fit_loop._data_fetcher = WindowReader(run, lengths, self._bookmark, self._stops, reuse)
             interval = getattr(trainer, "val_check_interval", None)  # absent when validation goes by the clock
             if isinstance(interval, float) and interval == 1.0:
                 trainer.val_check_batch = math.inf  # validate after the last batch, wherever `len()` says that is

@@ -15,6 +15,7 @@ class Run(NoneWhenPickled, Worker):
     engine: TrainerEngine
 
     def __init__(self, engine: TrainerEngine) -> None:
-        self.trainer: Any = engine.trainer  # not `Trainer`, whose private parts are typed as optional throughout
+        trainer: Any = engine.trainer  # not `Trainer`, whose private parts are typed as optional throughout
+        self.trainer = trainer
         self.patches = Patches()
-        super().__init__(self.trainer.lightning_module, engine, Ranks(self.trainer.strategy))
+        super().__init__(trainer.lightning_module, engine, Ranks(trainer.strategy))

@@ -1,9 +1,8 @@
 """Serving Lightning's training loop one window after another."""
 
 import copy
+from functools import partial
 from typing import Any
-
-from lightning.pytorch.utilities import CombinedLoader
 
 from lit_loss.loops.loaders import longest
 from lit_loss.loops.reader import Reader
@@ -11,6 +10,7 @@ from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.reuse import Reuse
 from lit_loss.loops.run import Run
 from lit_loss.loops.samplers import order_digests
+from lit_loss.loops.stops import REQUEUE, Stops
 from lit_loss.loops.stream import Stream
 from lit_loss.window.life import OpenWindow, Share
 
@@ -18,17 +18,15 @@ from lit_loss.window.life import OpenWindow, Share
 class WindowReader(Reader):
     """Opens a window when Lightning asks for its first microbatch."""
 
-    def __init__(
-        self, run: Run, loaders: CombinedLoader, lengths: list[int | None], bookmark: Bookmark, reuse: Reuse
-    ) -> None:
-        super().__init__(run, loaders)
+    def __init__(self, run: Run, lengths: list[int | None], bookmark: Bookmark, stops: Stops, reuse: Reuse) -> None:
+        super().__init__(run, run.trainer.fit_loop._combined_loader)
         self.length = longest(lengths)  # before any limit
         self.reuse = reuse
         self.window: OpenWindow | None = None
         self.ends_epoch = False  # whether the window's update is the epoch's last
         self.loader_states: list[Any] | None = None  # as of the window's last real microbatch, if this rank has any
         self.held: dict[str, Any] | None = None  # what the next update needs to use the window again
-        self._bookmark = bookmark
+        self._bookmark, self._stops = bookmark, stops
         self._stream: Stream | None = None
 
     def __next__(self) -> tuple[Any, int, int]:
@@ -50,7 +48,9 @@ class WindowReader(Reader):
         held = self._bookmark.held() if reuse.use_at(served) else None
         # Lightning steps early only at the end of an epoch, and a short window that is reused is not there yet.
         pad_to = window.accumulation if reuse.uses > 1 else 0
-        if not window.open(lambda: self._fetch(served, window.accumulation, held), pad_to=pad_to):
+        fetch = partial(self._fetch, served, window.accumulation, held)
+        self.done = False  # a stop leaves the epoch unfinished
+        if not window.open(fetch, pad_to=pad_to, obey=self._stops.before_window):
             self.done = True
             raise StopIteration
         if served % window.accumulation:
@@ -65,12 +65,16 @@ class WindowReader(Reader):
         is_first = served == 0 or self._stream is None
         if is_first or self._stream is None:
             self._stream = self._bookmark.open_stream(served)
+        requests = self._stops.requests()
+        if requests - {REQUEUE}:  # the run ends here, so do not wait for data
+            return Share([], has_more=True, requests=requests)
         fetched = self._take(self._stream, accumulation - served % accumulation) if held is None else []
         self.loader_states = fetched[-1].loader_state if fetched else None
         order = order_digests(self._loaders.flattened) if is_first else []
-        if held is None:
-            return Share([item.batch for item in fetched], self._stream.has_more, order)
-        return Share(held["batches"][: held["real"]], self._stream.has_more, order, held["batches"][held["real"] :])
+        batches, fillers = [item.batch for item in fetched], None
+        if held is not None:
+            batches, fillers = held["batches"][: held["real"]], held["batches"][held["real"] :]
+        return Share(batches, self._stream.has_more, order, fillers, requests)
 
 
 def window_of(run: Run) -> OpenWindow | None:

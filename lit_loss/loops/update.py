@@ -11,6 +11,7 @@ from lit_loss.functional.floats import as_float64
 from lit_loss.loops.call_order import CallOrder
 from lit_loss.loops.logs import Logs
 from lit_loss.loops.resume.bookmark import Bookmark
+from lit_loss.loops.resume.progress import progress_of
 from lit_loss.loops.run import Run
 
 
@@ -55,6 +56,7 @@ class Updater:
                 self._order.before_update(window)
                 window.close()
                 self._is_skipped = not window.should_step()
+                progress_of(run.trainer).is_inside_update = True
             return loss
 
         with self._order.inside("_optimizer_step"):

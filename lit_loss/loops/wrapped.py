@@ -18,8 +18,11 @@ from lit_loss.loops.epochs import Epochs
 from lit_loss.loops.evaluation import Evaluation
 from lit_loss.loops.loaders import set_up_data
 from lit_loss.loops.resume.bookmark import Bookmark
+from lit_loss.loops.resume.plateau import PlateauSteps
+from lit_loss.loops.resume.requeued import restore_whole_checkpoint
 from lit_loss.loops.run import Run
-from lit_loss.loops.sigterm import SigtermRelay
+from lit_loss.loops.saving import Saving
+from lit_loss.loops.stops import Stops, note_sigterm_in_evaluation
 from lit_loss.loops.update import Updater
 
 Wrapped = tuple[str, Callable[..., Any]]  # a path from the Trainer, and what is called with the original method first
@@ -27,6 +30,8 @@ Wrapped = tuple[str, Callable[..., Any]]  # a path from the Trainer, and what is
 _EPOCH_LOOP = "fit_loop.epoch_loop"
 _VALIDATION_LOOP = f"{_EPOCH_LOOP}.val_loop"
 _UPDATE_METRICS = "_results.update_metrics(key, value, batch_size)"
+_OPTIMIZER_STEP = f"{_EPOCH_LOOP}.automatic_optimization._optimizer_step(batch_idx, train_step_and_backward_closure)"
+_SIGTERM_HANDLER = "_signal_connector._sigterm_notifier_fn(signum, _)"
 
 
 def methods(run: Run) -> Iterator[Wrapped]:
@@ -39,23 +44,32 @@ def methods(run: Run) -> Iterator[Wrapped]:
     yield from ((name, setup.refuse_nested_run) for name in ("fit", "validate", "test", "predict"))
     # The last call of a batch. A filler's changes to the module's torchmetrics are undone here.
     yield "_logger_connector.on_batch_end()", partial(logs.end_batch, run)
-    if not run.ranks.is_alone:
-        sigterm = run.ranks.requests = SigtermRelay(run.trainer)
-        yield "_signal_connector._sigterm_notifier_fn(signum, _)", sigterm.note
-        yield f"{_EPOCH_LOOP}._broadcast_sigterm_tensor()", lambda original: None
+    # After an exception, a checkpoint is saved only if it would be whole and no rank would wait for ever.
+    saving = Saving(run)
+    yield "strategy.setup", saving.set_up
+    yield "save_checkpoint(filepath, weights_only, storage_options)", saving.save_checkpoint
+    # Passes over what a broken save has left.
+    restore = "_checkpoint_connector._restore_modules_and_callbacks(checkpoint_path, weights_only)"
+    yield restore, partial(restore_whole_checkpoint, run)
 
     if run.trainer.state.fn == TrainerFn.FITTING:
-        yield from _of_training(run)
+        plateau = PlateauSteps(run)
+        stops = Stops(run, plateau)
+        yield from _of_training(run, stops)
         yield from _of_evaluation(run, _VALIDATION_LOOP, "val", "validation_step")
-    elif run.trainer.state.fn == TrainerFn.VALIDATING:
+        yield from _of_saving(saving, plateau)
+        yield from _of_stopping(stops)
+        return
+    yield _SIGTERM_HANDLER, partial(note_sigterm_in_evaluation, run)
+    if run.trainer.state.fn == TrainerFn.VALIDATING:
         yield from _of_evaluation(run, "validate_loop", "val", "validation_step")
     else:
         yield from _of_evaluation(run, "test_loop", "test", "test_step")
 
 
-def _of_training(run: Run) -> Iterator[Wrapped]:
+def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
     bookmark = Bookmark(run)
-    epochs, updater = Epochs(run, bookmark), Updater(run, bookmark)
+    epochs, updater = Epochs(run, bookmark, stops), Updater(run, bookmark)
 
     # Shards the loaders, gives them one length on all ranks, and puts our reader in the place of Lightning's fetcher.
     yield "fit_loop.setup_data()", epochs.set_up_data
@@ -74,8 +88,7 @@ def _of_training(run: Run) -> Iterator[Wrapped]:
     # The window's backward pass, which applies its factor.
     yield "strategy.backward", updater.backward
     # Closes the window after its last backward pass, and notes the update afterwards.
-    step = "_optimizer_step(batch_idx, train_step_and_backward_closure)"
-    yield f"{_EPOCH_LOOP}.automatic_optimization.{step}", updater.run_optimizer_hook
+    yield _OPTIMIZER_STEP, updater.run_optimizer_hook
     # Leaves out the step of a window that is empty or not finite.
     yield "strategy.optimizer_step", updater.optimizer_step
     if not run.ranks.is_alone:
@@ -88,6 +101,40 @@ def _of_training(run: Run) -> Iterator[Wrapped]:
     yield "fit_loop.load_state_dict", bookmark.load_loops
     yield f"{_EPOCH_LOOP}.reset()", bookmark.enter_epoch
     yield "fit_loop.on_advance_end()", bookmark.leave_epoch
+
+
+def _of_saving(saving: Saving, plateau: PlateauSteps) -> Iterator[Wrapped]:
+    step_schedulers = f"{_EPOCH_LOOP}.update_lr_schedulers(interval, update_plateau_schedulers)"
+
+    # These three note what ReduceLROnPlateau has yet to do for the last update.
+    yield _OPTIMIZER_STEP, plateau.note_update
+    yield f"{_VALIDATION_LOOP}._on_evaluation_end", plateau.note_validation
+    yield step_schedulers, plateau.note_steps
+    # A resumed run does that first, even one that has nothing left to train.
+    yield "fit_loop.run()", plateau.catch_up
+    yield "fit_loop.on_run_start()", plateau.catch_up
+    # Hides the results of a validation that only a stop has caused.
+    yield f"{_EPOCH_LOOP}._get_monitor_value(key)", plateau.monitor_value
+    # These two mark the start and the end of the stretch in which nothing may be saved.
+    yield "precision_plugin._after_closure(model, optimizer)", saving.before_optimizer_step
+    yield step_schedulers, saving.step_schedulers
+
+
+def _of_stopping(stops: Stops) -> Iterator[Wrapped]:
+    # The signal handlers only take a note. Lightning's would save, or start a collective, at any moment.
+    yield _SIGTERM_HANDLER, stops.note_sigterm
+    yield "_signal_connector._slurm_sigusr_handler_fn(signum, _)", stops.note_requeue
+    yield f"{_EPOCH_LOOP}._broadcast_sigterm_tensor()", lambda original: None
+    # The loops obey `should_stop` only if this property allows it, which it does once all ranks know.
+    yield "fit_loop._can_stop_early", stops.can_stop_early
+    yield f"{_EPOCH_LOOP}._warning_cache.info", stops.report_waiting
+    # Wherever Lightning decides on another epoch, the ranks have just compared their requests.
+    yield "fit_loop.run()", stops.before
+    yield "fit_loop.on_run_start()", stops.after
+    yield "fit_loop.on_advance_end()", stops.after
+    # These two give a stopped run its last validation.
+    yield f"{_EPOCH_LOOP}.run(data_fetcher)", stops.run_epoch
+    yield f"{_VALIDATION_LOOP}.run", stops.note_validation
 
 
 def _of_evaluation(run: Run, path: str, stage: str, step_name: str) -> Iterator[Wrapped]:
@@ -132,14 +179,15 @@ USED_OF_TRAINER = (
     "lightning_module._current_fx_name",
     # `resume` puts the loops at a checkpoint's position.
     "_checkpoint_connector._loaded_checkpoint",
+    "_logger_connector._first_loop_iter",
     "fit_loop._combined_loader_states_to_load",
     "fit_loop._load_combined_loader_states()",
     "fit_loop.on_iteration_done()",
     f"{_EPOCH_LOOP}._batches_that_stepped",
-    f"{_EPOCH_LOOP}.update_lr_schedulers(interval, update_plateau_schedulers)",
-    # `stops`
+    # `stops` hands a signal over once all ranks know of it.
+    "_accelerator_connector.cluster_environment",
     "_signal_connector.received_sigterm",
-    f"{_EPOCH_LOOP}._broadcast_sigterm_tensor()",
+    f"{_EPOCH_LOOP}._should_check_val_epoch()",
     # The strategies evaluate without `inference_mode`, in which an engine would gather weights that cannot be trained.
     "predict_loop.inference_mode",
 )

@@ -57,6 +57,17 @@ class Share:
     has_more: bool  # whether its data goes on after these
     order: Sequence[int | None] = ()  # for each loader that was sharded, a fingerprint of its rows' order
     fillers: list[Any] | None = None  # given only when a prepared window is used again
+    requests: frozenset[str] = frozenset()  # what it asks of all ranks, such as to stop
+
+
+class _Opening(NamedTuple):
+    """What one rank tells the others when the window opens."""
+
+    length: int
+    has_more: bool
+    order: Sequence[int | None]
+    requests: frozenset[str]
+    counts: RankCounts | None
 
 
 class _Report(NamedTuple):
@@ -101,20 +112,27 @@ class OpenWindow:
 
     # 1. Open: fetch, fill up, prepare and count, before any forward pass.
 
-    def open(self, fetch: Callable[[], Share], *, pad_to: int = 0) -> bool:
-        """Get the microbatches ready, with fillers up to ``pad_to`` at least. False if no rank has any."""
+    def open(
+        self, fetch: Callable[[], Share], *, pad_to: int = 0, obey: Callable[[frozenset[str]], None] = lambda _: None
+    ) -> bool:
+        """Get the microbatches ready, with fillers up to ``pad_to`` at least. False if no rank has any.
+
+        ``obey`` gets the requests of all ranks, and may raise. This is between two updates, so it may also save.
+        """
         worker, ranks = self._worker, self._worker.ranks
         must_prepare = worker.prepares(is_training=self.is_training)
         share = Share([], has_more=False)
 
         # Inside a collective, so that an error in one rank's loader is raised on all, instead of leaving them waiting.
-        def fetch_and_count() -> tuple[int, bool, Sequence[int | None], RankCounts | None]:
+        def fetch_and_count() -> _Opening:
             nonlocal share
             share = fetch()
-            return len(share.batches), share.has_more, share.order, None if must_prepare else self._count(share.batches)
+            counts = None if must_prepare else self._count(share.batches)
+            return _Opening(len(share.batches), share.has_more, share.order, share.requests, counts)
 
         opened = ranks.gather("opening a window", fetch_and_count, shared=lambda: share.batches)
-        lengths, has_more, orders, counts = map(list, zip(*opened, strict=True))
+        lengths, has_more, orders, requests, counts = map(list, zip(*opened, strict=True))
+        obey(frozenset().union(*requests))
         _check_same_order(orders)
         self.local_real, self.global_real, self.is_last = len(share.batches), sum(lengths), not any(has_more)
         if not self.global_real:

@@ -41,16 +41,6 @@ def replicas_of(processes: object) -> int:
     return getattr(processes, "tensor_parallel_size", 1) * getattr(processes, "sequence_parallel_size", 1)
 
 
-class Requests:
-    """What a rank may ask of all the others, such as to stop. It travels with every collective, at no extra cost."""
-
-    def own(self) -> frozenset[str]:
-        return frozenset()
-
-    def deliver(self, requests: frozenset[str]) -> None:
-        """Called on every rank, with those of all."""
-
-
 class Ranks:
     """The data-parallel ranks.
 
@@ -60,7 +50,6 @@ class Ranks:
 
     def __init__(self, processes: Processes) -> None:
         self._processes = processes  # read when needed, since a launcher starts the others after this is built
-        self.requests = Requests()
 
     @property
     def size(self) -> int:
@@ -103,20 +92,17 @@ class Ranks:
         replica's result and another's, and raises if they disagree.
         """
         if self.is_alone:
-            results = [produce()]
-            self.requests.deliver(self.requests.own())
-            return results
+            return [produce()]
         own_error = None
         try:
-            message = pickle.dumps((purpose, None, produce(), self._digest(shared), self.requests.own()))
+            message = pickle.dumps((purpose, None, produce(), self._digest(shared)))
         except Exception as error:
             if hasattr(error, _RAISED_EVERYWHERE):  # by a collective inside `produce`: no rank is listening now
                 raise
             own_error = error
-            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None, None, frozenset()))
+            message = pickle.dumps((purpose, (type(error).__name__, str(error)), None, None))
 
-        purposes, failures, values, digests, requests = zip(*map(pickle.loads, self._exchange(message)), strict=True)
-        self.requests.deliver(frozenset().union(*requests))
+        purposes, failures, values, digests = zip(*map(pickle.loads, self._exchange(message)), strict=True)
         shared_error = own_error or _error_from_others(purposes, failures) or self._error_from_replicas(digests)
         if shared_error is not None:
             setattr(shared_error, _RAISED_EVERYWHERE, True)

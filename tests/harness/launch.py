@@ -13,7 +13,7 @@ from tests.harness.pool import LOOPBACK, TIMEOUT_SECONDS, free_port
 ROOT = Path(__file__).parents[2]
 
 
-def launch(*commands):
+def launch(*commands, exit_codes=(0,)):
     """Run these Python command lines side by side, and return what each printed."""
     environment = os.environ | LOOPBACK | {"MASTER_PORT": str(free_port()), "PYTHONPATH": str(ROOT)}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
@@ -31,7 +31,7 @@ def launch(*commands):
                 process.wait(TIMEOUT_SECONDS)
             log.seek(0)
             outputs.append(log.read())
-            assert process.returncode == 0, outputs[-1]
+            assert process.returncode in exit_codes, outputs[-1]
         return outputs
 
 

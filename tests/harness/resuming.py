@@ -130,6 +130,7 @@ def as_format_1(path):
     checkpoint = torch.load(path)
     entry = checkpoint["loops"]["fit_loop"]["lit_loss"]
     entry["format_version"] = 1
+    del entry["owed"]
     for name in ("batching", "legs", "first_batch"):
         del entry["position"][name]
     for rank in entry["position"]["ranks"]:

@@ -14,7 +14,6 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lit_loss.functional.floats import as_float64
 from lit_loss.loops.resume.batching import batching_of
 from lit_loss.loops.resume.dealers import dealer_of
 from lit_loss.loops.resume.opening import Opening, own_position
@@ -74,9 +73,6 @@ class Bookmark:
         saved, epoch_loop = self._progress.loaded, self._trainer.fit_loop.epoch_loop
         if saved is None:
             return
-        if metrics := saved.pop("plateau_metrics", None):
-            self._trainer._logger_connector._callback_metrics.update({k: as_float64(v) for k, v in metrics.items()})
-            epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         epoch_loop.batch_progress.current.increment_by(
             self.resumed.settle(self._trainer.accumulate_grad_batches).served
         )

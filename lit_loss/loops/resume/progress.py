@@ -1,6 +1,7 @@
 """What lit_loss adds to a checkpoint. It lives beside ``global_step``, and is saved and restored with it."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -46,6 +47,16 @@ class RankPosition:
     has_dropped: bool = False  # whether a collator has dropped a batch of this epoch, which `batches` then leaves out
 
 
+@dataclass
+class Owed:
+    """What ``ReduceLROnPlateau`` has yet to do for the last update."""
+
+    steps: dict[str, int] = field(default_factory=dict)  # for "step" the count of batches, and for "epoch" its index
+    validation: bool = False  # whether one comes before these steps
+    metrics: dict[str, float | None] = field(default_factory=dict)  # what they step on, in place of the Trainer's own
+    averages: list[str] = field(default_factory=list)  # monitored names whose sum over the epoch is not saved
+
+
 class Progress:
     """Stored at ``checkpoint["loops"]["fit_loop"]["lit_loss"]``, which stock Lightning ignores."""
 
@@ -60,13 +71,24 @@ class Progress:
         self.tokens_seen = 0
         self.current: tuple[Position, RankPosition] | None = None
         self.loaded: dict[str, Any] | None = None  # a checkpoint's position, until training has taken it up
+        self.owed = Owed()
+        self.is_inside_update = False  # whether the weights are ahead of the position or the schedulers
+        self.have_ranks_met = False  # whether an exception has stopped all ranks at the same point
 
     def state_dict(self) -> dict[str, Any]:
+        if self.is_inside_update:
+            raise RuntimeError(
+                "A checkpoint from between the optimizer's step and the schedulers' could not be resumed. Save in "
+                "`on_train_batch_end` or `on_before_optimizer_step`, or resume from the previous checkpoint."
+            )
         position = self.loaded
         if self.current is not None:
             position = vars(self.current[0]) | {"ranks": self._of_each_rank(self.current[1])}
-            position["plateau_metrics"] = self._plateau_metrics(self.current[0])
-        return {"tokens_seen": self.tokens_seen, "position": position, "format_version": FORMAT_VERSION}
+        owed = asdict(self.owed)
+        if position is not None:
+            owed["metrics"] = monitored(self._trainer) | self.owed.metrics
+            owed["averages"] += self._unfinished_averages(position)
+        return {"tokens_seen": self.tokens_seen, "position": position, "owed": owed, "format_version": FORMAT_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["format_version"] > FORMAT_VERSION:
@@ -75,8 +97,11 @@ class Progress:
                 f"format {FORMAT_VERSION}. Upgrade lit_loss."
             )
         self.tokens_seen, self.current, self.loaded = state_dict["tokens_seen"], None, state_dict.get("position")
+        self.owed = Owed(**copy.deepcopy(state_dict.get("owed", {})))
         if self.loaded is not None and "legs" not in self.loaded:
             self.loaded = self._from_format_1(self.loaded)
+            if metrics := self.loaded.pop("plateau_metrics", None):
+                self.owed = Owed({"epoch": self.loaded["epoch"] - 1}, metrics=metrics)
 
     def _from_format_1(self, position: dict[str, Any]) -> dict[str, Any]:
         """It does not name its ``batching``, so keep what that can be worked out from once the loader is there."""
@@ -92,24 +117,34 @@ class Progress:
             }
         )
 
-    def _plateau_metrics(self, position: Position) -> dict[str, float]:
-        """Lightning saves an epoch's checkpoint before ReduceLROnPlateau has stepped on these."""
-        trainer, epochs = self._trainer, self._trainer.fit_loop.epoch_progress.current
-        if epochs.completed >= position.epoch or not (trainer.validating or epochs.processed == position.epoch):
-            return {}
-        names = [c.monitor for c in trainer.lr_scheduler_configs if c.reduce_on_plateau and c.interval == "epoch"]
-        return {name: float(trainer.callback_metrics[name]) for name in names if name in trainer.callback_metrics}
+    def _unfinished_averages(self, position: dict[str, Any]) -> list[str]:
+        fit_loop = self._trainer.fit_loop
+        if not position["batches"] and fit_loop.epoch_progress.current.processed >= position["epoch"]:
+            return []
+        logged = [result.meta for result in fit_loop.epoch_loop._results.values() if result.meta.on_epoch]
+        names = [meta.forked_name(on_step=False) for meta in logged]
+        return [name for name in names if name in _monitors(self._trainer)]
 
     def _of_each_rank(self, own: RankPosition) -> list[dict[str, Any]] | None:
         """Every rank takes part in saving a checkpoint, unless an exception has put them out of step."""
         trainer = self._trainer
         if trainer.world_size == 1:
             return [dict(vars(own))]
-        if not dist.is_initialized() or (trainer.interrupted and not trainer.received_sigterm):
+        if not dist.is_initialized() or (trainer.interrupted and not (trainer.received_sigterm or self.have_ranks_met)):
             return None
         ranks: list[Any] = [None] * trainer.world_size
         dist.all_gather_object(ranks, vars(own))
         return ranks[:: replicas_of(trainer.strategy)]
+
+
+def monitored(trainer: Any) -> dict[str, float | None]:
+    """The latest values that plateau schedulers step on."""
+    values = {name: trainer.callback_metrics.get(name) for name in _monitors(trainer)}
+    return {name: None if value is None else float(value) for name, value in values.items()}
+
+
+def _monitors(trainer: Any) -> list[str]:
+    return [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
 
 
 def progress_of(trainer: Any) -> Progress:

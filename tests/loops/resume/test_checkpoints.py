@@ -118,11 +118,12 @@ def test_the_stored_format():
     stored = checkpoint["loops"]["fit_loop"]["lit_loss"]
     (own,) = stored["position"].pop("ranks")
     position = {"epoch": 1, "batches": 0, "updates": 0, "total_batches": 2}
-    position |= {"world_size": 1, "loader_length": 2, "accumulation": 2, "uses": 1, "plateau_metrics": {}}
+    position |= {"world_size": 1, "loader_length": 2, "accumulation": 2, "uses": 1}
     batching = {"ranks": 1, "order": "fixed", "rows": 2, "withheld": 0, "max_tokens": None, "items": 2}
     batching |= {"per_microbatch": 1, "per_update": None, "drop_last": False}
     position |= {"batching": batching, "legs": [], "first_batch": 0}
-    assert stored == {"tokens_seen": 8, "position": position, "format_version": 2}
+    owed = {"steps": {}, "validation": False, "metrics": {}, "averages": []}
+    assert stored == {"tokens_seen": 8, "position": position, "owed": owed, "format_version": 2}
     assert set(own) == {
         "loader_states",
         "is_exhausted",

@@ -1,0 +1,99 @@
+"""One rule for saving: a checkpoint holds a state between two updates, and all ranks write it together or none does.
+
+From the moment that the optimizer starts to change the weights until the schedulers have stepped, there is no such
+state: resuming would apply the window twice, or miss a step of the schedule.
+"""
+
+import time
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_prefixed_message
+
+from lit_loss.loops.resume.progress import progress_of
+from lit_loss.loops.run import Run
+from lit_loss.patches import Patches
+
+SECONDS_TO_MEET = 15.0  # how long a rank that has raised waits for the others to raise too
+_POLL_SECONDS = 0.05
+
+
+class Saving:
+    """Each public method wraps one of Lightning's, which it takes as ``original``."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer = run, run.trainer
+        self._progress = progress_of(run.trainer)
+        self._progress.have_ranks_met = False
+        self._progress.is_inside_update &= run.trainer.state.fn != TrainerFn.FITTING
+        self._store: dist.Store | None = None  # where the ranks can leave notes, without waiting for each other
+
+    def set_up(self, original: Callable[[Any], None], trainer: Any) -> None:
+        for callback in trainer.callbacks:
+            if getattr(callback, "save_on_exception", False):  # it has collectives of its own around the save
+                self._run.patches.wrap(callback, "on_exception", self._unless_it_cannot_save)
+        if not self._run.ranks.is_alone:
+            world: Any = dist.group.WORLD  # the count of its collectives tells this run from earlier ones
+            self._store = dist.PrefixStore(
+                f"lit_loss/{world._get_sequence_number_for_group()}", world.get_group_store()
+            )
+        original(trainer)
+
+    def before_optimizer_step(self, original: Callable[..., None], *args: Any) -> None:
+        """The last hooks of an update that still see the previous one's state."""
+        self._progress.is_inside_update = False
+        original(*args)
+        self._progress.is_inside_update = True
+
+    def step_schedulers(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+        self._progress.is_inside_update = True
+        original(interval, update_plateau_schedulers)
+        ends_epoch = self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+        self._progress.is_inside_update = ends_epoch and interval == "step" and not update_plateau_schedulers
+
+    def save_checkpoint(
+        self, original: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        with Patches() as patches:
+            if weights_only and not self._trainer.interrupted:  # nothing resumes from it, so any moment will do
+                patches.set(self._progress, "is_inside_update", False)
+            self._unless_it_cannot_save(original, filepath, weights_only, *args, **kwargs)
+
+    def _unless_it_cannot_save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._trainer.interrupted or self._may_save_after_exception:
+            original(*args, **kwargs)
+
+    @cached_property
+    def _may_save_after_exception(self) -> bool:
+        if self._progress.is_inside_update:
+            reason = "the exception came in the middle of an update"
+        elif self._run.ranks.is_alone or self._meet():
+            self._progress.have_ranks_met = True
+            return True
+        else:
+            reason = "the exception did not stop all ranks at the same point"
+        message = f"No checkpoint is saved, since {reason}. Resume from the previous one."
+        warnings.warn(rank_prefixed_message(message, self._trainer.global_rank), stacklevel=1)
+        return False
+
+    def _meet(self) -> bool:
+        """Whether all ranks have raised, after the same collectives. Asking through one more could hang."""
+        store = self._store
+        if store is None or not dist.is_initialized():
+            return False
+        groups: Any = dist.distributed_c10d._world.pg_map
+        point = str((self._trainer.global_step, sorted(group._get_sequence_number_for_group() for group in groups)))
+        deadline, size = time.monotonic() + SECONDS_TO_MEET, self._trainer.world_size
+        try:
+            store.add(point, 1)
+            store.add("raised", 1)
+            while store.add("raised", 0) < size and time.monotonic() < deadline and not store.check(["verdict"]):
+                time.sleep(_POLL_SECONDS)
+            # The first to give a verdict gives it for all, so no rank saves while another has just given up.
+            return store.compare_set("verdict", "", str(store.add(point, 0) == size)) == b"True"
+        except dist.DistError:  # the rank that served the store has gone
+            return False
