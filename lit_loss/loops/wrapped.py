@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_loss.loops import logs, setup
+from lit_loss.loops import callbacks, logs, setup, tuner
 from lit_loss.loops.compat.internals import locate
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.epochs import Epochs
@@ -82,6 +82,10 @@ def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
     if setup.has_unused_validation_step(run):
         # Lightning takes a mixin's step for the user's wish to validate: it warns, and its Tuner demands a loader.
         yield "lightning_module.validation_step", package_of(run.trainer).LightningModule.validation_step
+
+    # The first call after `configure_callbacks`. Lightning's own callbacks and finders are adapted or refused here.
+    yield "strategy.setup_environment()", partial(callbacks.adapt, run)
+    yield "strategy.setup_environment()", partial(tuner.adapt, run)
 
     # The window's forward pass, in which the mixin can reach the scales.
     yield "strategy.training_step", updater.training_step
@@ -188,10 +192,14 @@ USED_OF_TRAINER = (
     "_accelerator_connector.cluster_environment",
     "_signal_connector.received_sigterm",
     f"{_EPOCH_LOOP}._should_check_val_epoch()",
+    # `tuner` keeps a finder's checkpoint from replacing the one that the run resumes.
+    "_checkpoint_connector._ckpt_path",
     # The strategies evaluate without `inference_mode`, in which an engine would gather weights that cannot be trained.
     "predict_loop.inference_mode",
 )
 USED_OF_PACKAGE = (
+    # `callbacks` gives all ranks the same masks after it. It also reads that object's `_use_lottery_ticket_hypothesis`.
+    "callbacks.ModelPruning._run_pruning(current_epoch)",
     # The base class of what a loop stores in a checkpoint.
     "loops.progress._BaseProgress",
     # What the wrappers above pass on. A user's own strategy may name them otherwise.
