@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -46,17 +46,24 @@ class StreamedCorpus(Corpus):
 
     @cached_property
     def _starts(self) -> tuple[list[_Start], frozenset[bytes]]:
-        starts, identities = [], []
+        starts, identities, rests = [], [], []
         for ingredient, stream in zip(self.trained, self.streams, strict=True):
-            records = list(_first_records(stream.source)) if any(self._shares_of(ingredient).values()) else []
-            starts.append(_Start(records, self._draw(ingredient, max(len(records), 1))))
+            rest, is_drawn_from = stream.source.records(progress=False), any(self._shares_of(ingredient).values())
+            records = list(_first_records(rest)) if is_drawn_from else []
+            if is_drawn_from and not records:
+                raise ValueError(f"{stream.source.name} has no text.")
+            starts.append(_Start(records, self._draw(ingredient, len(records)) if records else _all_trained(0)))
             identities.append(_identities(records, stream.encoder))
+            rests.append(starmap(stream.encoder.identity, rest))
         given = self._of_given_data(self._given_identities)
-        drawn = [(start.draw, numbers) for start, numbers in zip(starts, identities, strict=True) if start.records]
-        if drawn and self._separate([draw for draw, _ in drawn], [numbers for _, numbers in drawn], given):
+        draws = [start.draw for start in starts]
+        # The start may be held out whole, as when the first file is the validation data, while the rest is not.
+        drawn = [numbers[draw.splits != 0] for draw, numbers in zip(draws, identities, strict=True)]
+        later = _stand_in(chain(*rests), _as_set(given + drawn))
+        if self._separate([*draws, _all_trained(len(later))], [*identities, later], given):
             given = []
-        given += [numbers[(draw.splits != 0) & ~draw.is_copy] for draw, numbers in drawn]
-        return starts, frozenset(number.tobytes() for numbers in given for number in numbers)
+        drawn = [numbers[(draw.splits != 0) & ~draw.is_copy] for draw, numbers in zip(draws, identities, strict=True)]
+        return starts, _as_set(given + drawn)
 
     def _given_identities(self, ingredient: Ingredient, split: str) -> np.ndarray:
         encoder = self.new_encoder(columns=ingredient.columns)
@@ -89,9 +96,9 @@ class _Excerpt(Source):
         return iter(self._records[skip:])
 
 
-def _first_records(source: Source) -> Iterator[tuple[str, Any]]:
+def _first_records(records: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     size = 0
-    for place, record in islice(source.records(progress=False), FIRST_RECORDS):
+    for place, record in islice(records, FIRST_RECORDS):
         yield place, record
         if (size := size + len(str(record))) > _FIRST_CHARACTERS:
             return
@@ -99,3 +106,20 @@ def _first_records(source: Source) -> Iterator[tuple[str, Any]]:
 
 def _identities(records: Any, encoder: Encoder) -> np.ndarray:
     return np.frombuffer(b"".join(encoder.identity(place, record) for place, record in records), np.uint64)
+
+
+def _stand_in(identities: Iterator[bytes], held_out: frozenset[bytes]) -> np.ndarray:
+    """One record for all of these: the first that is not held out, or else the last, if there is any."""
+    identity = b""
+    for identity in identities if held_out else ():
+        if identity not in held_out:
+            break
+    return np.frombuffer(identity, np.uint64)
+
+
+def _all_trained(documents: int) -> Draw:
+    return Draw(np.zeros(documents, np.int8), np.zeros(documents, bool))
+
+
+def _as_set(identities: list[np.ndarray]) -> frozenset[bytes]:
+    return frozenset(number.tobytes() for numbers in identities for number in numbers)

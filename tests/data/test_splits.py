@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lit_loss.data import TextDataModule, splits
+from lit_loss.data import TextDataModule, splits, streamed_corpus
 from tests.harness.chats import TEMPLATES, assistant, save_tokenizer, user
 
 
@@ -80,6 +80,26 @@ def test_validating_on_the_training_data_still_runs_and_says_so():
         list("abc")
     ] * 2
     assert split(dataset=["a"] * 30) == [["a"] * 26, [], []]
+
+
+@pytest.mark.parametrize("test_fraction", [0, 0.1])
+def test_a_stream_that_starts_with_its_validation_data_does_not_train_on_it(test_fraction, monkeypatch):
+    monkeypatch.setattr(streamed_corpus, "FIRST_RECORDS", 10)
+    texts = [f"d{number:02}" for number in range(30)]
+    train, val, _ = split(dataset=texts, val_dataset=texts[:15], test_fraction=test_fraction, streaming=True)
+    assert (sorted(train), val) == (texts[15:], texts[:15])
+
+
+def test_a_stream_that_is_all_validation_data_still_runs_and_says_so():
+    options = {"dataset": list("abc"), "val_dataset": list("abc"), "test_fraction": 0, "streaming": True}
+    with pytest.warns(UserWarning, match="trained on all the same"):
+        TextDataModule(**options).train_dataloader()
+    assert sorted(split(**options)[0]) == list("abc")
+
+
+def test_an_empty_stream_is_named():
+    with pytest.raises(ValueError, match="dataset has no text"):
+        TextDataModule(dataset=[], streaming=True).setup("fit")
 
 
 def test_test_data_that_is_not_there_yet_does_not_stop_training():
