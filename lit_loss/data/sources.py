@@ -137,6 +137,11 @@ class Records(Source):
                 f"{name} is a {type(dataset).__name__}, but must be a dataset or a list that can be read twice. "
                 "Give one split of a DatasetDict, or the arguments of load_dataset with a `path`."
             )
+        if hasattr(type(dataset), "__dataframe__"):  # which iterates over its columns
+            raise TypeError(
+                f"{name} is a {type(dataset).__name__}, but must be a dataset or a list of records. Convert it, as "
+                "datasets.Dataset.from_pandas does, or save it as Parquet and give its path."
+            )
         self._dataset, self.name, self._streaming = dataset, name, streaming
         has_length = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
         self._length = len(dataset) if has_length else None

@@ -98,6 +98,7 @@ def test_text_may_start_like_a_binary_format(start):
         (b"PK\x03\x04\x14\0", "text.txt: this is a zip archive or a workbook. Unpack it, or save the sheet as CSV"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "text.txt: this is an Excel workbook"),
         (gzip.compress(b"a.txt".ljust(257, b"\0") + b"ustar\x0000"), "text.txt: this is an archive. Unpack it"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "text.txt: this is a Git LFS pointer"),
         (b"%PDF-1.4\n1 0 obj", "text.txt: this is a PDF"),
         (b"\x89PNG\r\n\x1a\n\0", "text.txt, line 1: not valid utf-8"),
     ],
@@ -179,9 +180,24 @@ def test_any_array_reads_as_it_was_written_and_none_that_is_cut_does(monkeypatch
         assert refusal(write("a.json", text[: chance.randrange(1, len(text))])).startswith("a.json, record")
 
 
-def test_json_lines_under_another_name_are_warned_of():
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['{"text": "a"}'],
+        ["[", "{", '"text": "a"', "}", "]"],
+        ["prompt, completion", "a, b"],
+        ["Row number\tText", "1\ta"],
+        ['"id";"text"', "1;a"],
+    ],
+)
+def test_json_or_a_table_under_another_name_is_warned_of(lines):
     with pytest.warns(UserWarning, match="read as plain text"):
-        assert records(write("data.txt", '{"text": "a"}')) == ['{"text": "a"}']
+        assert records(write("data.txt", "\r\n".join(lines).encode("utf-16"))) == lines
+
+
+@pytest.mark.parametrize("line", ["Text", "Text, sound and images", "[1] {a}", "<html>"])
+def test_prose_is_not_taken_for_another_format(line):
+    assert records(write("data.txt", line)) == [line]
 
 
 @pytest.mark.parametrize(

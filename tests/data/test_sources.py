@@ -162,9 +162,34 @@ def test_a_folder_is_its_data_files_in_order():
     assert records("data") == ["a/z.txt", "b.txt", "linked", "license_plates.txt"]
 
 
-def test_a_folder_that_may_hold_more_than_data_is_refused():
-    write("data/a.jsonl", LINES), write("data/load.py", "import os")
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_a_folder_that_may_hold_more_than_data_is_refused(name):
+    write(f"data/{name}", LINES), write("data/load.py", "import os")
     assert refusal("data").startswith("data/load.py may not be data")
+
+
+def test_a_text_file_beside_records_is_warned_of_unless_a_glob_chose_it():
+    write("data/a.jsonl", LINES), write("data/requirements.txt", "numpy")
+    with pytest.warns(UserWarning, match="requirements.txt is read as lines of text"):
+        assert records("data") == [*ROWS, "numpy"]
+    assert records("data/*") == [*ROWS, "numpy"]
+
+
+def test_an_empty_path_is_not_the_working_folder():
+    write("a.txt", "a")
+    assert refusal("").startswith("A path is empty")
+
+
+@pytest.mark.parametrize("content", ["", "Access denied"])
+@pytest.mark.parametrize("name", TABLES)
+def test_a_failed_download_of_a_table_is_not_read_as_text(name, content):
+    assert refusal(write(name, content)).startswith(f"{name}: it does not start as Parquet or Arrow does")
+
+
+def test_a_data_frame_is_not_read_as_its_column_names():
+    table = pa.Table.from_pylist(ROWS)
+    for frame in (table, table.to_pandas()):
+        assert "Dataset.from_pandas" in refusal(dataset=frame, kind=TypeError)
 
 
 @pytest.mark.parametrize(
@@ -268,6 +293,12 @@ def test_a_url_that_fails_is_named_without_its_token(server):
     message = refusal(f"{server.url}/absent.txt?token=secret", FileNotFoundError)
     assert message == f"{server.url}/absent.txt does not exist, or cannot be reached (404)."
     assert refusal(f"{server.url}/{write('cut.txt', LINES[1:])}").startswith(f"{server.url}/cut.txt: cannot be read")
+
+
+def test_a_web_page_is_not_taken_for_the_file_that_it_shows(server):
+    page = "<!DOCTYPE html>"
+    assert "a.txt: this is a web page" in refusal(f"{server.url}/{write('a.txt', page)}")
+    assert records(f"{server.url}/{write('a.html', page)}") == [page]
 
 
 def test_a_dataset_gives_only_each_records_own_keys():

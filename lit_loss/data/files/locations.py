@@ -16,8 +16,9 @@ from lit_loss.data.files.limits import BadFile, naming
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
+ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
 
-_RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow", ".feather")
+_RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *ARROW_SUFFIXES)
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _NOT_DATA = re.compile(
     r"(\.|~\$).*|(readme([_-]\w\w)?|licen[cs]e)(\.md|\.txt|\.rst)?|dataset_(infos?|dict)\.json"
@@ -40,7 +41,8 @@ class File:
 
     @classmethod
     def at(cls, location: str) -> "File":
-        location = str(location).removeprefix("file://")
+        if not (location := str(location).removeprefix("file://")):  # which Path takes for the working folder
+            raise ValueError("A path is empty. Name a file, or use null to give none.")
         return cls(location if "://" in location else str(Path(location).expanduser()))
 
     @property
@@ -94,11 +96,20 @@ def files_at(given: File) -> list[File]:
         raise FileNotFoundError(f"{given.name} {'matches' if is_glob else 'holds'} no data file.")
     _check_splits(given, names, is_glob)
     files = [File(found[name]) for name in names]
-    # A dataset's script or configuration would be trained on as lines of text.
-    others = [file for file in files if file.suffix not in (*_RECORD_SUFFIXES, ".txt")]
-    if others and not is_glob and any(file.suffix in _RECORD_SUFFIXES for file in files):
-        raise BadFile(f"{others[0].name} may not be data. Name the files that are, with a list or a glob.")
+    if not is_glob:
+        _check_kinds(files)
     return files
+
+
+def _check_kinds(files: list[File]) -> None:
+    """A dataset's script, configuration or notes would be trained on as lines of text."""
+    texts = [file for file in files if file.suffix not in _RECORD_SUFFIXES]
+    others = [file for file in texts if file.suffix != ".txt"]
+    advice = "may not be data. Name the files that are, with a list or a glob."
+    if 0 < len(others) < len(files):
+        raise BadFile(f"{others[0].name} {advice}")
+    if 0 < len(texts) < len(files):
+        warnings.warn(f"{texts[0].name} is read as lines of text, but {advice}", stacklevel=1)
 
 
 def _local_files(path: Path) -> dict[PurePosixPath, str] | None:

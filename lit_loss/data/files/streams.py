@@ -26,6 +26,7 @@ _REFUSALS = {
     rb"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV UTF-8",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook or another Office file. Save the sheet as CSV UTF-8",
     rb"(?s).{257}ustar(\0|  \0)|7z\xbc\xaf|Rar!\x1a": "an archive. Unpack it",
+    rb"version https://git-lfs\.github\.com/spec/": "a Git LFS pointer, not the file itself. Run git lfs pull",
     rb"%PDF-\d\.\d\s*[\r\n]": "a PDF. Save its text as UTF-8",
 }
 

@@ -56,6 +56,13 @@ def find_header(start: str, name: str, keys: Collection[str]) -> Header | None:
     return header
 
 
+def starts_as_table(start: str, keys: Collection[str]) -> bool:
+    """Whether the first line is a header of several columns, and not prose that happens to hold a known name."""
+    line = next(io.StringIO(start.lstrip("\ufeff"), newline=""), "")
+    headers = (_header_among([line], separator, keys) for separator in _SEPARATORS if separator in line)
+    return any(header and (header.known > 1 or header.separator == "\t" or " " not in line) for header in headers)
+
+
 def _header_among(lines: list[str], separator: str, keys: Collection[str]) -> Header | None:
     best, filled_above = None, 0
     for number, cells in _loose_rows(lines, separator):
@@ -86,7 +93,8 @@ def _refuse_columns(lines: list[str], separators: str, name: str) -> None:
                 found = [cell.strip()[:40] for cell in next(row for row in rows if len(row) == width)[:20]]
                 raise BadFile(
                     f"{name}: no header names a known column, such as 'text' or 'prompt'. Its columns are {found}. "
-                    "Say what they mean with `columns`, or end the name in .txt to read each line as text."
+                    "Say what they mean with `columns`, or end the name in .txt to read each line as text. "
+                    "If they are data, add a header."
                 )
 
 
