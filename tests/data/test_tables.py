@@ -72,6 +72,18 @@ def test_any_table_reads_as_it_was_written():
         assert records(write("a.csv", text.getvalue())) == [row for row in rows if "".join(row.values()).strip()]
 
 
+@pytest.mark.parametrize("first", ['"No" was painted on it', 'a 12" record'])
+def test_tsv_that_was_written_without_quoting_keeps_its_quotes(first):
+    rows = [["plain", "a"], [first, "b"], ['"Whole"', ""], ['"Opens', "c"], ['closes"', 'd ""']]
+    text = "".join("\t".join(row) + "\r\n" for row in [["prompt", "completion"], *rows])
+    assert [list(row.values()) for row in records(write("a.tsv", text))] == rows
+
+
+def test_tsv_that_is_quoted_at_first_must_stay_so():
+    text = 'prompt\tcompletion\n"Whole"\ta\n"No" was painted on it\tb\n'
+    assert refusal(write("a.tsv", text)).startswith("a.tsv, line 3: a quote opens a cell")
+
+
 def test_a_cell_may_be_longer_than_the_csv_modules_default():
     assert records(write("a.csv", "id,text\n1," + "a" * 200_000)) == [{"id": "1", "text": "a" * 200_000}]
 

@@ -14,6 +14,8 @@ from lit_loss.data.files.limits import MAX_RECORD_CHARACTERS, BadFile, too_long
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, where a comma is only text
 _HEADER_LINES = 50  # how far down a header is looked for
+# A line of TSV whose quotes are a spreadsheet's: around whole cells, the last of which may go on in the next line.
+_QUOTED_LINE = re.compile(r'(?:(?:[^"\t]*+| *+"(?:[^"]++|"")*+(?:"[ \r\n]*+|\Z))(?:\t|\Z))*+')
 
 
 class Cells(dict[str, str]):
@@ -131,7 +133,8 @@ def _rows(lines: Iterator[str], header: Header, name: str, *, skips_spaces: bool
                 raise too_long(place, "Split the row, or close the quote that it opens.")
             yield line
 
-    reader = csv.reader(within_limit(), delimiter=header.separator, skipinitialspace=skips_spaces, strict=True)
+    quoted = _with_quoting(within_limit()) if header.separator == "\t" else within_limit()
+    reader = csv.reader(quoted, delimiter=header.separator, skipinitialspace=skips_spaces, strict=True)
     try:
         for cells in reader:
             yield place, cells
@@ -141,3 +144,14 @@ def _rows(lines: Iterator[str], header: Header, name: str, *, skips_spaces: bool
             f"{place}: a quote opens a cell, but none closes it at the cell's end. Put the whole cell in quotes, "
             'and write a quote inside it as "".'
         ) from None
+
+
+def _with_quoting(lines: Iterator[str]) -> Iterator[str]:
+    """Some programs quote the cells of TSV, and others never do. The first line with a quote shows which it was."""
+    is_quoted = None
+    for line in lines:
+        if '"' in line and is_quoted is None:
+            is_quoted = _QUOTED_LINE.fullmatch(line) is not None
+        if '"' in line and not is_quoted:
+            line = '"' + line.rstrip("\r\n").replace('"', '""').replace("\t", '"\t"') + '"'
+        yield line
