@@ -162,6 +162,11 @@ def test_json_of_another_shape_is_refused(text, message):
     assert refusal(write("a.json", text)).startswith(message)
 
 
+def test_an_array_may_hold_lists_of_messages():
+    chats = [[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], [{"From": "gpt", "value": "c"}]]
+    assert records(write("a.json", json.dumps(chats))) == chats
+
+
 def random_value(chance, depth):
     if depth and chance.random() < 0.5:
         parts = [random_value(chance, depth - 1) for _ in range(chance.randrange(4))]

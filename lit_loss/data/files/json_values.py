@@ -57,14 +57,22 @@ def json_records(blocks: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
         if in_array and number > 1 and not text.takes(","):
             raise BadFile(f"{place}: not valid JSON (a comma must come before it, line {text.line()}).")
         record = text.value(place)
-        is_row = isinstance(record, list) and all(type(item) is int for item in record)
-        if not (isinstance(record, dict) or (in_array and (is_row or isinstance(record, str)))):
+        if not (isinstance(record, dict) or (in_array and _is_bare_record(record))):
             raise BadFile(f'{place}: {_kind(record)}. A record must be an object, such as {{"text": "..."}}.')
         yield place, record
     if text.peek():
         raise BadFile(
             f"{name}, line {text.line()}: more follows the array. A file must be one array, or one object on each line."
         )
+
+
+def _is_bare_record(value: Any) -> bool:
+    """A text, a row of ids, or the messages of a chat."""
+    if not isinstance(value, list):
+        return isinstance(value, str)
+    if value and isinstance(value[0], dict):
+        return any(key.lower() in ("role", "from") for key in value[0])
+    return all(type(item) is int for item in value)
 
 
 def refuse_wrapper(place: str, record: Any, keys: Collection[str]) -> None:
