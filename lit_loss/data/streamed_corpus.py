@@ -1,6 +1,7 @@
 """The held-out data of a stream, which is drawn from its start and kept out of all of it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, starmap
@@ -12,12 +13,14 @@ import numpy as np
 from lit_loss.data.corpus import Corpus, Portion
 from lit_loss.data.documents import Encoder
 from lit_loss.data.mix import Ingredient
+from lit_loss.data.notes import Findings
 from lit_loss.data.sources import Records, Source
 from lit_loss.data.splits import Draw
 from lit_loss.data.streaming import StreamSource
 
 FIRST_RECORDS = 20_000
 _FIRST_CHARACTERS = 50_000_000
+_RECORDS_FOR_KEYS = 100
 
 
 @dataclass
@@ -43,6 +46,15 @@ class StreamedCorpus(Corpus):
     @property
     def held_out_identities(self) -> frozenset[bytes]:
         return self._starts[1]
+
+    def unread_keys(self) -> set[str]:
+        """Those of each source's first records."""
+        findings = Findings()
+        for stream in self.streams:
+            for _, record in _first_records(islice(stream.source.records(progress=False), _RECORDS_FOR_KEYS)):
+                with suppress(ValueError, RecursionError):  # the stream raises it, with the record's place
+                    stream.encoder.reader.read(record, findings)
+        return findings.unread_keys
 
     @cached_property
     def _starts(self) -> tuple[list[_Start], frozenset[bytes]]:

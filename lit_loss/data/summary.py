@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.data.corpus import Portion, RowSet
 from lit_loss.data.samplers import WindowSampler
-from lit_loss.data.streaming import StreamSource
+from lit_loss.data.streamed_corpus import StreamedCorpus
 from lit_loss.window.plan import accumulation_in, plan_updates
 
 
@@ -25,11 +25,11 @@ def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int) 
         ("Fill", "not packed to a number of tokens" if fill is None else f"{fill:.1%}"),
         *([] if trainer is None else _steps(tokens, len(sampler), trainer, ranks)),
     ]
-    unread = sorted({key for portion in portions for key in portion.rows.cache.notes.unread_keys})
-    return _table(lines + [("Unread keys", ", ".join(unread))] * bool(unread))
+    return _table(lines, {key for portion in portions for key in portion.rows.cache.notes.unread_keys})
 
 
-def stream_summary(streams: Sequence[StreamSource], held_out: int, update: str, trainer: Any) -> str:
+def stream_summary(corpus: StreamedCorpus, update: str, trainer: Any) -> str:
+    streams, held_out = corpus.streams, len(corpus.held_out_identities)
     lines = [("Documents", f"streamed (besides {held_out:,} held out)")]
     total = sum(stream.weight or 0 for stream in streams)
     for stream in streams if len(streams) > 1 else ():
@@ -38,10 +38,11 @@ def stream_summary(streams: Sequence[StreamSource], held_out: int, update: str, 
     lines.append(("Each step", update))
     if trainer is not None:
         lines.append(("Steps", f"{trainer.max_steps:,} at most" if trainer.max_steps >= 0 else "not known in advance"))
-    return _table(lines)
+    return _table(lines, corpus.unread_keys())
 
 
-def _table(lines: list[tuple[str, str]]) -> str:
+def _table(lines: list[tuple[str, str]], unread_keys: set[str]) -> str:
+    lines = lines + [("Unread keys", ", ".join(sorted(unread_keys)))] * bool(unread_keys)
     return "\n".join(["Training data", *(f"  {label:<17}{text}" for label, text in lines)])
 
 

@@ -273,9 +273,9 @@ class TextDataModule(LightningDataModule):
 
     def _summary(self) -> str:
         if isinstance(self._training, StreamedCorpus):
-            room, held_out = self._pack_size(), len(self._training.held_out_identities)
+            room = self._pack_size()
             update = f"{self._streamed_per_update():,} " + (f"packs of up to {room:,} tokens" if room else "rows")
-            return stream_summary(self._training.streams, held_out, update, self.trainer)
+            return stream_summary(self._training, update, self.trainer)
         (training,), ranks = self._row_sets["train"], self._ranks()
         sampler = self._sampler(training, "train", rank=0, num_replicas=ranks)  # each rank's is as long
         return summary(training, sampler, self.trainer, ranks)

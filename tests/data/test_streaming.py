@@ -492,3 +492,17 @@ def test_a_bad_record_is_one_line(num_workers):
     loader = loader_of([stream([*numbered(9), {"input_ids": [-1, 2]}])], num_workers=num_workers)
     with pytest.raises(ValueError, match=r"^data, record 9: [^\n]*\Z"):
         list(loader)
+
+
+def test_the_summary_lists_the_keys_that_are_not_read():
+    data = TextDataModule(dataset=[{"text": "a", "title": "b"}], streaming=True, val_fraction=0, test_fraction=0)
+    assert "  Unread keys      title" in data.preview(0).splitlines()
+
+
+def test_ranks_that_nothing_keeps_in_step_are_warned(monkeypatch):
+    loader = loader_of([stream(numbered(9))])
+    loader._trainer_ranks = None
+    for name, value in {"is_initialized": True, "get_rank": 0, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    with pytest.warns(UserWarning, match="can hang at the end of an epoch.*exact_ddp"):
+        iter(loader)
