@@ -8,6 +8,7 @@ from numbers import Real
 from pathlib import PurePath
 from typing import Any
 
+from lit_loss.data.files.locations import File
 from lit_loss.data.splits import SPLITS
 
 MAX_PASSES = 10_000
@@ -26,7 +27,8 @@ class Location:
     argument: str  # the name under which a dataset was given
 
     def __str__(self) -> str:
-        return ", ".join(self.paths) if isinstance(self.paths, list) else self.paths or self.argument
+        paths = [self.paths] if isinstance(self.paths, str) else self.paths or []
+        return ", ".join(File(path).name for path in paths) or self.argument
 
 
 @dataclass(eq=False)
@@ -117,6 +119,8 @@ def _entry(entry: Any, number: int, columns: Mapping[str, str] | None) -> Ingred
             f"Source {number} of the mix has the key {unknown[0]!r}. It may have {', '.join(_ENTRY_KEYS)}."
         )
     locations, weight = _locations(entry), entry.get("weight")
+    for location in locations.values():
+        location.argument += f" of source {number}"
     if "train" not in locations:
         raise ValueError(f"Source {number} of the mix needs a path or a dataset.")
     if weight is not None and not (isinstance(weight, Real) and 0 < float(weight) < math.inf):
@@ -132,5 +136,6 @@ def _default_name(location: Location) -> str:
     named = named.get("path") if isinstance(named, Mapping) else named
     if not isinstance(named, str):
         return ""
-    stems = (re.sub(r"[^\w-]+", "_", part.split(".")[0]).strip("_") for part in reversed(PurePath(named).parts))
+    parts = reversed(PurePath(File(named).name).parts)
+    stems = (re.sub(r"[^\w-]+", "_", part.split(".")[0]).strip("_") for part in parts)
     return next(filter(None, stems), "")

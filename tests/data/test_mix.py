@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_loss.data import TextDataModule
+from lit_loss.data.mix import ingredients_of
 from tests.data.test_splits import split
 from tests.harness.exactness import relative_error
 from tests.harness.layouts import DDP_3, ONE_DEVICE, ZERO_2, on
@@ -103,6 +104,11 @@ def test_validation_data_beside_a_mix_takes_the_place_of_its_shares():
     assert (val, len(test), len(train)) == (["a0", "x"], 4, 63)
 
 
+def test_a_urls_token_is_in_no_name_and_no_message():
+    (source,) = ingredients_of({}, ["http://127.0.0.1/chats?token=secret"], None)
+    assert (source.name, str(source.locations["train"])) == ("chats", "http://127.0.0.1/chats")
+
+
 def test_a_checkpoint_keeps_a_mix_of_files_and_names_but_not_of_objects():
     mix = [{"path": Path("a.txt"), "weight": 1}, {"dataset": {"path": "owner/name", "split": "train"}, "weight": 2}]
     saved = TextDataModule(mix=mix, val_dataset="owner/other").hparams
@@ -118,6 +124,7 @@ def test_a_checkpoint_keeps_a_mix_of_files_and_names_but_not_of_objects():
         ({"mix": [{"dataset": LARGE, "weight": 1}, {"dataset": SMALL}]}, "every source of the mix a weight"),
         ({"mix": [{"dataset": LARGE, "weight": 0}]}, "must be a number above 0"),
         ({"mix": [{"dataset": LARGE, "wieght": 1}]}, "has the key 'wieght'"),
+        ({"mix": [{"dataset": LARGE}, {"dataset": [*SMALL, {"id": 1}]}]}, "dataset of source 2, record 8: "),
         ({"mix": [{"weight": 1}]}, "needs a path or a dataset"),
         (
             {"mix": [{"dataset": LARGE, "weight": 1}, {"dataset": SMALL, "weight": 1e9}]},
