@@ -67,16 +67,16 @@ def source_of(
         dataset: A dataset or a list; or a Hugging Face dataset's name, or the arguments of ``load_dataset``.
         name: The argument's name, for messages. One that starts with "val" or "test" chooses that split of a dataset.
         keys: The names, in lower case, that can make a record. They tell which row of a table is its header.
-        streaming: Nothing is read whole in advance, so the fingerprint notices only gross changes.
+        streaming: A dataset that is given by name is not downloaded in advance.
     """
     if isinstance(dataset, str | Path):
         path = Path(dataset).expanduser()
         if path.is_file() or (path / "state.json").is_file():  # which `load_dataset` refuses
-            return Files(str(path), keys, streaming=streaming)
+            return Files(str(path), keys)
         dataset = {"path": str(path if path.exists() else dataset)}
     if isinstance(dataset, Mapping) and isinstance(dataset.get("path"), str):
         return NamedDataset(dataset, name, streaming=streaming)
-    return Records(dataset, name, streaming=streaming) if paths is None else Files(paths, keys, streaming=streaming)
+    return Records(dataset, name) if paths is None else Files(paths, keys)
 
 
 class Files(Source):
@@ -84,12 +84,12 @@ class Files(Source):
 
     can_change = True
 
-    def __init__(self, paths: str | Sequence[str], keys: Collection[str], *, streaming: bool = False) -> None:
+    def __init__(self, paths: str | Sequence[str], keys: Collection[str]) -> None:
         given = [File.at(path) for path in ([paths] if isinstance(paths, str) else paths)]
         if not given:
             raise ValueError("The list of files is empty.")
         self._files = [file for path in given for file in files_at(path)]
-        self._keys, self._streaming, self._is_each_named = frozenset(keys), streaming, given == self._files
+        self._keys, self._is_each_named = frozenset(keys), given == self._files
         self.name = ", ".join(file.name for file in given)
 
     @property
@@ -102,7 +102,7 @@ class Files(Source):
 
         if released := self.released_fingerprint(cache_dir):  # the same records keep their name
             return released
-        contents = [_glance(file) if self._streaming else _content(file, cache_dir) for file in self._files]
+        contents = [_content(file, cache_dir) for file in self._files]
         return repr((_READER_VERSION, contents, list(map(reading, self._files))))
 
     def released_fingerprint(self, cache_dir: Path) -> str | None:
@@ -110,7 +110,7 @@ class Files(Source):
             then = "json lines" if Path(file.location).suffix.lower() in JSON_SUFFIXES else "lines"
             return file.is_local and not is_compressed(file) and layout_of(file, self._keys) == then
 
-        if self._streaming or not (self._is_each_named and all(map(was_read_alike, self._files))):
+        if not (self._is_each_named and all(map(was_read_alike, self._files))):
             return None
         return repr([(_content(file, cache_dir), file.suffix in JSON_SUFFIXES) for file in self._files])
 
@@ -131,7 +131,7 @@ class Files(Source):
 class Records(Source):
     """A Hugging Face dataset, a torch dataset or a list."""
 
-    def __init__(self, dataset: Any, name: str, *, streaming: bool = False) -> None:
+    def __init__(self, dataset: Any, name: str) -> None:
         if isinstance(dataset, Mapping | Iterator):
             raise TypeError(
                 f"{name} is a {type(dataset).__name__}, but must be a dataset or a list that can be read twice. "
@@ -142,19 +142,17 @@ class Records(Source):
                 f"{name} is a {type(dataset).__name__}, but must be a dataset or a list of records. Convert it, as "
                 "datasets.Dataset.from_pandas does, or save it as Parquet and give its path."
             )
-        self._dataset, self.name, self._streaming = dataset, name, streaming
+        self._dataset, self.name = dataset, name
         has_length = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
         self._length = len(dataset) if has_length else None
         self._is_table = type(dataset).__module__ == "datasets.arrow_dataset"  # not a wrapper or a subclass
         self._has_arrow_nulls = any(base.__module__.startswith("datasets.") for base in type(dataset).__mro__)
 
     def fingerprint(self, cache_dir: Path) -> str:
-        if self._streaming and not self._is_table:
-            return repr((_READER_VERSION, type(self._dataset).__name__, self._length))
         return repr((_READER_VERSION, self._content)) if self._has_arrow_nulls else self._content
 
     def released_fingerprint(self, cache_dir: Path) -> str | None:
-        return None if self._streaming else self._content
+        return self._content
 
     @cached_property
     def _content(self) -> str:
@@ -188,17 +186,14 @@ class NamedDataset(Source):
 
     def __init__(self, arguments: Mapping[str, Any], argument_name: str, *, streaming: bool = False) -> None:
         self._arguments, self._argument_name = {"streaming": streaming, **arguments}, argument_name
-        self.name, self._streaming = arguments["path"], streaming
+        self.name = arguments["path"]
         self._shard: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_loaded"}
 
     def fingerprint(self, cache_dir: Path) -> str:
-        if not self._streaming:
-            return Records(self._loaded, self.name).fingerprint(cache_dir)
-        shown = sorted((key, value) for key, value in self._arguments.items() if key not in ("token", "cache_dir"))
-        return repr((_READER_VERSION, shown, self._usual_splits))
+        return Records(self._loaded, self.name).fingerprint(cache_dir)
 
     def released_fingerprint(self, cache_dir: Path) -> str | None:
         return None
@@ -207,7 +202,7 @@ class NamedDataset(Source):
         dataset = self._loaded
         with naming(self.name):  # a stream meets its files only now
             dataset = dataset if self._shard is None else dataset.shard(dataset.num_shards, self._shard)
-            yield from Records(dataset, self.name, streaming=self._streaming).records(progress=progress, skip=skip)
+            yield from Records(dataset, self.name).records(progress=progress, skip=skip)
 
     def pieces(self) -> list[Source]:
         """One for each shard of a streamed dataset, so that they are shuffled and a resume opens only its own."""
@@ -270,14 +265,6 @@ def _content(file: File, cache_dir: Path) -> str:
     if is_settled:
         note.write_text(digest, "ascii")
     return digest
-
-
-def _glance(file: File) -> Any:
-    """What tells files apart at no cost that grows with their size, and stays when a local one is copied."""
-    if not file.is_local:
-        return file.name
-    with naming(file.name), stored_bytes(file) as stored:
-        return Path(file.location).stat().st_size, _hash(stored.read(_BYTES_AT_ONCE))
 
 
 def _digest(file: File) -> str:

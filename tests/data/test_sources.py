@@ -141,7 +141,6 @@ def test_the_fingerprint_covers_the_content_and_how_it_is_read():
         return source(write(name, content), **options).fingerprint(Path())
 
     differing = [of("a.txt"), of("a.txt", "text\nb"), of("a.jsonl"), of("a.csv"), of("a.csv", keys=["text"])]
-    differing += [of("a.txt", streaming=True), of("a.txt", "text\nb", streaming=True)]
     assert len(set(differing)) == len(differing)
     assert of("elsewhere.md", keys=["a"]) == of("a.txt")
 
@@ -280,7 +279,7 @@ def test_a_url_gives_the_files_records(server):
 
 def test_a_urls_fingerprint_follows_its_content_and_a_stream_fetches_nothing_ahead(server):
     url = f"{server.url}/{write('a.txt', 'one')}"
-    source(url, streaming=True).fingerprint(Path())
+    source(url, streaming=True).pieces()
     assert server.downloads == 0
     before = source(url).fingerprint(Path())
     assert source(url).fingerprint(Path()) == before
