@@ -78,6 +78,12 @@ def test_valid_unicode_is_read_as_such_however_odd_and_wherever_a_block_ends(nam
         assert read == (expected if name == "a.txt" else [(place, {"text": line}) for place, line in expected[1:]])
 
 
+def test_decoding_a_file_leaves_nothing_unclosed(recwarn):
+    with open(write("a.txt", "é"), "rb", buffering=0) as file:
+        assert "".join(decoding.decoded(file, "a.txt")) == "é"
+    assert not recwarn.list
+
+
 def test_the_first_byte_beyond_ascii_may_come_very_late():
     lines = ["# coding: latin-1", *["plain," * 100] * 3000, "café"]
     assert records(write("a.txt", "\n".join(lines))) == lines

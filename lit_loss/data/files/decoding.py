@@ -17,13 +17,13 @@ def decoded(file: io.RawIOBase, name: str) -> Iterator[str]:
 
     A code page is never guessed: most bytes are valid in all of them, so a wrong guess would garble text unseen.
     """
-    reader = io.BufferedReader(file)
-    first = reader.read(max(_BLOCK_BYTES, 4))
+    blocks = _blocks(file)
+    first = next(blocks)
     marked, _ = identify_sig_or_bom(first)
     encoding = marked if marked in ("utf_16", "utf_32") else "utf_8"
     decoder, line_ends = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, translate=False)
     line = 1
-    for block in itertools.chain([first], iter(lambda: reader.read(_BLOCK_BYTES), b""), [b""]):
+    for block in itertools.chain([first], blocks, [b""]):
         try:
             text, cause = line_ends.decode(decoder.decode(block, not block), not block), None
         except UnicodeDecodeError as error:
@@ -35,6 +35,12 @@ def decoded(file: io.RawIOBase, name: str) -> Iterator[str]:
         if cause:
             raise BadFile(f'{name}, line {line}: {cause}. Save it as UTF-8 text, which Excel calls "CSV UTF-8".')
         yield text
+
+
+def _blocks(file: io.RawIOBase) -> Iterator[bytes]:
+    with io.BufferedReader(file) as reader:
+        yield reader.read(max(_BLOCK_BYTES, 4))
+        yield from iter(lambda: reader.read(_BLOCK_BYTES), b"")
 
 
 def count_line_ends(text: str) -> int:
