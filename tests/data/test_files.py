@@ -162,10 +162,22 @@ def test_json_that_is_odd_but_unambiguous_is_read(form):
         ('[{"role": "user"}]\n[{"role": "user"}]', "a.json, line 2: more follows the array"),
         ('{"version": 1, "data": [{"Text": "a"}]}', "a.json, line 1: the records seem to be wrapped in 'data'"),
         ('{\n"rows": [{"text": "a"}]}', "a.json, record 1: the records seem to be wrapped in 'rows'"),
+        ('{"0": {"text": "a"}, "1": {"text": "b"}}', "a.json, line 1: the records seem to be the values of one object"),
+        ('{\n"x": {"q": "a"}, "y": {"q": "b", "n": 1}}', "a.json, record 1: the records seem to be the values of one"),
+        ('{"text": {"0": "a", "1": "b"}}', "a.json, line 1: this seems to be a whole data frame"),
+        ('{"q": {"3": "a"}, "a": {"3": "b"}}', "a.json, line 1: this seems to be a whole data frame"),
+        ('{"columns": ["text"], "index": [0], "data": [["a"]]}', "a.json, line 1: this seems to be a whole data frame"),
     ],
 )
 def test_json_of_another_shape_is_refused(text, message):
     assert refusal(write("a.json", text)).startswith(message)
+
+
+@pytest.mark.parametrize(
+    "record", [{}, {"text": "a", "votes": {"1": 2}}, {"columns": "a", "data": "b"}, {"q": {"a": 1}, "r": {"b": 2}}]
+)
+def test_one_record_is_not_taken_for_a_whole_file_of_them(record):
+    assert records(write("a.json", json.dumps(record))) == [record]
 
 
 def test_an_array_may_hold_lists_of_messages():

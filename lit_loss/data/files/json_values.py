@@ -76,17 +76,36 @@ def _is_bare_record(value: Any) -> bool:
 
 
 def refuse_wrapper(place: str, record: Any, keys: Collection[str]) -> None:
-    """Refuse an object that is no record itself, but holds a list of them."""
+    """Refuse an object that is no record itself, but holds all of them."""
 
     def is_record(value: Any) -> bool:
         return isinstance(value, dict) and any(key.lower() in keys for key in value)
 
-    for key, value in record.items() if isinstance(record, dict) and not is_record(record) else ():
+    def wrapped(how: str, query: str) -> BadFile:
+        return BadFile(
+            f"{place}: the records seem to be {how}. Save a list of them as the file, as jq '{query}' does. "
+            "If this is one record, say what its keys mean with `columns`."
+        )
+
+    if not isinstance(record, dict):
+        return
+    if _is_data_frame(record):
+        raise BadFile(f'{place}: this seems to be a whole data frame. Save it with to_json(path, orient="records").')
+    if is_record(record):
+        return
+    for key, value in record.items():
         if isinstance(value, list) and value and is_record(value[0]):
-            raise BadFile(
-                f"{place}: the records seem to be wrapped in {key!r}. Save that list as the file, as "
-                f"jq '.[{json.dumps(key)}]' does. If this is one record, say what its keys mean with `columns`."
-            )
+            raise wrapped(f"wrapped in {key!r}", f".[{json.dumps(key)}]")
+    values = list(record.values())
+    if len(values) > 1 and all(isinstance(value, dict) and value.keys() & values[0].keys() for value in values):
+        raise wrapped("the values of one object, each under its id", "[.[]]")
+
+
+def _is_data_frame(record: dict[str, Any]) -> bool:
+    """As pandas writes one by default, with each column's cells under their row numbers, or with orient="split"."""
+    if record.keys() - {"index"} == {"columns", "data"}:
+        return isinstance(record["data"], list) and all(isinstance(row, list) for row in record["data"])
+    return bool(record) and all(isinstance(cells, dict) and "".join(cells).isdigit() for cells in record.values())
 
 
 class _Text:
