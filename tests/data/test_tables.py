@@ -108,6 +108,19 @@ def test_a_table_without_a_known_header_lists_its_columns(text):
     assert "['q', 'a']. Say what they mean with `columns`, or end the name in .txt" in refusal(write("a.csv", text))
 
 
+def test_a_header_that_could_be_data_is_pointed_out():
+    message = refusal(write("a.csv", "Details,Values\ntext,label\na,1\n"))
+    assert message.endswith("If line 2 is the header, remove the lines above it.")
+    assert refusal(write("a.csv", "Details,Values\na,1\n")).endswith("If they are data, add a header.")
+
+
+def test_one_column_under_an_unknown_header_is_read_once_it_is_named():
+    path = write("a.csv", 'Line\n"a, b"\nc\n')
+    with pytest.warns(UserWarning, match="If that line is a header, give its name as `text` in `columns`"):
+        records(path)
+    assert records(path, keys=["line"]) == [{"Line": "a, b"}, {"Line": "c"}]
+
+
 def test_the_users_own_names_find_the_header():
     assert records(write("a.csv", "Q,a\nb,c\n"), keys=["q"]) == [{"Q": "b", "a": "c"}]
 

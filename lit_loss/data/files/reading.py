@@ -68,7 +68,10 @@ def _reader_of(file: File, stream: Stream, keys: Collection[str], skip: Skip) ->
     if is_table and (header := find_header(start, name, keys)):
         return "table", _after(skip, table_records(lines_of(blocks, name), header, name))
     if is_table and start.strip():
-        _warn(f"{name} has no header that names a known column, so each line is read as text, the first one too.")
+        _warn(
+            f"{name} has no header that names a known column, so each line is read as text, the first one too. "
+            "If that line is a header, give its name as `text` in `columns`."
+        )
     elif _STARTS_AS_JSON.match(start):
         _warn(f"{name} is read as plain text. If it is JSON Lines, end its name in .jsonl.")
     elif starts_as_table(start, keys):

@@ -45,7 +45,7 @@ def find_header(start: str, name: str, keys: Collection[str]) -> Header | None:
         lines[0] = "\n"
     headers = [header for separator in separators if (header := _header_among(lines, separator, keys))]
     if not headers:
-        _refuse_columns(lines, separators, name)
+        _refuse_columns(lines, separators, name, keys)
         return None
     header = max(headers, key=lambda header: (header.known, -header.line, len(header.cells)))
     if len(header.cells) == 1:
@@ -68,13 +68,17 @@ def starts_as_table(start: str, keys: Collection[str]) -> bool:
 def _header_among(lines: list[str], separator: str, keys: Collection[str]) -> Header | None:
     best, filled_above = None, 0
     for number, cells in _loose_rows(lines, separator):
-        row = Header(number, separator, cells, sum(cell.strip(' "\t\xa0').lower() in keys for cell in cells))
+        row = Header(number, separator, cells, _count_known(cells, keys))
         # A cell of data may happen to be a known name. A header has several, or is wider than the title above it.
         is_header = row.known > 1 or (row.known == 1 and row.filled > filled_above)
         if is_header and (best is None or (row.known > best.known and row.filled > best.filled)):
             best = row
         filled_above = 0 if "".join(cells).startswith("#") else row.filled  # as in "# Exported: ..."
     return best
+
+
+def _count_known(cells: list[str], keys: Collection[str]) -> int:
+    return sum(cell.strip(' "\t\xa0').lower() in keys for cell in cells)
 
 
 def _loose_rows(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -85,7 +89,7 @@ def _loose_rows(lines: list[str], separator: str) -> Iterator[tuple[int, list[st
         number = reader.line_num + 1
 
 
-def _refuse_columns(lines: list[str], separators: str, name: str) -> None:
+def _refuse_columns(lines: list[str], separators: str, name: str, keys: Collection[str]) -> None:
     """Prose has commas too, but not the same number in most lines, nor some in all."""
     for separator in separators:
         rows = [cells for _, cells in _loose_rows(lines, separator) if "".join(cells).strip()]
@@ -96,8 +100,16 @@ def _refuse_columns(lines: list[str], separators: str, name: str) -> None:
                 raise BadFile(
                     f"{name}: no header names a known column, such as 'text' or 'prompt'. Its columns are {found}. "
                     "Say what they mean with `columns`, or end the name in .txt to read each line as text. "
-                    "If they are data, add a header."
+                    f"If they are data, add a header.{_advice_on_lower_header(lines, separator, keys)}"
                 )
+
+
+def _advice_on_lower_header(lines: list[str], separator: str, keys: Collection[str]) -> str:
+    """One known name below a row that is as wide may be a header under headings, or a cell of data."""
+    for number, cells in _loose_rows(lines, separator):
+        if _count_known(cells, keys):
+            return f" If line {number} is the header, remove the lines above it."
+    return ""
 
 
 def table_records(lines: Iterator[str], header: Header, name: str) -> Iterator[tuple[str, Cells]]:
