@@ -1,6 +1,6 @@
 """A row as the model will see it, with the scored tokens marked."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from torch import Tensor
@@ -15,13 +15,21 @@ LEGEND = f"Scored tokens are between {_OPEN} and {_CLOSE}."
 def shown(row: Mapping[str, Tensor], title: str, tokenizer: Tokenizer) -> str:
     ids, is_scored = row["input_ids"].tolist(), row["labels"] != IGNORE_INDEX
     weights = (is_scored * row.get("loss_weights", 1)).tolist()
-    text, so_far, end = "", "", 0
+    # Records that came as ids may be of another vocabulary.
+    spell = tokenizer.spell if max(ids, default=0) < tokenizer.vocab_size else _as_numbers
+    whole, text, so_far, end = spell(ids), "", "", 0
     for weight, run in groupby(weights):
         end += len(list(run))
         # From the row's start each time, since a tokenizer drops the space before the first token that it decodes.
-        spelt = tokenizer.spell(ids[:end])
+        spelt = spell(ids[:end])
+        if not whole.startswith(spelt):  # the run ends inside a character, which is shown with the next
+            spelt = spelt.rstrip("\ufffd")
         part, so_far = spelt[len(so_far) :], spelt
         text += f"{_OPEN}{part}{_CLOSE}{'' if weight == 1 else f'(weight {weight:g})'}" if weight else part
     group = int(row["group_id"].flatten()[0]) if "group_id" in row else -1
     facts = f"{len(ids):,} tokens, {int(is_scored.sum()):,} scored" + (f", group {group}" if group >= 0 else "")
     return f"--- {title}: {facts} ---\n{text}"
+
+
+def _as_numbers(ids: Sequence[int]) -> str:
+    return "".join(f"[{token}]" for token in ids)

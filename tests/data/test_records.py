@@ -42,6 +42,7 @@ SAME_CHAT = {
     "factory": {
         "messages": [SYSTEM, user([part("text", value="Q\nI")], loss_weight=0.0), assistant("A", loss_weight=1)]
     },
+    "empty_beside_refusal": {"messages": [SYSTEM, user("Q\nI"), assistant("", refusal="A")]},
     "refusal": {"messages": [SYSTEM, user("Q\nI"), assistant(None, refusal="A")]},
 }
 
@@ -255,6 +256,9 @@ def test_a_document_ends_in_a_token_on_which_its_model_stops(settings, stops, en
     [
         ({"text": "a\u00e9"}, "writes its unknown token"),
         (SAME_CHAT["openai"] | {"images": ["1.jpg"]}, "`images` is left unread"),
+        ({"input_ids": [1, 2], "pixel_values": [0.5]}, "`pixel_values` is left unread"),
+        ({"input_ids": [1, 2], "Weight": 0}, "`Weight` is left unread.*{loss_weights: Weight}"),
+        ({"messages": [user("Q"), assistant("A", loss=False)]}, "a message's `loss` is left unread"),
         (SAME_CHAT["openai"] | {"system": "Another"}, "`system` is left out"),
         ({"prompt": "a", "completion": "b", "completion_mask": [0, 1]}, "`completion_mask` is left unread"),
     ],
@@ -271,6 +275,54 @@ def test_what_a_record_says_in_vain_is_counted(record, warning, tmp_path):
         )
         == 3
     )
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (["x", "y"], '["x", "y"]'),
+        ([], "[]"),
+        ([{"type": "hotel", "name": "x"}], '[{"type": "hotel", "name": "x"}]'),
+        ([{"text": "x", "score": 3}], '[{"text": "x", "score": 3}]'),
+        ([part("text", text="x", score=3)], '[{"type": "text", "text": "x", "score": 3}]'),
+        ([part("text", text="x"), part("text", text="y")], "xy"),
+    ],
+)
+def test_a_tools_result_that_is_a_list_keeps_all_that_it_holds(result, text):
+    assert marked_rows([[user(result, role="tool"), assistant("A")]]) == [
+        f"{END}tool:\n{text}{END}assistant:\n«A{END}»"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("answer", "text"),
+    [
+        (assistant("A", reasoning_content="", thinking="R"), "(R)<|bot|>A<|done|>"),
+        (assistant([part("thinking", thinking=[part("text", text="R")]), "A"]), "(R)<|bot|>A<|done|>"),
+        (assistant("", tool_calls=[], function_call={"name": "f", "arguments": "{}"}), "[f {}]<|call|>"),
+    ],
+)
+def test_reasoning_and_calls_are_found_beside_empty_keys_and_in_nested_parts(answer, text, tmp_path):
+    folder = save_tokenizer(tmp_path, TEMPLATES["own_endings"], stops=("<|done|>", "<|call|>"))
+    assert marked_rows([[user("Q"), answer]], tokenizer_name=folder) == [
+        f"<|turn|>user:Q<|end|><|turn|>assistant:«{text}»"
+    ]
+
+
+def test_a_column_that_no_key_matches_is_named():
+    record = {"instruction": "Q", "context": "I", "output": "A"}
+    marked_rows([record], columns={"input": "contxt"}, warns=["`columns` names `contxt`, but there is no such key"])
+    marked_rows(
+        [record | {"id": 1, "context": None}, {"instruction": "Q", "output": "A"}], columns={"input": "context"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("ids", "text"), [([97, 195, 169, 98], "a\u27e6\u00e9b\u27e7"), ([7, 8, 900, 9], "[7][8]\u27e6[900][9]\u27e7")]
+)
+def test_a_preview_shows_a_split_character_and_ids_of_another_vocabulary(ids, text):
+    data = TextDataModule(dataset=[{"input_ids": ids, "loss_mask": [0, 0, 1, 1]}], val_fraction=0, test_fraction=0)
+    assert data.preview().endswith(f"---\n{text}")
 
 
 def chat(*messages, **more):
@@ -298,6 +350,8 @@ def chat(*messages, **more):
         (chat(user("a"), assistant(None)), "`content` must be a string, but is missing"),
         (chat(user([part("image_url", image_url={"url": "a"})])), "of type 'image_url'"),
         (chat(assistant([part("text", text="a", weight=0)])), "its own `weight`"),
+        (chat(assistant([part("text", text="a", masked=True)])), "its own `masked`"),
+        (chat(user([part("image")], role="tool"), assistant("a")), "of type 'image'"),
         (chat(assistant("a", train_detail=[{"train": False}])), "`train_detail`"),
         (chat(assistant("a", weight=-1)), "`weight` must be one number of at least 0"),
         (chat(assistant("", tool_calls=[call("f", "{'x': 1}")])), "call to f are not valid JSON"),

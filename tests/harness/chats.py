@@ -35,7 +35,7 @@ TEMPLATES = {
     ),
     # The last answer ends in another token than earlier ones, and a call in a third. Reasoning has a key of its own.
     "own_endings": _each(
-        "<|turn|>{{ m.role }}:{% if m.thinking and loop.last %}({{ m.thinking }})<|end|>{% endif %}{{ m.content }}"
+        "<|turn|>{{ m.role }}:{% if m.thinking and loop.last %}({{ m.thinking }})<|bot|>{% endif %}{{ m.content }}"
         + _CALLS
         + "{{ '<|call|>' if m.tool_calls else '<|done|>' if loop.last and m.role == 'assistant' else '<|end|>' }}",
         _TOOLS,

@@ -39,12 +39,15 @@ class Fields:
         return self.given[self._keys[name]] if name in self._keys else None
 
     def get(self, *names: str) -> Any:
-        """The value under the first of these names that the object has."""
+        """The value under the first of these names that the object has. An empty one gives way to a later one."""
+        empty = None
         for name in names:
             if name in self._keys:
-                self._read.add(self._keys[name])
-                return self.given[self._keys[name]]
-        return None
+                self._read.add(key := self._keys[name])
+                if not _is_empty(value := self.given[key]):
+                    return value
+                empty = value if empty is None else empty
+        return empty
 
     def text(self, name: str, *others: str, default: str | None = None) -> str:
         value = self.get(name, *others)
@@ -60,7 +63,7 @@ class Fields:
         return {
             str(key): value
             for key, value in self.given.items()
-            if key not in self._read and value is not None and not (isinstance(value, str | list | dict) and not value)
+            if key not in self._read and value is not None and not _is_empty(value)
         }
 
     def _add(self, key: Any) -> None:
@@ -71,6 +74,10 @@ class Fields:
 
     def _find(self, column: str) -> Any:
         return column if self.given.get(column) is not None else self._keys.get(column.strip().lower())
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, str | list | dict) and not value
 
 
 def checked_text(value: Any, key: str) -> str:

@@ -28,10 +28,10 @@ _OF_MESSAGES = ("role", "content")
 _COLUMNS = (*(key for kind, keys in _KINDS.items() for key in (kind, *keys)), *_OF_CHATS, *_OF_MESSAGES)
 _COLUMNS += ("loss_weights", "group_id")
 # Another trainer would act on these, so leaving one unread deserves more than a line in the summary.
-_MEANINGFUL = {
-    *("messages", "completion", "conversations", "output", "chosen", "rejected", "documents", *_OF_CHATS, *MASKS),
-    *("image", "images", "video", "videos", "audio", "audios", "weight", "loss_weight", "token_scales"),
-}
+_MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
+_WEIGHTS = ("weight", "loss_weight")
+_TEXTS = ("messages", "completion", "conversations", "output", "chosen", "rejected", "documents", *_OF_CHATS)
+_MEANINGFUL = {*_MEDIA, *_WEIGHTS, *_TEXTS, *MASKS, "token_scales"}
 
 
 @dataclass
@@ -129,14 +129,26 @@ class RecordReader:
         return [Message("user", fields.text(key)) if key == "prompt" else _answer(fields.text(key))]
 
     def _note_unread(self, kind: str, fields: Fields, findings: Findings) -> None:
-        for key, value in fields.unread().items():
+        unread = fields.unread()
+        for ours, theirs in self._of_records.items() if unread else ():  # one of those may be the key that was meant
+            is_used = ours in _KINDS[kind] or not any(ours in (other, *keys) for other, keys in _KINDS.items())
+            if is_used and theirs.strip().lower() not in {str(key).strip().lower() for key in fields.given}:
+                findings.add(f"`columns` names `{theirs}`, but there is no such key")
+        for key, value in unread.items():
             name = key.strip().lower()
             if name == "label" and value is False and kind != "text":
                 findings.add(
                     f"`{key}` is false, as KTO marks a bad answer, but the answer is trained on like any other"
                 )
+            elif name in _MEDIA:
+                findings.add(f"`{key}` is left unread, since only text can be trained on here")
+            elif name in _WEIGHTS:
+                findings.add(
+                    f"`{key}` is left unread. To weight records by it, set `columns` to {{loss_weights: {key}}}"
+                )
             elif (name in _MEANINGFUL and kind != "input_ids") or (name in fields and name == kind):
-                findings.add(f"`{key}` is left unread, since the record is read by its `{kind}`. See `columns`")
+                advice = f". To read that instead, set `columns` to {{{name}: {key}}}" if name in _KINDS else ""
+                findings.add(f"`{key}` is left unread, since the record is read by its `{kind}`{advice}")
             else:
                 findings.unread_keys.add(key)
 

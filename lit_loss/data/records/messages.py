@@ -1,6 +1,7 @@
 """Messages as OpenAI, TRL, ShareGPT, axolotl and LLaMA-Factory write them, in one form."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,9 +20,12 @@ _ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "ipython", "function_response", "tool_response"], "tool"),
 }
 _WEIGHT_KEYS = ("weight", "loss_weight", "train", "training")
+# Other trainers' marks, whose names may as well hold a measurement or a list.
+_UNREAD_MARKS = ("loss", "loss_mask", "loss_scale", "loss_weights", "mask", "step_loss_mask")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call")
+_MEDIA_PART = re.compile(r"(input_|output_)?(image|audio|video)(_url)?")
 
 
 @dataclass
@@ -97,7 +101,7 @@ def _message(fields: Fields, findings: Findings) -> Message:
         _read_calls_in_text(message, content)
     elif role in _CALLING_ROLES and content is not None:
         message.calls += _calls(content)
-    elif _is_parts(content):
+    elif _is_parts(content) and (message.role != "tool" or _is_result_in_parts(content)):
         _read_parts(message, content)
     elif message.role == "tool" and not isinstance(content, str | None):
         message.content = json.dumps(plain(content, "content"), ensure_ascii=False)
@@ -113,6 +117,9 @@ def _message(fields: Fields, findings: Findings) -> Message:
     elif any(weights):
         findings.add(f"a {message.role} message is marked to be scored, but only the assistant's are")
     message.extras = {key: plain(value, key) for key, value in fields.unread().items()}
+    for key in message.extras:
+        if key.strip().lower() in _UNREAD_MARKS:
+            findings.add(f"a message's `{key}` is left unread. To leave an answer unscored, give it `weight` 0")
     if "train_detail" in message.extras:
         raise ValueError("`train_detail` marks parts of a message, which can't be honoured. Mark whole messages")
     return message
@@ -125,19 +132,40 @@ def _is_parts(content: Any) -> bool:
     )
 
 
+def _is_result_in_parts(items: Sequence[Any]) -> bool:
+    """A tool's result may be any JSON, so a list is parts only if every item is written just as one."""
+
+    def is_part(item: Mapping[Any, Any]) -> bool:
+        fields = Fields(item)
+        kind = str(fields.get("type") or "text").lower()
+        if kind not in _TEXT_PARTS:
+            return bool(_MEDIA_PART.fullmatch(kind))
+        is_text = isinstance(fields.get("text", "value", "content"), str)
+        return is_text and fields.unread().keys() <= {"annotations", "cache_control"}
+
+    return bool(items) and all(isinstance(item, Mapping) and is_part(item) for item in items)
+
+
 def _read_parts(message: Message, parts: Sequence[Any]) -> None:
     for part in parts:
         fields = Fields({"text": part} if isinstance(part, str) else part)
         kind = str(fields.get("type") or "text").lower()
         if kind in _TEXT_PARTS:
             message.content += fields.text("text", "value", "content", "refusal")
+        elif kind in _REASONING_PARTS and _is_parts(nested := fields.peek(kind)):  # as Mistral has them
+            inner = Message(message.role, "")
+            _read_parts(inner, nested)
+            message.reasoning, message.calls = (
+                message.reasoning + inner.reasoning + inner.content,
+                message.calls + inner.calls,
+            )
         elif kind in _REASONING_PARTS:
             message.reasoning += fields.text("text", "value", "content", *_REASONING_PARTS)
         elif kind in _CALL_PARTS:
             message.calls += _calls(fields.structure("value", "tool_call") or part)
         else:
             raise ValueError(f"a part of the content is of type {kind!r}, but only text can be trained on here")
-        if marks := [key for key in _WEIGHT_KEYS if key in fields]:
+        if marks := [key for key in (*_WEIGHT_KEYS, "masked") if key in fields]:
             raise ValueError(
                 f"a part of the content has its own `{marks[0]}`, which can't be honoured. Mark whole messages"
             )
