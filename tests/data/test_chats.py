@@ -84,7 +84,7 @@ def scored(rows):
     ("template", "answer"),
     [
         ("rewrites", "<think>R{0}</think>A{0}<|end|>"),
-        ("own_endings", "(R{0})<|end|>A{0}<|done|>"),
+        ("own_endings", "(R{0})<|bot|>A{0}<|done|>"),
         ("opens_block", "R{0}\n</think>\n\nA{0}<|end|>"),
         ("closes_block", "R{0}</think>A{0}<|end|>"),
     ],
@@ -111,6 +111,115 @@ def test_a_block_in_markers_of_the_models_own_is_closed_or_taken_as_given(rows):
     ]
     with pytest.raises(ValueError, match=r"record 0: .*writes message 2 otherwise.*`chat_template`"):
         rows(template.replace("ASKS", "Well, "), TWO[:2])
+
+
+def turns_with(answer, asks="", question="{{ m.content }}<|end|>", after=""):
+    """A template from how it writes an answer, what its generation prompt adds, and what follows any chat."""
+    turn = "{% if m.role == 'assistant' %}<|bot|>" + answer + "<|end|>{% else %}<|user|>" + question + "{% endif %}"
+    prompt = "{% if add_generation_prompt %}<|bot|>" + asks + "{% endif %}"
+    return "{% for m in messages %}" + turn + "{% endfor %}" + after + prompt
+
+
+REPLY = "{{ m.content.split('</think>')[-1] }}"
+CALLS = "{% for c in m.tool_calls %}[{{ c.function.name }} {{ c.function.arguments | tojson }}]{% endfor %}"
+ASKED = "<|user|>Q<|end|><|bot|>"
+# A template, and what follows ASKED for an answer without reasoning, with it under a key, and with it in the content.
+BLOCKS = {
+    "left_open": (
+        turns_with("<think>{{ m.content }}", "<think>"),
+        ["<think>«</think>A", "<think>«R</think>A", "<think>«R</think>A"],
+    ),
+    "always_empty": (
+        turns_with("<think></think>{{ m.content }}"),
+        ["«<think></think>A", "«<think>R</think>A", "«<think>R</think>A"],
+    ),
+    "empty_though_opened": (
+        turns_with("<think></think>" + REPLY, "<think>{{ '' if thinking else '</think>' }}"),
+        ["<think></think>«A", "<think>«R</think>A", "<think>«R</think>A"],
+    ),
+    "empty_unless_thinking": (
+        turns_with(
+            "{{ '' if thinking else '<think></think>' }}{{ m.content }}", "{{ '' if thinking else '<think></think>' }}"
+        ),
+        ["<think></think>«A", "«<think>\nR\n</think>\n\nA", "«<think>R</think>A"],
+    ),
+    "always_stripped": (turns_with(REPLY), ["«A", "«<think>\nR\n</think>\n\nA", "«<think>\nR\n</think>\n\nA"]),
+    "only_before_calls": (
+        turns_with(
+            "{% if m.tool_calls and m.reasoning %}<idea>{{ m.reasoning }}<eadi>{% endif %}{{ m.content }}" + CALLS,
+            "{{ '' if enable_thinking else '<idea><eadi>' }}",
+        ),
+        ["<idea><eadi>«A", "«<idea>R<eadi>A", "«<idea>R<eadi>A"],
+    ),
+    "as_a_part": (
+        turns_with(
+            "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+            "{{ '(' + p.thinking + ')' if p.thinking else p.text }}{% endfor %}{% endif %}"
+        ),
+        ["«A", "«(R)A", "«(R)A"],
+    ),
+    "demanded": (turns_with("{{ '(' + m.reasoning + ')' }}{{ m.content }}"), ["«()A", "«(R)A", "«(R)A"]),
+}
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_a_prompt_and_its_answer_hold_one_closed_block_with_the_reasoning(kind, folder):
+    template, expected = BLOCKS[kind]
+    answers = [assistant("A"), assistant("A", reasoning_content="R"), assistant("<think>R</think>A")]
+    records = [{"messages": [user("Q"), answer]} for answer in answers]
+    found = marked_rows(records, tokenizer_name=folder, chat_template=template)
+    assert found == [f"{ASKED}{text}<|end|>»" for text in expected]
+
+
+def test_reasoning_under_a_key_that_the_template_does_not_read_is_in_no_later_prompt(rows):
+    found = rows(turns_with("{# </think> #}{{ m.content }}"), [*REASONED[:3], assistant("A2")])
+    assert found == [
+        "<|user|>Q1<|end|><|bot|>«<think>\nR1\n</think>\n\nA1<|end|>»",
+        "<|user|>Q1<|end|><|bot|>A1<|end|><|user|>Q2<|end|><|bot|>«A2<|end|>»",
+    ]
+
+
+def test_reasoning_without_a_place_leaves_the_answer_as_it_is_without(rows):
+    template = turns_with("<idea>{{ m.reasoning }}<eadi>{{ m.content }}", "<idea>{{ '' if effort else '<eadi>' }}")
+    messages = [user("Q"), assistant("A", reasoning="R")]
+    found = rows(template, messages, warns=["leaves out an answer's reasoning.*`chat_template_kwargs`"])
+    assert found == [f"{ASKED}<idea><eadi>«A<|end|>»"]
+    assert rows(template, messages, chat_template_kwargs={"effort": 1}) == [f"{ASKED}<idea>«R<eadi>A<|end|>»"]
+
+
+def test_an_empty_block_in_the_prompt_may_come_before_an_answers_own_marker(rows):
+    template = turns_with("<say>{{ m.content }}", after="<|bot|><start_thinking><end_thinking>")
+    template = template.replace("add_generation_prompt", "false")
+    assert rows(template, [user("Q"), assistant("A")])[0].startswith(
+        f"{ASKED}<start_thinking><end_thinking>«<say>A<|end|>»"
+    )
+
+
+def test_an_answer_is_found_where_the_end_of_the_message_before_it_changes(rows):
+    template = turns_with("{{ m.content }}", question="{{ m.content }}{{ '' if loop.last else '/' }}<|end|>")
+    assert rows(template, [user("Q"), assistant("A")]) == [f"{ASKED}«A<|end|>»"]
+
+
+def test_instructions_that_follow_any_chat_are_no_part_of_an_answer(rows):
+    template = turns_with("{{ m.content }}", after="<|turn|>Use {{ tools[0].function.name }}<|end|>")
+    assert rows(template, [user("Q"), assistant("A")], tools=[TOOL]) == [
+        "<|user|>Q<|end|><|turn|>Use area<|end|><|bot|>«A<|end|>»"
+    ]
+
+
+def test_an_answer_may_carry_on_the_turn_of_its_call(rows):
+    template = (
+        "{% for m in messages %}{{ '<|user|>' if m.role == 'user' }}"
+        "{{ '<|bot|>' if loop.index == 2 }}{{ m.content }}" + CALLS + "{{ '<|end|>' if m.role == 'assistant' }}"
+        "{% endfor %}{{ '<|bot|>' if add_generation_prompt }}"
+    )
+    assert rows(template, WITH_CALL) == ['<|user|>Q<|bot|>«[area {"height": 3}]<|end|>»9<|bot|>«A<|end|>»']
+
+
+def test_a_templates_variables_reach_it_or_are_named(rows):
+    assert rows("with_tools", TWO, chat_template_kwargs={"tools": [TOOL]})[0].startswith(LISTED)
+    assert rows("with_tools", TWO, record={"chat_template_kwargs": {"tools": [TOOL]}})[0].startswith(LISTED)
+    rows("closes_block", TWO, chat_template_kwargs={"enable_thinkng": True}, warns=["`enable_thinkng`.*does not read"])
 
 
 @pytest.mark.parametrize(
@@ -229,6 +338,8 @@ ONLY_TWO_ROLES = TEMPLATES["plain"].replace("in messages", "in messages if m.rol
             None,
             "changes an answer's text",
         ),
+        ("plain", [user("Q"), assistant("yes", reasoning_content="yes")], None, "leaves out an answer's reasoning"),
+        (TEMPLATES["own_endings"].replace("<|bot|>", "<|end|>"), REASONED, None, r"goes on after <\|end\|>"),
         (TEMPLATES["plain"].replace("<|turn|>", "<|other|>"), TWO, None, r"<\|other\|> is no token of this tokenizer"),
         (TEMPLATES["plain"].replace("<|end|>", "<|bot|>"), TWO, None, r"ends in <\|bot\|>.*does not stop"),
     ],

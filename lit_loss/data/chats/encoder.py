@@ -50,6 +50,9 @@ class ChatEncoder:
     def plan(self, chat: Chat, findings: Findings) -> Plan:
         messages = self._with_scored_turns(chat.messages, findings)
         chat = replace(chat, messages=messages)
+        for name in (*self._options, *chat.options):
+            if not any(name in source for source in self._sources.values()):
+                findings.add(f"`chat_template_kwargs` sets `{name}`, which the chat template does not read")
         if not self._sources:
             return self._plan_without_template(chat, findings)
         if messages[0].weight:

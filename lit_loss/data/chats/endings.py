@@ -49,6 +49,10 @@ class Endings:
             if not marker:  # the space between two turns is no part of an answer
                 written, marker = written.removesuffix(self._closing[len(self._closing.rstrip()) :]), self._end_marker
             answer, rest = written + gap + marker, ""
+        if early := self._stop_pattern.search(answer.removesuffix(marker)):
+            findings.add(
+                f"an answer goes on after {early[0]}, on which the model stops, so the rest is never generated"
+            )
         if self._tokenizer.model_stop_ids and marker not in self._stops:
             findings.add(
                 f"an answer ends in {marker}, on which the model's generation_config.json does not stop. "

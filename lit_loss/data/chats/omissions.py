@@ -7,6 +7,7 @@ rendered again with a stand-in for each text. Chats of one shape share the resul
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from lit_loss.data.chats.answers import shows_reasoning
 from lit_loss.data.chats.endings import Endings
 from lit_loss.data.chats.template import Template, some_tool, stand_in
 from lit_loss.data.chats.turns import Turn, turns_of
@@ -34,8 +35,9 @@ class Omissions:
         for turn in turns:
             message = chat.messages[turn.index]
             reasoning, reply = self._template.reasoning_and_reply(message)
-            if reasoning.strip() not in turn.answer:
-                findings.add(f"the chat template leaves out an answer's reasoning. {_ADVICE}")
+            if not shows_reasoning(turn.answer, reasoning, reply):
+                switch = "or switch its thinking on with `chat_template_kwargs`"
+                findings.add(f"the chat template leaves out an answer's reasoning. {_ADVICE}, {switch}")
             if reply.strip() not in turn.answer:
                 change = "leaves out the text beside a tool call" if message.calls else "changes an answer's text"
                 findings.add(f"the chat template {change}")

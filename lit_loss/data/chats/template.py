@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -16,8 +17,8 @@ from lit_loss.data.records.messages import Call, Message, as_function
 
 Written = dict[str, Any]  # a message as the template gets it
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_CLOSING_TAG = re.compile(r"</((?:\w+:)?(?:think|thinking|thought|reasoning))>")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_TAG_NAME = r"((?:\w+:)?(?:think|thinking|thought|reasoning))"
 
 
 def stand_in(*label: str | int) -> str:
@@ -50,7 +51,7 @@ class Template:
 
     def __init__(self, source: str, variables: Mapping[str, Any], today: datetime) -> None:
         self.source, self.variables = source, dict(variables)
-        self._fixed = {"documents": None, "strftime_now": today.strftime}
+        self._fixed = {"tools": None, "documents": None, "strftime_now": today.strftime}
         try:
             compiled(source)
         except TemplateError as error:
@@ -60,7 +61,7 @@ class Template:
         self, messages: Sequence[Written], tools: list[Any], options: Mapping[str, Any], *, asks: bool = False
     ) -> str:
         """With ``asks``, the text ends in the generation prompt."""
-        chat = {"messages": list(messages), "tools": tools or None, "add_generation_prompt": asks}
+        chat = {"messages": list(messages), "add_generation_prompt": asks, **({"tools": tools} if tools else {})}
         try:
             return compiled(self.source).render({**self._fixed, **self.variables, **options, **chat})
         except Exception as error:  # a template is a program, and raises what it likes
@@ -82,7 +83,7 @@ class Template:
     @cached_property
     def reasoning_tag(self) -> str | None:
         """The name of the tags between which the template expects reasoning, if it knows any."""
-        found = _CLOSING_TAG.search(self.source)
+        found = re.search(f"</{_TAG_NAME}>", self.source) or re.search(f"<{_TAG_NAME}>", self.source)
         return found and found[1]
 
     def reasoning_and_reply(self, message: Message) -> tuple[str, str]:
@@ -95,38 +96,49 @@ class Template:
         reasoning, _, reply = content.partition(f"</{tag}>")
         return reasoning.lstrip().removeprefix(f"<{tag}>").strip("\n"), reply.lstrip("\n")
 
+    def reasoning_keys(self, reasoning: str) -> Written:
+        """Under each name that templates have for it."""
+        return dict.fromkeys(_REASONING_KEYS, reasoning) if reasoning or self._needs_reasoning_key else {}
+
+    def with_parts(self, answer: Written, reasoning: str, reply: str) -> Written:
+        """The answer with this reasoning and this reply in place of its own."""
+        answer = {key: value for key, value in answer.items() if key not in _REASONING_KEYS}
+        if reasoning and self._shows_reasoning_part:
+            return answer | {"content": _as_parts(reasoning, reply)}
+        return self._with_content(answer | self.reasoning_keys(reasoning), reply)
+
     def _written(self, messages: Sequence[Message], form: _CallForm) -> list[Written]:
         written, unanswered, calls_so_far = [], [], 0
         for message in messages:
             role = "system" if message.role == "developer" and not self._shows_developer else message.role
-            one = {**message.extras, "role": role, "content": message.content}
+            one = self._with_content({**message.extras, "role": role}, message.content)
             if role == "assistant":
-                one |= self._with_reasoning(message)
+                one = self._with_reasoning(one, message)
                 unanswered = [_written_call(call, form, calls_so_far + n) for n, call in enumerate(message.calls)]
                 calls_so_far += len(unanswered)
                 one |= {"tool_calls": unanswered} if unanswered else {}
             elif role == "tool" and unanswered and form.needs_ids:
                 call, *unanswered = unanswered
                 one = {"tool_call_id": call["id"], "name": call["function"]["name"]} | one
-            written.append(self._with_content(one, one["content"]))
+            written.append(one)
         return written
 
-    def _with_reasoning(self, message: Message) -> Written:
+    def _with_reasoning(self, answer: Written, message: Message) -> Written:
         tag, (reasoning, reply) = self.reasoning_tag, self.reasoning_and_reply(message)
-        if not reasoning or (tag and not message.reasoning):  # it finds a block in the content by itself
-            return {}
-        if self._shows_reasoning_key:
-            return {"content": reply, **dict.fromkeys(REASONING_KEYS, reasoning)}
-        return {"content": f"<{tag}>\n{reasoning}\n</{tag}>\n\n{reply}"} if tag else {}
+        # A block stays in the content if the template finds it there by itself, or has no other place for it.
+        if message.reasoning or (reasoning and not tag and (self._shows_reasoning_key or self._shows_reasoning_part)):
+            return self.with_parts(answer, reasoning, reply)
+        return self.reasoning_keys("") | answer
 
     def _with_content(self, message: Written, text: str) -> Written:
         return message | {"content": [{"type": "text", "text": text}] if self._needs_parts else text}
 
     def _attempt(self, messages: Sequence[Written], tools: list[Any] | None = None, **options: Any) -> str:
-        try:
-            return self.render(messages, tools or [], options)
-        except ValueError:
-            return ""
+        """A template that is made for tool use may refuse any chat without tools."""
+        for offered in [tools] if tools else [[], [as_function(some_tool("f"))]]:
+            with suppress(ValueError):
+                return self.render(messages, offered, options)
+        return ""
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -147,11 +159,26 @@ class Template:
         """Some templates show reasoning only before a tool call, or only when thinking is switched on."""
         for answer in (Message("assistant", ANSWER), Message("assistant", "", calls=[Call("f", {})])):
             question, written = self.written([Message("user", QUESTION), answer])
-            if RESULT in self._attempt(
-                [question, written | dict.fromkeys(REASONING_KEYS, RESULT)], enable_thinking=True
-            ):
+            if RESULT in self._attempt([question, written | self.reasoning_keys(RESULT)], enable_thinking=True):
                 return True
         return False
+
+    @cached_property
+    def _shows_reasoning_part(self) -> bool:
+        """As Mistral's do. Others print a list of parts as Python would, or join its texts."""
+        answer = {"role": "assistant", "content": _as_parts(RESULT, ANSWER)}
+        text = self._attempt([self._with_content({"role": "user"}, QUESTION), answer])
+        is_marked = bool(text.partition(RESULT)[2].partition(ANSWER)[0].strip())
+        return (
+            is_marked and ANSWER in text and "type" not in text.partition(QUESTION)[2] and not self._shows_reasoning_key
+        )
+
+    @cached_property
+    def _needs_reasoning_key(self) -> bool:
+        """Whether the template refuses an answer that lacks it, even if there is no reasoning."""
+        question, answer = (self._with_content({"role": role}, ANSWER) for role in ("user", "assistant"))
+        with_keys = answer | dict.fromkeys(_REASONING_KEYS, "")
+        return not self._attempt([question, answer]) and bool(self._attempt([question, with_keys]))
 
     @cached_property
     def _needs_wrapped_tools(self) -> bool:
@@ -169,6 +196,10 @@ class Template:
             if ANSWER in text and str(call.calls[0].arguments) not in text:
                 return replace(form, needs_ids=form.needs_ids or "tool_call_id" in self.source)
         return _CallForm()
+
+
+def _as_parts(reasoning: str, reply: str) -> list[dict[str, str]]:
+    return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": reply}]
 
 
 def _written_call(call: Call, form: _CallForm, number: int) -> dict[str, Any]:

@@ -42,8 +42,7 @@ def _turns(chat: Chat, template: Template, endings: Endings, findings: Findings)
     so_far = None
     for index in scored:
         message, following = chat.messages[index], chat.messages[index + 1 : index + 2]
-        reasoning, _ = template.reasoning_and_reply(message)
-        prompt, written = prompt_and_answer(template, messages[: index + 1], tools, chat.options, reasoning)
+        prompt, written = prompt_and_answer(template, messages[: index + 1], tools, chat.options, message)
         awaits_tool = bool(message.calls) or any(other.role == "tool" for other in following)
         answer, rest = endings.cut(written, awaits_tool=awaits_tool, findings=findings)
         continues = so_far is not None and prompt.startswith(so_far)
