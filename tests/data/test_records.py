@@ -309,6 +309,18 @@ def test_reasoning_and_calls_are_found_beside_empty_keys_and_in_nested_parts(ans
     ]
 
 
+def test_the_advice_for_preference_data_keeps_the_good_answers():
+    asked, good, bad = [SYSTEM, user("Q\nI")], assistant("A"), assistant("B")
+    pair = {"conversations": asked, "chosen": good, "rejected": bad}
+    with pytest.raises(ValueError, match=r"record 0: no message.*\{prompt: conversations, completion: chosen\}"):
+        marked_rows([pair])
+    columns = {"prompt": "conversations", "completion": "chosen"}
+    assert marked_rows([pair], columns=columns, warns=["`rejected` is left unread"]) == CHAT
+    labelled = [{"messages": [*asked, answer], "label": answer is good} for answer in (good, bad)]
+    marked_rows(labelled, warns=[r"`columns` to \{loss_weights: label\}"])
+    assert marked_rows(labelled, columns={"loss_weights": "label"}, warns=["1 of the 2 .* left out"]) == CHAT
+
+
 def test_a_column_that_no_key_matches_is_named():
     record = {"instruction": "Q", "context": "I", "output": "A"}
     marked_rows([record], columns={"input": "contxt"}, warns=["`columns` names `contxt`, but there is no such key"])

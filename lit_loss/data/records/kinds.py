@@ -102,7 +102,10 @@ class RecordReader:
         )
         if self._kinds != list(_KINDS):
             needed = " or ".join(f"`{self.columns.get(kind, kind)}`" for kind in self._kinds) + ", as `columns` says"
-        advice = "Name your own with `columns`, as in {prompt: question, completion: answer}"
+        advice = (
+            "Name your own with `columns`: {instruction: question, output: answer} makes a chat, and "
+            "{prompt: question, completion: answer} joins the two texts"
+        )
         raise ValueError(f"it needs {needed}, but its keys are {list(fields.given)}. {advice}")
 
     def _body(self, kind: str, fields: Fields, findings: Findings) -> Text | Completion | Chat | Tokens:
@@ -138,7 +141,8 @@ class RecordReader:
             name = key.strip().lower()
             if name == "label" and value is False and kind != "text":
                 findings.add(
-                    f"`{key}` is false, as KTO marks a bad answer, but the answer is trained on like any other"
+                    f"`{key}` is false, as KTO marks a bad answer, but the answer is trained on like any other. To "
+                    f"leave such records out, set `columns` to {{loss_weights: {key}}}"
                 )
             elif name in _MEDIA:
                 findings.add(f"`{key}` is left unread, since only text can be trained on here")
@@ -203,7 +207,10 @@ def _alpaca(fields: Fields) -> list[Message]:
 def _chat(messages: list[Message], fields: Fields, findings: Findings, *, wraps_tools: bool) -> Chat:
     answers = [message for message in messages if message.role == "assistant"]
     if not answers:
-        raise ValueError("no message is the assistant's, so there is nothing to learn")
+        raise ValueError(
+            "no message is the assistant's, so there is nothing to learn. If another key holds the answer, name both "
+            "with `columns`, as in {prompt: conversations, completion: chosen}"
+        )
     if fields.peek("kto_tag") not in (None, "") and not checked_weight(fields.get("kto_tag"), "kto_tag"):
         answers[-1].weight = 0.0
         findings.add("`kto_tag` marks the last answer as bad, so it is not scored")

@@ -55,6 +55,7 @@ class Chat:
 
 def read_messages(given: Any, key: str, columns: Mapping[str, str], findings: Findings) -> list[Message]:
     given = given.tolist() if hasattr(given, "tolist") else given
+    given = [given] if isinstance(given, Mapping) and key in ("prompt", "completion") else given
     if isinstance(given, str) or not isinstance(given, Sequence):
         raise ValueError(f"`{key}` must be a list of objects with `role` and `content`")
     if len(given) > MAX_MESSAGES:
