@@ -143,6 +143,14 @@ BLOCKS = {
         ),
         ["<think></think>«A", "«<think>\nR\n</think>\n\nA", "«<think>R</think>A"],
     ),
+    "under_a_key_alone": (
+        turns_with("<think>{{ m.reasoning_content }}</think>{{ m.content }}", "<think>"),
+        ["<think>«</think>A", "<think>«R</think>A", "<think>«R</think>A"],
+    ),
+    "own_tag": (
+        turns_with("{% if m.thought %}<my:think>{{ m.thought }}</my:think>{% endif %}{{ m.content }}"),
+        ["«A", "«<my:think>R</my:think>A", "«<my:think>R</my:think>A"],
+    ),
     "always_stripped": (turns_with(REPLY), ["«A", "«<think>\nR\n</think>\n\nA", "«<think>\nR\n</think>\n\nA"]),
     "only_before_calls": (
         turns_with(
@@ -222,6 +230,23 @@ def test_a_templates_variables_reach_it_or_are_named(rows):
     rows("closes_block", TWO, chat_template_kwargs={"enable_thinkng": True}, warns=["`enable_thinkng`.*does not read"])
 
 
+def test_a_name_that_is_only_in_a_templates_text_is_not_read(rows, folder):
+    warns = ["`thinking`.*does not read"]
+    found = rows("closes_block", REASONED[:2], chat_template_kwargs={"thinking": False}, warns=warns)
+    assert scored(found) == ["R1</think>A1<|end|>"]
+    records = [{"messages": [user("Q", tools="[]", mood="calm"), assistant("A")]}]
+    options = {"chat_template": "{{ messages[0]['mood'] }}" + TEMPLATES["with_tools"], "tokenizer_name": folder}
+    summary = TextDataModule(dataset=records, val_fraction=0, test_fraction=0, **options).preview(0)
+    assert summary.partition("Unread keys")[2].split() == ["tools"]
+
+
+def test_a_variable_that_a_template_lacks_is_named(rows):
+    template = "{{ functions + ';' }}" + TEMPLATES["plain"]
+    with pytest.raises(ValueError, match=r"record 0: .*Set `functions` in `chat_template_kwargs`"):
+        rows(template, TWO)
+    assert rows(template, TWO, chat_template_kwargs={"functions": "f"}) == ["f;" + TWO_ANSWERS["plain"][0]]
+
+
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
@@ -246,6 +271,32 @@ def test_calls_get_ids_where_the_template_demands_them(rows):
     )
     (row,) = rows(template, WITH_CALL, tools=[TOOL])
     assert '«[call00000 area {"height": 3}]<|end|>»;<|turn|>tool:call000009' in row
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}",
+        CALLS + "{% if m.content is not none %}{{ '<|end|><|bot|>' if m.tool_calls }}{{ m.content }}{% endif %}",
+        "{{ m.content }}" + CALLS,
+    ],
+    ids=["drops_the_call", "adds_an_answer", "prints_none"],
+)
+@pytest.mark.parametrize("content", [None, ""])
+def test_a_call_without_text_has_the_content_that_its_template_expects(answer, content, rows):
+    messages = [WITH_CALL[0], WITH_CALL[1] | {"content": content}, *WITH_CALL[2:]]
+    assert rows(turns_with(answer), messages) == [
+        f'{ASKED}«[area {{"height": 3}}]<|end|>»<|user|>9<|end|><|bot|>«A<|end|>»'
+    ]
+
+
+@pytest.mark.parametrize("named", [{"tool_call_id": "2"}, {"name": "g"}])
+def test_results_in_another_order_than_their_calls_are_matched_to_them(named, rows):
+    template = turns_with("{{ m.content }}" + CALLS, question="{{ m.tool_call_id }}{{ m.name }}={{ m.content }}<|end|>")
+    calls = [call("f", {}) | {"id": "1"}, call("g", {}) | {"id": "2"}]
+    results = [user("G", role="tool", **named), user("F", role="tool")]
+    (row,) = rows(template, [user("Q"), assistant("", tool_calls=calls), *results, assistant("A")])
+    assert "<|user|>2g=G<|end|><|user|>1f=F<|end|>" in row
 
 
 def test_arrow_adds_no_keys_to_a_calls_arguments(folder):

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lit_loss.data.chats.template import ANSWER, QUESTION, RESULT, Template, Written
+from lit_loss.data.chats.template import ANSWER, QUESTION, RESULT, THINKING_SWITCHES, Template, Written
 from lit_loss.data.records.messages import Call, Message
 
-_THINKING_SWITCHES = {"enable_thinking": True, "thinking": True}
 _LONGEST_BLOCK = 80
 _TWO_LAST_MARKERS = re.compile(r"(<[^<>]+>)[^<>]*<[^<>]+>\s*$")
 
@@ -26,10 +25,11 @@ def prompt_and_answer(
     if answer is not None and shows_reasoning(answer, reasoning, reply):
         return prompt, answer
     if reasoning:
-        switches = [given[key] for given in (options, template.variables) for key in _THINKING_SWITCHES if key in given]
+        names = [name for name in THINKING_SWITCHES if name in template.variables_read]
+        switches = [given[name] for given in (options, template.variables) for name in names if name in given]
         thinking, thinking_prompt, reasoned = exchange, prompt, answer
-        if not switches and "thinking" in template.source:
-            thinking = replace(exchange, options={**options, **_THINKING_SWITCHES})
+        if names and not switches:
+            thinking = replace(exchange, options={**options, **THINKING_SWITCHES})
             thinking_prompt, reasoned = thinking.split(messages[-1], reasoning)
         if reasoned is not None and not shows_reasoning(reasoned, reasoning, reply):
             is_off = bool(switches) and not switches[0]
@@ -103,7 +103,7 @@ class _Exchange:
         return text if found else None
 
     def _after_last_question(self, answer: Written, reasoning: str) -> str | None:
-        """Some templates write earlier text otherwise once an answer follows, so compare from the last message's end."""
+        """Some templates rewrite earlier text once an answer follows, so compare from the last message's end."""
         template = self.template
         asked, answered = self._ending(asks=True), self._ending(answer)
         if asked is None or answered is None:
@@ -180,4 +180,4 @@ def _is_open(block: re.Match[str]) -> bool:
 
 
 def _with_text(message: Written, text: str) -> Written:
-    return message | {"content": text if isinstance(message["content"], str) else [{"type": "text", "text": text}]}
+    return message | {"content": [{"type": "text", "text": text}] if isinstance(message["content"], list) else text}

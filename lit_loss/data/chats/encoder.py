@@ -50,15 +50,16 @@ class ChatEncoder:
     def plan(self, chat: Chat, findings: Findings) -> Plan:
         messages = self._with_scored_turns(chat.messages, findings)
         chat = replace(chat, messages=messages)
+        writer = self._writer(has_tools=bool(chat.tools)) if self._sources else None
         for name in (*self._options, *chat.options):
-            if not any(name in source for source in self._sources.values()):
+            if not writer or name not in writer.template.variables_read:
                 findings.add(f"`chat_template_kwargs` sets `{name}`, which the chat template does not read")
-        if not self._sources:
+        if not writer:
             return self._plan_without_template(chat, findings)
         if messages[0].weight:
             findings.add("the assistant speaks first, and that message is only context, since no prompt leads to it")
             messages[0] = replace(messages[0], weight=0.0)
-        return self._writer(has_tools=bool(chat.tools)).plan(chat, findings)
+        return writer.plan(chat, findings)
 
     def encode_question(self, text: str) -> list[int]:
         """A user's turn, and the start of the assistant's."""

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
+from jinja2 import nodes
 from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
@@ -40,3 +41,11 @@ def compiled(source: str) -> Any:
     template = environment.from_string(source)
     template.globals = dict(template.globals)  # they are copied for each call, which a ChainMap makes slow
     return template
+
+
+def names_read(source: str) -> tuple[set[str], set[str]]:
+    """The variables that a template reads, and the keys that it may look up. Its comments and prose don't count."""
+    tree = compiled(source).environment.parse(source)
+    variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+    texts = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+    return variables, texts | {node.attr for node in tree.find_all(nodes.Getattr)}

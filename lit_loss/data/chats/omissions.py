@@ -42,7 +42,7 @@ class Omissions:
                 change = "leaves out the text beside a tool call" if message.calls else "changes an answer's text"
                 findings.add(f"the chat template {change}")
         for message in chat.messages:
-            findings.unread_keys.update(key for key in message.extras if key not in self._template.source)
+            findings.unread_keys.update(key for key in message.extras if key not in self._template.keys_read)
 
     def _left_out(self, chat: Chat) -> Iterator[str]:
         turns = turns_of(chat, self._template, self._endings, Findings())

@@ -10,14 +10,15 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, UndefinedError
 
-from lit_loss.data.chats.jinja import compiled
+from lit_loss.data.chats.jinja import compiled, names_read
 from lit_loss.data.records.messages import Call, Message, as_function
 
 Written = dict[str, Any]  # a message as the template gets it
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+THINKING_SWITCHES = {"enable_thinking": True, "thinking": True}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _TAG_NAME = r"((?:\w+:)?(?:think|thinking|thought|reasoning))"
 
 
@@ -38,6 +39,7 @@ def some_tool(name: str) -> dict[str, Any]:
 class _CallForm:
     arguments_as_text: bool = False
     needs_ids: bool = False
+    no_text_as_none: bool = False  # the content beside a call, if it is empty
 
 
 class Template:
@@ -53,7 +55,7 @@ class Template:
         self.source, self.variables = source, dict(variables)
         self._fixed = {"tools": None, "documents": None, "strftime_now": today.strftime}
         try:
-            compiled(source)
+            self.variables_read, self.keys_read = names_read(source)
         except TemplateError as error:
             raise ValueError(f"The chat template is not valid Jinja: {_one_line(error)}.") from None
 
@@ -66,6 +68,8 @@ class Template:
             return compiled(self.source).render({**self._fixed, **self.variables, **options, **chat})
         except Exception as error:  # a template is a program, and raises what it likes
             advice = "Change the record, or set `chat_template` to another template"
+            if isinstance(error, UndefinedError) and (unset := re.fullmatch(r"'(\w+)' is undefined", str(error))):
+                advice = f"Set `{unset[1]}` in `chat_template_kwargs`, or set `chat_template` to another template"
             raise ValueError(f"the chat template refuses it: {_one_line(error)}. {advice}") from None
 
     def written(self, messages: Sequence[Message]) -> list[Written]:
@@ -88,10 +92,11 @@ class Template:
 
     def reasoning_and_reply(self, message: Message) -> tuple[str, str]:
         """An answer's two parts, also where its content holds both."""
-        content, tag = message.content, self.reasoning_tag or "think"
+        content = message.content
+        starts_with_think = content.lstrip().startswith("<think>")  # as data has it, whatever the model's own tag is
+        tag = "think" if starts_with_think else self.reasoning_tag
         # Without a block that starts the content, a closing tag is reasoning only to a template that looks for it.
-        is_block = self.reasoning_tag is not None or content.lstrip().startswith(f"<{tag}>")
-        if message.reasoning or not is_block or f"</{tag}>" not in content:
+        if message.reasoning or not tag or f"</{tag}>" not in content:
             return message.reasoning, content
         reasoning, _, reply = content.partition(f"</{tag}>")
         return reasoning.lstrip().removeprefix(f"<{tag}>").strip("\n"), reply.lstrip("\n")
@@ -105,7 +110,9 @@ class Template:
         answer = {key: value for key, value in answer.items() if key not in _REASONING_KEYS}
         if reasoning and self._shows_reasoning_part:
             return answer | {"content": _as_parts(reasoning, reply)}
-        return self._with_content(answer | self.reasoning_keys(reasoning), reply)
+        answer |= self.reasoning_keys(reasoning)
+        is_none = not reply and "tool_calls" in answer and answer["content"] is None
+        return answer if is_none else self._with_content(answer, reply)
 
     def _written(self, messages: Sequence[Message], form: _CallForm) -> list[Written]:
         written, unanswered, calls_so_far = [], [], 0
@@ -117,16 +124,18 @@ class Template:
                 unanswered = [_written_call(call, form, calls_so_far + n) for n, call in enumerate(message.calls)]
                 calls_so_far += len(unanswered)
                 one |= {"tool_calls": unanswered} if unanswered else {}
+                one |= {"content": None} if unanswered and form.no_text_as_none and not one["content"] else {}
             elif role == "tool" and unanswered and form.needs_ids:
-                call, *unanswered = unanswered
+                call = _answered_call(one, unanswered)
+                unanswered = [other for other in unanswered if other is not call]
                 one = {"tool_call_id": call["id"], "name": call["function"]["name"]} | one
             written.append(one)
         return written
 
     def _with_reasoning(self, answer: Written, message: Message) -> Written:
-        tag, (reasoning, reply) = self.reasoning_tag, self.reasoning_and_reply(message)
+        reasoning, reply = self.reasoning_and_reply(message)
         # A block stays in the content if the template finds it there by itself, or has no other place for it.
-        if message.reasoning or (reasoning and not tag and (self._shows_reasoning_key or self._shows_reasoning_part)):
+        if message.reasoning or (reply != message.content and self._wants_block_apart):
             return self.with_parts(answer, reasoning, reply)
         return self.reasoning_keys("") | answer
 
@@ -155,11 +164,24 @@ class Template:
         return RESULT in self._attempt([first, *self.written([Message("user", QUESTION)])])
 
     @cached_property
+    def _wants_block_apart(self) -> bool:
+        """Whether the template has a place for reasoning, and does not move a block in the content there by itself."""
+        if not (self._shows_reasoning_key or self._shows_reasoning_part):
+            return False
+        question = self._with_content({"role": "user"}, QUESTION)
+        inline = self._with_content({"role": "assistant"}, f"<think>{RESULT}</think>{ANSWER}")
+        as_given, apart = (
+            "".join(self._attempt([question, answer], **THINKING_SWITCHES).split())
+            for answer in (inline, self.with_parts(inline, RESULT, ANSWER))
+        )
+        return as_given != apart
+
+    @cached_property
     def _shows_reasoning_key(self) -> bool:
         """Some templates show reasoning only before a tool call, or only when thinking is switched on."""
         for answer in (Message("assistant", ANSWER), Message("assistant", "", calls=[Call("f", {})])):
             question, written = self.written([Message("user", QUESTION), answer])
-            if RESULT in self._attempt([question, written | self.reasoning_keys(RESULT)], enable_thinking=True):
+            if RESULT in self._attempt([question, written | self.reasoning_keys(RESULT)], **THINKING_SWITCHES):
                 return True
         return False
 
@@ -187,19 +209,34 @@ class Template:
 
     @cached_property
     def _call_form(self) -> _CallForm:
-        """The first form in which a call comes out whole, and not as Python would print it."""
+        """The first form in which a call comes out whole, and not as Python would print it.
+
+        Some templates know a call only by a content of None, and otherwise drop it or add an empty answer after it.
+        """
         call = Message("assistant", "", calls=[Call("f", {"x": ANSWER})])
         messages = [Message("user", QUESTION), call, Message("tool", RESULT)]
         forms = [_CallForm(as_text, needs_ids) for needs_ids, as_text in product((False, True), repeat=2)]
         for shown, form in product((messages, messages[:2]), forms):
-            text = self._attempt(self._written(shown, form), [as_function(some_tool("f"))])
-            if ANSWER in text and str(call.calls[0].arguments) not in text:
-                return replace(form, needs_ids=form.needs_ids or "tool_call_id" in self.source)
+            lengths = {}
+            for variant in (form, replace(form, no_text_as_none=True)):
+                text = self._attempt(self._written(shown, variant), [as_function(some_tool("f"))])
+                if ANSWER in text and str(call.calls[0].arguments) not in text:
+                    lengths[variant] = len(text)
+            if lengths:
+                shortest = min(lengths, key=lengths.__getitem__)
+                return replace(shortest, needs_ids=form.needs_ids or "tool_call_id" in self.source)
         return _CallForm()
 
 
 def _as_parts(reasoning: str, reply: str) -> list[dict[str, str]]:
     return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": reply}]
+
+
+def _answered_call(result: Written, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    """The call that a result names by its id or its function, or else the first. Results may come in any order."""
+    by_id = [call for call in calls if call["id"] == result.get("tool_call_id")]
+    by_name = [call for call in calls if call["function"]["name"] == result.get("name")]
+    return (by_id or by_name or calls)[0]
 
 
 def _written_call(call: Call, form: _CallForm, number: int) -> dict[str, Any]:
