@@ -203,9 +203,11 @@ def test_an_empty_block_in_the_prompt_may_come_before_an_answers_own_marker(rows
     )
 
 
-def test_an_answer_is_found_where_the_end_of_the_message_before_it_changes(rows):
-    template = turns_with("{{ m.content }}", question="{{ m.content }}{{ '' if loop.last else '/' }}<|end|>")
-    assert rows(template, [user("Q"), assistant("A")]) == [f"{ASKED}«A<|end|>»"]
+@pytest.mark.parametrize("end", ["{{ '' if loop.last else '/' }}<|end|>", "{{ '<|end|>' if loop.last }}"])
+@pytest.mark.parametrize("answer", ["A", "A<|tool|>B"])
+def test_an_answer_is_found_where_the_end_of_the_message_before_it_changes(end, answer, tmp_path):
+    folder = save_tokenizer(tmp_path, turns_with("{# <|tool|> #}{{ m.content }}", question="{{ m.content }}" + end))
+    assert marked_rows([[user("Q"), assistant(answer)]], tokenizer_name=folder) == [f"{ASKED}«{answer}<|end|>»"]
 
 
 def test_instructions_that_follow_any_chat_are_no_part_of_an_answer(rows):

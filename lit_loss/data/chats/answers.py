@@ -115,7 +115,8 @@ class _Exchange:
         opener = asked.removeprefix(unasked).lstrip() if asked.startswith(unasked) else ""
         if opener and opener in answered:
             start = answered.index(opener)
-            instructions = unasked[start:] if unasked.startswith(answered[:start]) else ""
+            has_instructions = unasked.startswith(answered[:start]) and template.writes_after_chat
+            instructions = unasked[start:] if has_instructions else ""
             return _after(opener, answered[start:].removesuffix(instructions), reasoning, template.reasoning_tag)
         if reasoning:
             return None

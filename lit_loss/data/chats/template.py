@@ -17,7 +17,7 @@ from lit_loss.data.records.messages import Call, Message, as_function
 
 Written = dict[str, Any]  # a message as the template gets it
 
-THINKING_SWITCHES = {"enable_thinking": True, "thinking": True}
+THINKING_SWITCHES: dict[str, Any] = {"enable_thinking": True, "thinking": True}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _TAG_NAME = r"((?:\w+:)?(?:think|thinking|thought|reasoning))"
 
@@ -89,6 +89,13 @@ class Template:
         """The name of the tags between which the template expects reasoning, if it knows any."""
         found = re.search(f"</{_TAG_NAME}>", self.source) or re.search(f"<{_TAG_NAME}>", self.source)
         return found and found[1]
+
+    @cached_property
+    def writes_after_chat(self) -> bool:
+        """Whether more follows the last answer than the closing that an earlier one has too."""
+        chat = [Message("user", QUESTION), Message("assistant", ANSWER)]
+        last, earlier = (self.try_out(*messages).partition(ANSWER)[2] for messages in (chat, [*chat, chat[0]]))
+        return not earlier.startswith(last)
 
     def reasoning_and_reply(self, message: Message) -> tuple[str, str]:
         """An answer's two parts, also where its content holds both."""
