@@ -78,6 +78,12 @@ def test_valid_unicode_is_read_as_such_however_odd_and_wherever_a_block_ends(nam
         assert read == (expected if name == "a.txt" else [(place, {"text": line}) for place, line in expected[1:]])
 
 
+def test_decoding_a_file_leaves_nothing_unclosed(recwarn):
+    with open(write("a.txt", "é"), "rb", buffering=0) as file:
+        assert "".join(decoding.decoded(file, "a.txt")) == "é"
+    assert not recwarn.list
+
+
 def test_the_first_byte_beyond_ascii_may_come_very_late():
     lines = ["# coding: latin-1", *["plain," * 100] * 3000, "café"]
     assert records(write("a.txt", "\n".join(lines))) == lines
@@ -98,6 +104,7 @@ def test_text_may_start_like_a_binary_format(start):
         (b"PK\x03\x04\x14\0", "text.txt: this is a zip archive or a workbook. Unpack it, or save the sheet as CSV"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "text.txt: this is an Excel workbook"),
         (gzip.compress(b"a.txt".ljust(257, b"\0") + b"ustar\x0000"), "text.txt: this is an archive. Unpack it"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "text.txt: this is a Git LFS pointer"),
         (b"%PDF-1.4\n1 0 obj", "text.txt: this is a PDF"),
         (b"\x89PNG\r\n\x1a\n\0", "text.txt, line 1: not valid utf-8"),
     ],
@@ -155,10 +162,27 @@ def test_json_that_is_odd_but_unambiguous_is_read(form):
         ('[{"role": "user"}]\n[{"role": "user"}]', "a.json, line 2: more follows the array"),
         ('{"version": 1, "data": [{"Text": "a"}]}', "a.json, line 1: the records seem to be wrapped in 'data'"),
         ('{\n"rows": [{"text": "a"}]}', "a.json, record 1: the records seem to be wrapped in 'rows'"),
+        ('{"0": {"text": "a"}, "1": {"text": "b"}}', "a.json, line 1: the records seem to be the values of one object"),
+        ('{\n"x": {"q": "a"}, "y": {"q": "b", "n": 1}}', "a.json, record 1: the records seem to be the values of one"),
+        ('{"text": {"0": "a", "1": "b"}}', "a.json, line 1: this seems to be a whole data frame"),
+        ('{"q": {"3": "a"}, "a": {"3": "b"}}', "a.json, line 1: this seems to be a whole data frame"),
+        ('{"columns": ["text"], "index": [0], "data": [["a"]]}', "a.json, line 1: this seems to be a whole data frame"),
     ],
 )
 def test_json_of_another_shape_is_refused(text, message):
     assert refusal(write("a.json", text)).startswith(message)
+
+
+@pytest.mark.parametrize(
+    "record", [{}, {"text": "a", "votes": {"1": 2}}, {"columns": "a", "data": "b"}, {"q": {"a": 1}, "r": {"b": 2}}]
+)
+def test_one_record_is_not_taken_for_a_whole_file_of_them(record):
+    assert records(write("a.json", json.dumps(record))) == [record]
+
+
+def test_an_array_may_hold_lists_of_messages():
+    chats = [[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], [{"From": "gpt", "value": "c"}]]
+    assert records(write("a.json", json.dumps(chats))) == chats
 
 
 def random_value(chance, depth):
@@ -179,9 +203,24 @@ def test_any_array_reads_as_it_was_written_and_none_that_is_cut_does(monkeypatch
         assert refusal(write("a.json", text[: chance.randrange(1, len(text))])).startswith("a.json, record")
 
 
-def test_json_lines_under_another_name_are_warned_of():
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['{"text": "a"}'],
+        ["[", "{", '"text": "a"', "}", "]"],
+        ["prompt, completion", "a, b"],
+        ["Row number\tText", "1\ta"],
+        ['"id";"text"', "1;a"],
+    ],
+)
+def test_json_or_a_table_under_another_name_is_warned_of(lines):
     with pytest.warns(UserWarning, match="read as plain text"):
-        assert records(write("data.txt", '{"text": "a"}')) == ['{"text": "a"}']
+        assert records(write("data.txt", "\r\n".join(lines).encode("utf-16"))) == lines
+
+
+@pytest.mark.parametrize("line", ["Text", "Text, sound and images", "[1] {a}", "<html>"])
+def test_prose_is_not_taken_for_another_format(line):
+    assert records(write("data.txt", line)) == [line]
 
 
 @pytest.mark.parametrize(

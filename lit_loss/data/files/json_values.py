@@ -57,8 +57,7 @@ def json_records(blocks: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
         if in_array and number > 1 and not text.takes(","):
             raise BadFile(f"{place}: not valid JSON (a comma must come before it, line {text.line()}).")
         record = text.value(place)
-        is_row = isinstance(record, list) and all(type(item) is int for item in record)
-        if not (isinstance(record, dict) or (in_array and (is_row or isinstance(record, str)))):
+        if not (isinstance(record, dict) or (in_array and _is_bare_record(record))):
             raise BadFile(f'{place}: {_kind(record)}. A record must be an object, such as {{"text": "..."}}.')
         yield place, record
     if text.peek():
@@ -67,18 +66,46 @@ def json_records(blocks: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
         )
 
 
+def _is_bare_record(value: Any) -> bool:
+    """A text, a row of ids, or the messages of a chat."""
+    if not isinstance(value, list):
+        return isinstance(value, str)
+    if value and isinstance(value[0], dict):
+        return any(key.lower() in ("role", "from") for key in value[0])
+    return all(type(item) is int for item in value)
+
+
 def refuse_wrapper(place: str, record: Any, keys: Collection[str]) -> None:
-    """Refuse an object that is no record itself, but holds a list of them."""
+    """Refuse an object that is no record itself, but holds all of them."""
 
     def is_record(value: Any) -> bool:
         return isinstance(value, dict) and any(key.lower() in keys for key in value)
 
-    for key, value in record.items() if isinstance(record, dict) and not is_record(record) else ():
+    def wrapped(how: str, query: str) -> BadFile:
+        return BadFile(
+            f"{place}: the records seem to be {how}. Save a list of them as the file, as jq '{query}' does. "
+            "If this is one record, say what its keys mean with `columns`."
+        )
+
+    if not isinstance(record, dict):
+        return
+    if _is_data_frame(record):
+        raise BadFile(f'{place}: this seems to be a whole data frame. Save it with to_json(path, orient="records").')
+    if is_record(record):
+        return
+    for key, value in record.items():
         if isinstance(value, list) and value and is_record(value[0]):
-            raise BadFile(
-                f"{place}: the records seem to be wrapped in {key!r}. Save that list as the file, as "
-                f"jq '.[{json.dumps(key)}]' does. If this is one record, say what its keys mean with `columns`."
-            )
+            raise wrapped(f"wrapped in {key!r}", f".[{json.dumps(key)}]")
+    values = list(record.values())
+    if len(values) > 1 and all(isinstance(value, dict) and value.keys() & values[0].keys() for value in values):
+        raise wrapped("the values of one object, each under its id", "[.[]]")
+
+
+def _is_data_frame(record: dict[str, Any]) -> bool:
+    """As pandas writes one by default, with each column's cells under their row numbers, or with orient="split"."""
+    if record.keys() - {"index"} == {"columns", "data"}:
+        return isinstance(record["data"], list) and all(isinstance(row, list) for row in record["data"])
+    return bool(record) and all(isinstance(cells, dict) and "".join(cells).isdigit() for cells in record.values())
 
 
 class _Text:

@@ -14,6 +14,8 @@ from lit_loss.data.files.limits import MAX_RECORD_CHARACTERS, BadFile, too_long
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, where a comma is only text
 _HEADER_LINES = 50  # how far down a header is looked for
+# A line of TSV whose quotes are a spreadsheet's: around whole cells, the last of which may go on in the next line.
+_QUOTED_LINE = re.compile(r'(?:(?:[^"\t]*+| *+"(?:[^"]++|"")*+(?:"[ \r\n]*+|\Z))(?:\t|\Z))*+')
 
 
 class Cells(dict[str, str]):
@@ -43,7 +45,7 @@ def find_header(start: str, name: str, keys: Collection[str]) -> Header | None:
         lines[0] = "\n"
     headers = [header for separator in separators if (header := _header_among(lines, separator, keys))]
     if not headers:
-        _refuse_columns(lines, separators, name)
+        _refuse_columns(lines, separators, name, keys)
         return None
     header = max(headers, key=lambda header: (header.known, -header.line, len(header.cells)))
     if len(header.cells) == 1:
@@ -56,16 +58,27 @@ def find_header(start: str, name: str, keys: Collection[str]) -> Header | None:
     return header
 
 
+def starts_as_table(start: str, keys: Collection[str]) -> bool:
+    """Whether the first line is a header of several columns, and not prose that happens to hold a known name."""
+    line = next(io.StringIO(start.lstrip("\ufeff"), newline=""), "")
+    headers = (_header_among([line], separator, keys) for separator in _SEPARATORS if separator in line)
+    return any(header and (header.known > 1 or header.separator == "\t" or " " not in line) for header in headers)
+
+
 def _header_among(lines: list[str], separator: str, keys: Collection[str]) -> Header | None:
     best, filled_above = None, 0
     for number, cells in _loose_rows(lines, separator):
-        row = Header(number, separator, cells, sum(cell.strip(' "\t\xa0').lower() in keys for cell in cells))
+        row = Header(number, separator, cells, _count_known(cells, keys))
         # A cell of data may happen to be a known name. A header has several, or is wider than the title above it.
         is_header = row.known > 1 or (row.known == 1 and row.filled > filled_above)
         if is_header and (best is None or (row.known > best.known and row.filled > best.filled)):
             best = row
         filled_above = 0 if "".join(cells).startswith("#") else row.filled  # as in "# Exported: ..."
     return best
+
+
+def _count_known(cells: list[str], keys: Collection[str]) -> int:
+    return sum(cell.strip(' "\t\xa0').lower() in keys for cell in cells)
 
 
 def _loose_rows(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -76,7 +89,7 @@ def _loose_rows(lines: list[str], separator: str) -> Iterator[tuple[int, list[st
         number = reader.line_num + 1
 
 
-def _refuse_columns(lines: list[str], separators: str, name: str) -> None:
+def _refuse_columns(lines: list[str], separators: str, name: str, keys: Collection[str]) -> None:
     """Prose has commas too, but not the same number in most lines, nor some in all."""
     for separator in separators:
         rows = [cells for _, cells in _loose_rows(lines, separator) if "".join(cells).strip()]
@@ -86,8 +99,17 @@ def _refuse_columns(lines: list[str], separators: str, name: str) -> None:
                 found = [cell.strip()[:40] for cell in next(row for row in rows if len(row) == width)[:20]]
                 raise BadFile(
                     f"{name}: no header names a known column, such as 'text' or 'prompt'. Its columns are {found}. "
-                    "Say what they mean with `columns`, or end the name in .txt to read each line as text."
+                    "Say what they mean with `columns`, or end the name in .txt to read each line as text. "
+                    f"If they are data, add a header.{_advice_on_lower_header(lines, separator, keys)}"
                 )
+
+
+def _advice_on_lower_header(lines: list[str], separator: str, keys: Collection[str]) -> str:
+    """One known name below a row that is as wide may be a header under headings, or a cell of data."""
+    for number, cells in _loose_rows(lines, separator):
+        if _count_known(cells, keys):
+            return f" If line {number} is the header, remove the lines above it."
+    return ""
 
 
 def table_records(lines: Iterator[str], header: Header, name: str) -> Iterator[tuple[str, Cells]]:
@@ -123,7 +145,8 @@ def _rows(lines: Iterator[str], header: Header, name: str, *, skips_spaces: bool
                 raise too_long(place, "Split the row, or close the quote that it opens.")
             yield line
 
-    reader = csv.reader(within_limit(), delimiter=header.separator, skipinitialspace=skips_spaces, strict=True)
+    quoted = _with_quoting(within_limit()) if header.separator == "\t" else within_limit()
+    reader = csv.reader(quoted, delimiter=header.separator, skipinitialspace=skips_spaces, strict=True)
     try:
         for cells in reader:
             yield place, cells
@@ -133,3 +156,14 @@ def _rows(lines: Iterator[str], header: Header, name: str, *, skips_spaces: bool
             f"{place}: a quote opens a cell, but none closes it at the cell's end. Put the whole cell in quotes, "
             'and write a quote inside it as "".'
         ) from None
+
+
+def _with_quoting(lines: Iterator[str]) -> Iterator[str]:
+    """Some programs quote the cells of TSV, and others never do. The first line with a quote shows which it was."""
+    is_quoted = None
+    for line in lines:
+        if '"' in line and is_quoted is None:
+            is_quoted = _QUOTED_LINE.fullmatch(line) is not None
+        if '"' in line and not is_quoted:
+            line = '"' + line.rstrip("\r\n").replace('"', '""').replace("\t", '"\t"') + '"'
+        yield line
