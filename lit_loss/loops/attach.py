@@ -23,6 +23,7 @@ def attach(engine: TrainerEngine) -> None:
     check_version(torch)
     expect(package, wrapped.USED_OF_PACKAGE)
     expect(trainer, wrapped.USED_OF_TRAINER)
+    expect(torch, wrapped.USED_OF_TORCH if trainer.world_size > 1 else ())
     run = Run(engine)
     refuse_unsupported(run)
     methods = list(wrapped.methods(run))

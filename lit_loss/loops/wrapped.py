@@ -200,6 +200,8 @@ USED_OF_TRAINER = (
 USED_OF_PACKAGE = (
     # `callbacks` gives all ranks the same masks after it. It also reads that object's `_use_lottery_ticket_hypothesis`.
     "callbacks.ModelPruning._run_pruning(current_epoch)",
+    # `requeued` asks whether Lightning chose the path itself. Named by its class, since reading it lists a folder.
+    "trainer.connectors.checkpoint_connector._CheckpointConnector._hpc_resume_path",
     # The base class of what a loop stores in a checkpoint.
     "loops.progress._BaseProgress",
     # What the wrappers above pass on. A user's own strategy may name them otherwise.
@@ -212,6 +214,11 @@ USED_OF_PACKAGE = (
     "utilities.CombinedLoader._load_state_dicts(states)",
     "utilities.CombinedLoader._state_dicts()",
     "utilities.data._update_dataloader(dataloader, sampler, mode)",
+)
+USED_OF_TORCH = (
+    # `saving` tells by these whether ranks that have raised are still in step.
+    "distributed.ProcessGroup._get_sequence_number_for_group",
+    "distributed.distributed_c10d._world.pg_map",
 )
 # What our strategies override or call of the stock class that each derives from.
 USED_OF_STRATEGIES = {

@@ -47,6 +47,8 @@ def interruptions(layout, unbroken, actions, seed):
     rng = random.Random(seed)
     for moment, count in unbroken.moments.items():
         action = rng.choice(actions)
+        if layout is FSDP and action == "save" and moment.endswith("forward"):
+            action = "requeue"  # FSDP2 cannot save while a forward pass holds its weights, but this waits
         if moment != "on_train_end" or action not in REQUESTS:  # there is nothing left to stop
             ranks = (rng.randrange(layout.ranks),) if action in REQUESTS else (0, 1)
             yield Interruption(action, moment, rng.randrange(count), ranks)
@@ -85,7 +87,7 @@ def test_several_ranks_resume_from_every_hook(layout, tmp_path):
 @on(ONE_DEVICE, DDP)
 def test_a_stop_on_one_rank_validates_once_on_all_and_waits_for_min_steps(layout, tmp_path):
     interruption = Interruption("should_stop", "on_train_batch_start", 0, ranks=(layout.ranks - 1,))
-    arguments = {"schedulers": [], "accumulate_grad_batches": 1}
+    arguments = {"schedulers": [], "accumulate_grad_batches": 1, "min_epochs": 0}
     for min_steps, updates in ((None, 1), (3, 3)):
         for outcome in train(layout, tmp_path, interruption, min_steps=min_steps, **arguments):
             assert outcome.result.state["updates"] == updates

@@ -118,14 +118,14 @@ def test_deepspeed_refuses_an_epoch_that_is_ended_inside_a_window():
 
 
 @on(*SOME)
-def test_should_stop_finishes_the_window_or_drops_it_whole(layout):
+def test_should_stop_finishes_the_window(layout):
     class Stops(LM):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.trainer.should_stop = batch_idx >= 2
 
     shards = ragged_shards(layout.ranks, 6)
     outcomes = fit(layout, Tokens(Stops), shards, accumulate_grad_batches=2)
-    assert_updates(outcomes, Tokens(), windows_of(shards, 2)[:1])
+    assert_updates(outcomes, Tokens(), windows_of(shards, 2)[:2])
 
 
 @on(*SOME)

@@ -1,6 +1,7 @@
 """Telling what kind of record an object is, and reading it."""
 
 import hashlib
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -106,7 +107,8 @@ class RecordReader:
             "Name your own with `columns`: {instruction: question, output: answer} makes a chat, and "
             "{prompt: question, completion: answer} joins the two texts"
         )
-        raise ValueError(f"it needs {needed}, but its keys are {list(fields.given)}. {advice}")
+        keys = textwrap.shorten(str(list(fields.given)), 1000, placeholder=" ...]")
+        raise ValueError(f"it needs {needed}, but its keys are {keys}. {advice}")
 
     def _body(self, kind: str, fields: Fields, findings: Findings) -> Text | Completion | Chat | Tokens:
         if kind == "input_ids":

@@ -52,9 +52,11 @@ class Bookmark:
         self._progress.current = None
         original(*args, **kwargs)
         saved, fit_loop = self._progress.loaded, self._trainer.fit_loop
-        if saved is None:
-            return
         epoch_loop = fit_loop.epoch_loop
+        if saved is None:
+            if epoch_loop.batch_progress.total.ready:  # stock Lightning has trained it
+                return
+            saved = {"epoch": 0, "total_batches": 0}
         for tracker, number in (
             (fit_loop.epoch_progress.total, saved["epoch"]),
             (fit_loop.epoch_progress.current, saved["epoch"]),
