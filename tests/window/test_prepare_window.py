@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.harness.exactness import assert_exact
-from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, ZERO_2, on
+from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, ZERO_2, ZERO_3, on
 from tests.harness.linear import Linear, LinearLoss
-from tests.harness.runs import assert_all_raise, fit
+from tests.harness.runs import assert_all_raise, evaluate, fit
 from tests.harness.tasks import LM, Tokens, ragged_shards
 
 
@@ -59,6 +59,25 @@ def test_it_runs_under_the_steps_precision(layout):
 
     outcome = fit(layout, Tokens(Looking), ragged_shards(layout.ranks, 1), precision="bf16-mixed")[0]
     assert outcome.result == [torch.bfloat16]
+
+
+@on(ONE_DEVICE, DDP, ZERO_3, FSDP)
+@pytest.mark.parametrize("opts_in", [True, False])
+def test_evaluation_batches_are_prepared_only_on_request(layout, opts_in):
+    class Doubling(LinearLoss):
+        prepares_evaluation_batches = opts_in
+
+        def prepare_window(self, microbatches, window):
+            assert not window.is_training
+            return [
+                batch | {"values": batch["values"] * 2 + 0 * self.net(batch["slots"])[:, 0]} for batch in microbatches
+            ]
+
+    task = Linear(9, Doubling)
+    shards = ragged_shards(layout.ranks, [20, 3], make_row=lambda rng: (rng.randrange(9), rng.uniform(0.5, 1)))
+    expected = task.objective(task.network().double(), [row for shard in shards for rows in shard for row in rows])
+    for outcome in evaluate(layout, task, shards):
+        assert outcome.result["val_loss"] == pytest.approx(expected.item() * (2 if opts_in else 1))
 
 
 def fails_on_rank_1(microbatches, window):
