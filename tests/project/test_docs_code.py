@@ -29,6 +29,7 @@ from tests.harness.tasks import Tokens, ragged_shards
 PYTHON, DIFFS = blocks_in("python"), blocks_in("diff")
 PLAIN = PYTHON["moving#moving-a-module-over"]
 FIVE_LINES, IN_PLACE, IN_README = "moving#in-five-lines", "moving#in-place", "README#lit_loss"
+WORKED_EXAMPLE = "how-it-works#run-it"
 ROWS = [torch.randint(5, 60, (n,), generator=torch.Generator().manual_seed(n)) for n in (2, 12, 3, 9, 4, 15)]
 SHIFTED = {"input_ids": slice(-1), "labels": slice(1, None)}  # before padding
 _named = set()
@@ -136,6 +137,66 @@ def test_the_readme_shows_the_five_lines_and_no_diff_is_left_out():
 def test_verify_finds_the_plain_gpts_mean_of_means(block, moved, capsys):
     block.run(GPT=moved.GPT, rows=ROWS * 4, collate=moved.collate)
     assert "failed: mean of means" in capsys.readouterr().out
+
+
+def worked_example():
+    """The page's text, and the cells of its table of rows and of its table of factors, headers included."""
+    text = (ROOT / "docs/how-it-works.md").read_text("utf-8")
+    lines = (table.splitlines() for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE)[:2])
+    return text, *([line.strip("| ").split(" | ") for line in table if "---" not in line] for table in lines)
+
+
+@runs(WORKED_EXAMPLE)
+def test_the_worked_example_prints_the_pages_results(block):
+    Path("program.py").write_text(block.source(), "utf-8")
+    (output,) = launch(["program.py"])
+    printed = re.findall(r"\w+ under \w+: -?[\d.]+", output)
+    assert printed == blocks_in("text")[WORKED_EXAMPLE].code.splitlines()
+
+    text, (_, *table), _ = worked_example()
+    stock, without_mixin, exact = (float(line.split()[-1]) for line in printed)
+    sums = re.findall(r"\(?([\d.]+(?: \+ [\d.]+)+)(?:\) / (\d+))? = \*\*([\d.]+)\*\*", text)
+    assert [float(result) for *_, result in sums] == [exact, stock, without_mixin, exact]
+    for parts, divisor, result in sums:
+        assert round(sum(map(float, parts.split(" + "))) / int(divisor or 1), 2) == float(result)
+    rows = block.definitions().rows
+    for (_, tokens, *figures), row in zip(table, rows, strict=True):
+        assert list(map(float, tokens.split(", "))) == row.tolist()
+        assert list(map(float, figures)) == [row.sum().item(), len(row), row.mean().item()]
+    total, count = int(torch.cat(rows).sum()), len(torch.cat(rows))
+    assert f"{total} / {count} = {exact}" in (ROOT / "docs/window.svg").read_text("utf-8")
+
+
+def test_the_worked_examples_factors_are_those_of_a_real_window():
+    program = PYTHON[WORKED_EXAMPLE]
+
+    def on_rank(_):
+        defined, seen = program.definitions(), []
+
+        class Watched(defined.Exact):
+            def training_step(self, batch):
+                loss = super().training_step(batch)
+                seen.append([batch.sum().item(), loss.item()])
+                return loss
+
+            def on_train_batch_end(self, outputs, *_):  # Lightning has divided this by K
+                seen[-1].insert(2, outputs["loss"].item())
+
+        module = Watched()
+        module.w.register_hook(lambda gradient: seen[-1].append(gradient.item()))  # before DDP averages it
+        options = {"accelerator": "cpu", "devices": 2, "accumulate_grad_batches": 2, "max_epochs": 1}
+        L.Trainer(strategy="exact_ddp", **options).fit(module)
+        return seen, 1 - module.w.item()
+
+    (first, gradient), (second, _) = on_ranks(2, on_rank)
+    _, _, (header, *table) = worked_example()
+    factors = [Fraction(cell.split(" = ")[1]) for cell in header[3:]]
+    for (_, name, *cells), seen in zip(table, first + second, strict=True):
+        values = list(map(float, cells))
+        assert values[:4] == pytest.approx(seen)
+        own = [*factors[:2], 0 if name == "Filler" else factors[2], factors[3]]
+        assert values[1:] == pytest.approx([value * factor for value, factor in zip(values[:-1], own, strict=True)])
+    assert sum(float(cells[-1]) for cells in table) == pytest.approx(gradient)
 
 
 def test_a_subclass_keeps_the_names_of_its_base(moved):
