@@ -2,8 +2,10 @@
 
 import logging
 import random
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ from benchmarks import (
     output_layer,
     packing,
     perplexity,
+    plots,
     step_time,
     throughput,
 )
@@ -146,3 +149,12 @@ def test_the_chats_benchmark_reports_ratios(tmp_path):
     (output,) = launch([chats.__file__, "chats.jsonl", model, "--chats=5", "--rounds=1"])
     assert "Speed over map: " in output
     assert output.splitlines()[-1].startswith("Peak memory at 10 times the chats: ")
+
+
+def test_the_plots_of_the_manual_are_drawn_from_the_stored_curves(lines_of):
+    lines_of(plots, "--folder=.")
+    shown = re.findall(r"!\[.*\]\((.+)\)", (plots.DOCS / "benchmarks.md").read_text("utf-8"))
+    assert sorted(path.name for path in Path().glob("*.png")) == sorted(shown)
+    stored = np.loadtxt(plots.CURVES / "grpo.csv", delimiter=",", skiprows=1)
+    for column, axes in enumerate(plots.grpo().axes, start=2):
+        assert np.concatenate([line.get_xydata() for line in axes.lines]).tolist() == stored[:, [1, column]].tolist()
