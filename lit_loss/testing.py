@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lit_loss.functional.options import check_whole_number
@@ -34,7 +35,7 @@ _kept_ranks: dict[tuple[int, bool], Processes] = {}
 
 
 def assert_exact(
-    make_module: Callable[[], Any],
+    make_module: Callable[[], nn.Module],
     dataset: Any,
     *,
     collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -70,14 +71,14 @@ def assert_exact(
     check_whole_number("splits", splits, 1)
     if own := trainer_arguments.keys() & {"strategy", "devices", "accumulate_grad_batches"}:
         raise ValueError(f"assert_exact chooses {sorted(own)} itself. To check one given set-up, use lit_loss.verify.")
-    make_module = independent(make_module)
+    make_own = independent(make_module)
     for split_seed in range(seed, seed + splits):
         accumulation, shards = _random_split(1 if layout == "one_device" else _RANKS, split_seed)
         rows: Any = sampled_rows(dataset, sum(len(batch) for shard in shards for batch in shard), split_seed)
         arguments = {"accelerator": "cpu", "devices": len(shards), "use_distributed_sampler": False}
         arguments |= trainer_arguments | {"accumulate_grad_batches": accumulation}
         loader = partial(DataLoader, rows, batch_sampler=_OwnShard(shards), collate_fn=collate_fn)
-        build = partial(_build, make_module, loader, layout, arguments)
+        build = partial(_build, make_own, loader, layout, arguments)
         report = Comparison(build, split_seed, tolerance, None, timeout, objective).run(_on_kept_ranks)
         if not report.ok:
             sizes = [[len(batch) for batch in shard] for shard in shards]
@@ -108,7 +109,7 @@ class _OwnShard:
 
 
 def _build(
-    make_module: Callable[[], Any], loader: Callable[[], Any], layout: str, arguments: dict[str, Any]
+    make_module: Callable[[], LightningModule], loader: Callable[[], Any], layout: str, arguments: dict[str, Any]
 ) -> Subject:
     module, strategy = make_module(), _STRATEGIES.get(layout)
     if strategy is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_loss.functional.options import check_whole_number
@@ -16,7 +17,7 @@ from lit_loss.verification.subject import Subject, accumulation_of, devices_of
 
 
 def verify(
-    make_module: Callable[[], Any],
+    make_module: Callable[[], nn.Module],
     dataset: Any,
     *,
     collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -55,7 +56,7 @@ def verify(
     check_whole_number("accumulate_grad_batches", accumulate_grad_batches, 1)
     if isinstance(dataset, DataLoader):
         raise TypeError("verify batches the rows itself. Give it the loader's `dataset` and `collate_fn`.")
-    make_module = independent(make_module)
+    make_own = independent(make_module)
     arguments = trainer_arguments | {"devices": devices, "strategy": strategy}
     arguments["accumulate_grad_batches"] = accumulate_grad_batches
     accumulation, per_round = accumulation_of(arguments), batch_size * len(devices_of(arguments))
@@ -75,6 +76,6 @@ def verify(
 
     def build() -> Subject:
         loaders = {name: DataLoader(given, batch_size, collate_fn=collate_fn) for name, given in rows.items()}
-        return Subject(make_module(), loaders, arguments)
+        return Subject(make_own(), loaders, arguments)
 
     return Comparison(build, seed, tolerance, metrics, timeout).run(on_new_ranks)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -85,7 +86,7 @@ def switch_dropout_off(module: nn.Module, patches: Patches) -> None:
     patches.set(F, "scaled_dot_product_attention", attend_whole)
 
 
-def switch_clipping_off(module: Any, patches: Patches, on_attempt: Callable[[], None]) -> None:
+def switch_clipping_off(module: LightningModule, patches: Patches, on_attempt: Callable[[], None]) -> None:
     """Also where the module's hooks clip by themselves."""
 
     def clip_gradients(optimizer: Any, gradient_clip_val: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -126,7 +127,7 @@ def replace_zeros(module: nn.Module) -> None:
             parameter.copy_(_INSTEAD_OF_ZEROS * torch.randn(parameter.shape, generator=generator, device="cpu"))
 
 
-def tell_it_is_unsplit(module: Any, patches: Patches, **sizes: int) -> None:
+def tell_it_is_unsplit(module: LightningModule, patches: Patches, **sizes: int) -> None:
     """A module that was given K or W as an argument would divide one batch by it too, and so hide its factor."""
     for settings in (*_settings_in(vars(module)), *_settings_in(module.hparams)):
         for name, value in list(settings.items()):

@@ -4,8 +4,9 @@ import copy
 import random
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from lit_loss.loops.attach import trainer_of
@@ -13,7 +14,7 @@ from lit_loss.verification.controls import undisturbed
 from lit_loss.verification.rows import copied
 
 
-def independent(make_module: Callable[[], Any]) -> Callable[[], Any]:
+def independent(make_module: Callable[[], nn.Module]) -> Callable[[], LightningModule]:
     """A maker whose modules share no weight with the caller's, since each takes a large step."""
     if isinstance(make_module, nn.Module) or not callable(make_module):
         raise TypeError(
@@ -24,9 +25,8 @@ def independent(make_module: Callable[[], Any]) -> Callable[[], Any]:
         first, second = make_module(), make_module()
     if not hasattr(first, "automatic_optimization"):
         raise TypeError(f"make_module must return a LightningModule, but gave a {type(first).__name__}.")
-    if _storages(first).isdisjoint(_storages(second)):
-        return make_module
-    return partial(_copy_of, make_module)
+    checked = cast(Callable[[], LightningModule], make_module)  # of either Lightning package
+    return checked if _storages(first).isdisjoint(_storages(second)) else partial(_copy_of, checked)
 
 
 def sampled_rows(dataset: Any, count: int, seed: int) -> list[Any]:
@@ -45,6 +45,6 @@ def _storages(module: nn.Module) -> set[int]:
     return {id(module)} | {t.data_ptr() or id(t) for t in tensors if not (t.is_sparse or nn.parameter.is_lazy(t))}
 
 
-def _copy_of(make_module: Callable[[], Any]) -> Any:
+def _copy_of(make_module: Callable[[], LightningModule]) -> LightningModule:
     module = make_module()
     return copy.deepcopy(module, {id(trainer_of(module)): None})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lit_loss.data import TextDataModule
@@ -35,7 +35,7 @@ _LEFT_OUT = {
 class Subject:
     """A run as the user would start it: ``Trainer(**trainer_arguments).fit(module, **data)``."""
 
-    module: Any
+    module: LightningModule
     data: dict[str, Any]
     trainer_arguments: dict[str, Any]
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric import seed_everything
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lit_loss.loops.attach import current_run
@@ -20,7 +21,6 @@ from lit_loss.loops.loaders import longest
 from lit_loss.loops.reuse import uses_of
 from lit_loss.patches import Patches
 from lit_loss.verification import controls
-from lit_loss.verification.files import FileGuard
 from lit_loss.verification.rows import Microbatch, Served, copied, drops_rows, excerpt, short_length, validation_length
 from lit_loss.verification.subject import Builder
 from lit_loss.verification.weights import (
@@ -106,7 +106,7 @@ def _fit(build: Builder, trial: Trial, loss_scale_power: int) -> Outcome:
             subject = subject.on_one_device(with_mesh=trial.with_mesh)
             controls.tell_it_is_unsplit(subject.module, patches, accumulation=trial.split[0], ranks=trial.split[1])
         controls.replace_zeros(subject.module)
-        probe = type("Probe", (_Probe, package_of(subject.module).Callback), {})(trial, patches, folder)
+        probe = type("Probe", (_Probe, package_of(subject.module).Callback), {})(trial, patches)
         trainer = subject.trainer(probe, folder)
         probe.install(trainer, subject.module, loss_scale_power)
         with suppress(_Finished):
@@ -121,16 +121,16 @@ def _fit(build: Builder, trial: Trial, loss_scale_power: int) -> Outcome:
 class _Probe:
     """A callback of either Lightning package."""
 
-    def __init__(self, trial: Trial, patches: Patches, folder: str) -> None:
+    def __init__(self, trial: Trial, patches: Patches) -> None:
         self.outcome = Outcome()
-        self._trial, self._patches, self._folder = trial, patches, folder
+        self._trial, self._patches = trial, patches
         self._sgd = controls.PlainSGD(averages=trial.averages)
         self._loaders: Counter[str] = Counter()
         self._earlier_metrics: dict[str, Any] = {}
         self._loss_scale = 1
         self._first_step: int | None = None
 
-    def install(self, trainer: Any, module: Any, loss_scale_power: int) -> None:
+    def install(self, trainer: Any, module: LightningModule, loss_scale_power: int) -> None:
         trial, config = self._trial, getattr(trainer.strategy, "config", None) or {}  # DeepSpeed's
         if any([config.pop("gradient_clipping", None), trainer.gradient_clip_val]):
             self.outcome.clipping = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
@@ -148,10 +148,7 @@ class _Probe:
             trainer.strategy.initial_scale_power = config.get("fp16", {})["initial_scale_power"] = loss_scale_power
         self._patches.wrap(trainer.strategy, "process_dataloader", partial(self._serve, trainer))
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        FileGuard(self._folder, self._patches)  # not earlier, since setting up may rightly renew a cache
-
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Any, module: LightningModule) -> None:
         for callback in trainer.callbacks:
             callback.on_exception = lambda *args: None
         self._sgd.replace_steps(trainer, self._patches)
@@ -166,7 +163,7 @@ class _Probe:
         if self._trial.noise_seed:
             controls.reseed(module, self._trial.noise_seed)
 
-    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+    def on_train_batch_start(self, trainer: Any, module: LightningModule, batch: Any, index: int) -> None:
         if self._trial.objective is not None:
             self.outcome.meant_update = self._meant_update(self._trial.objective, trainer, module, batch)
         self.outcome.accumulates_manually |= not module.automatic_optimization and index > trainer.global_step
@@ -177,17 +174,17 @@ class _Probe:
         elif uses > 1 and self._first_step not in (None, trainer.global_step):
             self.on_train_epoch_end(trainer, module)  # a window's later uses would start from the large step
 
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
+    def on_validation_start(self, trainer: Any, module: LightningModule) -> None:
         self._earlier_metrics = dict(trainer.callback_metrics)
         trainer.callback_metrics.clear()
 
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
+    def on_validation_end(self, trainer: Any, module: LightningModule) -> None:
         metrics = trainer.callback_metrics
         self.outcome.validation = {name: float(value) for name, value in metrics.items()}
         metrics.update(self._earlier_metrics | metrics)
         trainer.limit_val_batches = 0
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Any, module: LightningModule) -> None:
         strategy, outcome = trainer.strategy, self.outcome
         self._sgd.apply_mean(len(outcome.rows["train", 0]))
         end = read_weights(strategy)
@@ -210,7 +207,9 @@ class _Probe:
     def _note_own_clipping(self) -> None:
         self.outcome.clipping = self.outcome.clipping or "own"
 
-    def _meant_update(self, objective: Callable[[Any, Any], Tensor], trainer: Any, module: Any, batch: Any) -> Weights:
+    def _meant_update(
+        self, objective: Callable[[Any, Any], Tensor], trainer: Any, module: LightningModule, batch: Any
+    ) -> Weights:
         with trainer.precision_plugin.train_step_context():
             loss = objective(module, copied([batch])[0])
         loss.backward()

@@ -2,13 +2,10 @@
 
 import os
 import random
-import shutil
-import subprocess
 import threading
 from pathlib import Path
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -170,42 +167,35 @@ def test_it_leaves_files_modules_and_the_process_alone():
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"run.ckpt": "precious"}
 
 
-def test_what_hooks_write_spares_older_files_and_leaves_no_weights():
-    from safetensors.torch import save_file
+def test_what_hooks_write_to_the_trainers_folders_is_thrown_away():
+    written = []
 
     class Writes(LM):
         def on_validation_epoch_end(self):
-            for name in ("best.pt", "new.pt"):
-                torch.save(self.state_dict(), name)
-                save_file(self.state_dict(), f"{name}.safetensors")
-            Path("results.csv").write_text("1")
-            with open("log.txt", "a") as log:
-                log.write("1")
-            torch.save(self.state_dict(), "partial")
-            os.replace("partial", "last.pt")
-            os.remove("previous.pt")
-            os.symlink("new.pt", "previous.pt")
-            shutil.rmtree("folder")
-            os.makedirs("folder")
-            os.rename("folder", "moved")
-            for copy in (shutil.copy, shutil.copy2, shutil.copy):
-                copy("new.pt", "copied.pt")
-            torch.save(self.state_dict(), "copied.pt")
-            torch.save(self.state_dict(), "partial")
-            os.replace("partial", "renamed.pt")
-            assert bytes(np.memmap("results.csv", "u1")) == b"precious"
-            subprocess.run("printf precious > live.pt", shell=True, check=True)  # as a job that is running would
-            torch.save(self.state_dict(), "live.pt")
-            Path("live.pt").write_text("1")
-            Path(self.trainer.log_dir, self.trainer.checkpoint_callback.best_model_path + "samples.txt").write_text("1")
+            trainer = self.trainer
+            folders = [trainer.default_root_dir, trainer.log_dir, trainer.checkpoint_callback.dirpath]
+            for folder in (*folders, self.logger.save_dir, self.logger.log_dir):
+                written.append(Path(folder, "best.pt"))
+                torch.save(self.state_dict(), written[-1])
 
-    Path("folder").mkdir()
-    names = ["best.pt", "best.pt.safetensors", "results.csv", "log.txt", "last.pt", "previous.pt", "folder/run.ckpt"]
-    names += ["copied.pt", "live.pt"]
-    for name in names:
-        Path(name).write_text("precious")
+    Path("run").mkdir()
+    Path("run/best.pt").write_text("precious")
+    assert verify(Writes, default_root_dir="run", logger=CSVLogger("run"), callbacks=ModelCheckpoint("run")).ok
+    assert {str(p): p.read_text() for p in Path().rglob("*") if p.is_file()} == {"run/best.pt": "precious"}
+    assert written
+    assert not any(path.exists() for path in written)
+
+
+def test_files_of_a_hooks_own_choice_are_written_and_removed_as_in_any_program():
+    class Writes(LM):
+        def on_validation_epoch_end(self):
+            Path("results.csv").write_text("new")
+            Path("stale.csv").unlink(missing_ok=True)
+
+    for name in ("results.csv", "stale.csv"):
+        Path(name).write_text("old")
     assert verify(Writes).ok
-    assert {str(p): p.read_text() for p in Path().rglob("*") if p.is_file()} == dict.fromkeys(names, "precious")
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"results.csv": "new"}
 
 
 def test_weights_and_optimizers_that_hooks_attach_are_put_back():
