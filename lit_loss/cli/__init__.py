@@ -40,4 +40,4 @@ def _is_about_data(error: Exception) -> bool:
     """Then its one line says all, whereas a fault in the user's own code needs its traceback."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals["__name__"]
-    return module.startswith("lit_loss.data.") or module == "lit_loss.window.ranks"  # which relays another rank's
+    return module.startswith(("lit_loss.cli.", "lit_loss.data.")) or module == "lit_loss.window.ranks"  # or relayed

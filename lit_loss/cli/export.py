@@ -19,8 +19,8 @@ def main(args: list[str]) -> None:
 def _export(options: argparse.Namespace) -> Path:
     if options.output.is_dir() and any(options.output.iterdir()):
         raise ValueError(f"{options.output} is not empty. Name a new folder.")
-    run = SavedRun(options.ckpt_path, options.config)
-    module = run.module(options.model)
+    run = SavedRun(options)
+    module = run.module()
     if not callable(save := getattr(module, "save_pretrained", None)):
         raise ValueError(f"{type(module).__name__} is no Hugging Face model: it has no `save_pretrained`.")
     save(options.output, **({"merge_lora": False} if options.adapter else {}))

@@ -55,8 +55,8 @@ def _device(name: str) -> torch.device:
 def _generate(options: argparse.Namespace) -> list[str]:
     if options.samples < 1:
         raise ValueError(f"--samples must be at least 1, but is {options.samples}.")
-    run = SavedRun(options.ckpt_path, options.config)
-    module, data = run.module(options.model), run.data()
+    run = SavedRun(options)
+    module, data = run.module(), run.data()
     if not isinstance(module, MaskedDiffusionMixin | TokenLossMixin):
         raise ValueError(f"{type(module).__name__} has neither TokenLossMixin nor MaskedDiffusionMixin.")
     tokenizer = _tokenizer(options.tokenizer_name, data)

@@ -8,16 +8,29 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
+from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import instantiate_module
-from lightning.pytorch.utilities.deepspeed import ds_checkpoint_dir
 
+from lit_loss.cli.checkpoint_files import SECTIONS, read_checkpoint, saved_arguments
+from lit_loss.cli.configs import config_text, reading_configs
+from lit_loss.cli.named_code import (
+    CLASS_KEY,
+    TRUST_FLAG,
+    TRUST_HELP,
+    as_saved,
+    as_spec,
+    code_given,
+    code_in,
+    foreign_code,
+    is_own,
+    refuse_foreign_code,
+)
+from lit_loss.cli.remote_code import no_remote_code
 from lit_loss.data import TextDataModule
-from lit_loss.strategies.fsdp.checkpoints import is_sharded_folder, read_folder
+from lit_loss.data.files.limits import one_line
 
-_CLASS = "_class_path"
 _TEXT_ARGUMENTS = {"path", "tokenizer_name", "add_end_token", "max_length", "overlong", "global_batch_tokens"}
 
 
@@ -26,17 +39,20 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> Any:
     parser.add_argument(
         "--ckpt_path", type=Path, required=True, help="a checkpoint file, or the folder of DeepSpeed or FSDP"
     )
-    group = parser.add_argument_group("where the checkpoint does not say")
+    parser.add_argument(TRUST_FLAG, action="store_true", help=TRUST_HELP)
+    group = parser.add_argument_group("where the checkpoint does not say, or names code that is not lit_loss's own")
     group.add_argument("--config", type=Path, help="the config.yaml that the run saved")
     group.add_argument("--model", help="the module's class, such as lit_loss.models.DiffusionLM")
+    group.add_argument("--data", help="the DataModule's class")
     return group
 
 
 def run_command(parser: argparse.ArgumentParser, args: list[str], command: Callable[[argparse.Namespace], Any]) -> Any:
     """Bad input ends in one line, and what libraries print stays out of the command's output."""
     options = parser.parse_args(args)
+    guard = contextlib.nullcontext() if options.trust_checkpoint else no_remote_code(options.ckpt_path)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), reading_configs(), guard:
             return command(options)
     except (ValueError, OSError, argparse.ArgumentError) as error:
         parser.exit(2, f"error: {error}\n")
@@ -45,83 +61,76 @@ def run_command(parser: argparse.ArgumentParser, args: list[str], command: Calla
 class SavedRun:
     """What a checkpoint says of its classes and their arguments. A run's ``config.yaml`` fills the gaps."""
 
-    def __init__(self, checkpoint_path: Path, config_path: Path | None) -> None:
-        self._path = checkpoint_path
-        self._checkpoint = _read_checkpoint(checkpoint_path)
-        self._config = {} if config_path is None else _read_config(config_path)
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._path, self._is_trusted = options.ckpt_path, options.trust_checkpoint
+        self._checkpoint = read_checkpoint(self._path, is_trusted=self._is_trusted)
+        self._config = {} if options.config is None else _read_config(options.config)
+        self._classes = {section: getattr(options, section) for section in SECTIONS}
 
-    def module(self, class_path: str | None) -> LightningModule:
+    def module(self) -> LightningModule:
         """The module with its trained weights, on the host."""
-        arguments = self._arguments("model", LightningModule) | ({_CLASS: class_path} if class_path else {})
-        if _CLASS not in arguments:
+        arguments = self._arguments("model")
+        if CLASS_KEY not in arguments:
             raise ValueError(
                 f"{self._path} does not say what class its model is. Add --config with the config.yaml that its run "
                 "saved, or name the class, as in --model lit_loss.models.DiffusionLM."
             )
-        module = instantiate_module(LightningModule, arguments)
+        module: LightningModule = self._build("model", arguments)
         module.configure_model()
         module.on_load_checkpoint(self._checkpoint)
         try:
             module.load_state_dict(self._checkpoint["state_dict"], strict=module.strict_loading)
         except RuntimeError as error:
-            raise ValueError(f"{self._path} does not fit {arguments[_CLASS]} with these arguments. {error}") from None
+            raise ValueError(
+                f"{self._path} does not fit {arguments[CLASS_KEY]} with these arguments. {one_line(error)}."
+            ) from None
         return module
 
     def data(self) -> LightningDataModule | None:
         """The DataModule, not set up, or None if nothing says what it was."""
-        arguments = self._arguments("data", LightningDataModule)
-        if _CLASS in arguments:
-            return instantiate_module(LightningDataModule, arguments)
+        arguments = self._arguments("data")
+        if CLASS_KEY in arguments:
+            return self._build("data", arguments)
         # Saved outside the command, they name no class. Ours are told by those that every version has had.
-        is_ours = _TEXT_ARGUMENTS <= arguments.keys() <= inspect.signature(TextDataModule).parameters.keys()
-        return TextDataModule(**arguments) if is_ours else None
+        if not _TEXT_ARGUMENTS <= arguments.keys() <= inspect.signature(TextDataModule).parameters.keys():
+            return None
+        self._check("data", {CLASS_KEY: "lit_loss.data.TextDataModule"} | arguments)
+        return TextDataModule(**arguments)
 
     @property
     def has_chat_template(self) -> bool:
         """Whether the data was given one, which is told without building it."""
-        return self._arguments("data", LightningDataModule).get("chat_template") is not None
+        return self._arguments("data").get("chat_template") is not None
 
-    def _arguments(self, section: str, kind: type[LightningModule | LightningDataModule]) -> dict[str, Any]:
-        given = self._config.get(section) or {}
-        given = {"class_path": given} if isinstance(given, str) else given
-        if "class_path" in given:
-            given = {_CLASS: given["class_path"]} | (given.get("init_args") or {}) | (given.get("dict_kwargs") or {})
-        saved = self._checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        return {name: value for name, value in {**given, **saved}.items() if name != "_instantiator"}
+    def _arguments(self, section: str) -> dict[str, Any]:
+        """A flag wins over the checkpoint, and that over the config."""
+        saved = saved_arguments(self._path, self._checkpoint, section)
+        return as_saved(self._config.get(section)) | saved | as_saved(self._classes[section])
+
+    def _build(self, section: str, arguments: dict[str, Any]) -> Any:
+        self._check(section, arguments)
+        return instantiate_module(SECTIONS[section], arguments)
+
+    def _check(self, section: str, arguments: dict[str, Any]) -> None:
+        if self._is_trusted or not foreign_code(arguments):
+            return
+        given = as_saved(self._config.get(section)) | as_saved(self._classes[section])
+        if CLASS_KEY not in given and is_own(str(arguments[CLASS_KEY])):
+            given[CLASS_KEY] = arguments[CLASS_KEY]
+        names = []
+        if CLASS_KEY in given:
+            parser = ArgumentParser(exit_on_error=False)
+            parser.add_subclass_arguments(SECTIONS[section], section, fail_untyped=False)
+            parsed = parser.parse_object({section: as_spec(given)}, _skip_validation=True)
+            names = [*code_in(given, lambda name: True), *code_given(parser, parsed, section)]
+        refuse_foreign_code(self._path, section, arguments, names)
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        config = yaml.safe_load(path.read_bytes())
+        config = yaml.safe_load(config_text(path.read_bytes(), str(path)))
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(config, dict) or not all(isinstance(config.get(s) or {}, dict | str) for s in ("model", "data")):
+        raise ValueError(f"{path} is not valid YAML: {one_line(error)}.") from None
+    if not isinstance(config, dict) or not all(isinstance(config.get(s) or {}, dict | str) for s in SECTIONS):
         raise ValueError(f"{path} is not a run's config: it must have a `model` section, and may have `data`.")
     return config
-
-
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    if is_sharded_folder(path):
-        return read_folder(path, None, with_optimizers=False, weights_only=True)
-    if path.is_dir():
-        return _read_deepspeed_folder(path)
-    with path.open("rb") as file:
-        try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # what a damaged file raises depends on where it is damaged
-            raise ValueError(f"{path} is damaged, or is no checkpoint of plain values and tensors: {error}") from None
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise ValueError(f"{path} is not a Lightning checkpoint: it has no state_dict.")
-    return checkpoint
-
-
-def _read_deepspeed_folder(path: Path) -> dict[str, Any]:
-    files = sorted(Path(ds_checkpoint_dir(path)).glob("*model_states.pt")) if (path / "latest").is_file() else []
-    if not files:
-        raise ValueError(f"{path} is a folder, but not a DeepSpeed checkpoint, nor one of FSDP. Name a .ckpt in it.")
-    checkpoint = torch.load(files[0], map_location="cpu", weights_only=False)  # DeepSpeed pickles its own classes
-    if not files[0].name.startswith("zero_pp"):
-        return checkpoint | {"state_dict": checkpoint["module"]}
-    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-
-    return checkpoint | {"state_dict": get_fp32_state_dict_from_zero_checkpoint(str(path))}  # ZeRO-3 holds shards

@@ -1,20 +1,34 @@
 """``lit-loss fit``, ``validate`` and ``test``."""
 
-import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
+from lit_loss.cli.configs import Utf8Parser, reading_configs
+from lit_loss.cli.given_checkpoint import GivenCheckpoint
+from lit_loss.cli.named_code import (
+    CLASS_KEY,
+    TRUST_FLAG,
+    TRUST_HELP,
+    as_spec,
+    code_given,
+    foreign_code,
+    is_own,
+    refuse_foreign_code,
+)
+from lit_loss.cli.remote_code import no_remote_code
 from lit_loss.data import TextDataModule
-from lit_loss.strategies.fsdp.checkpoints import META_FILE, is_sharded_folder
+from lit_loss.patches import Patches
+from lit_loss.strategies.fsdp.checkpoints import is_sharded_folder
 
 _DEFAULT_MODEL = "lit_loss.models.CausalLM"
 _DEFAULT_DATA = "lit_loss.data.TextDataModule"
@@ -33,6 +47,12 @@ class _LastValidation(Callback):
 class TrainerCLI(LightningCLI):
     _has_data = True  # whether the user or a checkpoint has said anything about the data
     _model_flags: Sequence[str] = ()
+    _has_trust_flag = False
+    _checkpoint: GivenCheckpoint
+
+    def __init__(self, **options: Any) -> None:
+        with Patches() as self._patches:
+            super().__init__(parser_class=Utf8Parser, **options)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -41,43 +61,92 @@ class TrainerCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # The accumulation is left open, so that the default model's is not imposed on a user's own.
         parser.set_defaults({"trainer.devices": 1, "trainer.accumulate_grad_batches": None})
+        parser.epilog = f"{TRUST_FLAG}: {TRUST_HELP}."
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         subcommand, *given = args or [None]
-        if subcommand not in self.subcommands():
-            self.config = parser.parse_args(args)
-            return
+        with reading_configs():
+            if subcommand in self.subcommands():
+                # The flag is kept from the parser, or the run's config.yaml would trust every later checkpoint.
+                self._has_trust_flag = TRUST_FLAG in given
+                self._parse_subcommand(subcommand, [argument for argument in given if argument != TRUST_FLAG])
+            else:  # a config may hold the subcommand
+                self.config = parser.parse_args(args)
+                subcommand = self.config.subcommand
+                self._checkpoint = GivenCheckpoint(self.config[subcommand].ckpt_path, subcommand, is_trusted=False)
+            self._restore_model_arguments(subcommand)
+        if not self._checkpoint.is_trusted:
+            self._patches.enter_context(no_remote_code(self._checkpoint.path))
 
-        def parse(model: Any, data: Any, **options: Any) -> Any:
-            # Not as the parser's defaults, whose values would pass on to a user's own class wherever a name matches.
-            model, data = (spec if isinstance(spec, str) else json.dumps(spec) for spec in (model, data))
-            return parser.parse_args([subcommand, f"--model={model}", f"--data={data}", *given], **options)
-
+    def _parse_subcommand(self, subcommand: str, given: list[str]) -> None:
         flags = _joined_flags(given)
         self._model_flags = [flag for flag in flags if flag.startswith("--model.")]
-        checkpoints = [flag.partition("=")[2] for flag in flags if flag.startswith("--ckpt_path=")]
-        model = _saved_classes(checkpoints[-1] if checkpoints else None)[0] or _DEFAULT_MODEL  # whose flags they are
-        self.config = parse(model, _DEFAULT_DATA)
+        paths = [None, *(flag.partition("=")[2] for flag in flags if flag.startswith("--ckpt_path="))]
+        self._checkpoint = GivenCheckpoint(paths[-1], subcommand, is_trusted=self._has_trust_flag)
+        model = self._saved_spec("model", subcommand, flags) or _DEFAULT_MODEL  # whose flags they are
+        self.config = self._parse(subcommand, model, _DEFAULT_DATA, given)
         config = self.config[subcommand]
         self._has_data = (
             config.data is None
             or config.data.class_path != _DEFAULT_DATA
             or any(argument.startswith("--data") for argument in given)
-            or bool(parse(model, _DEFAULT_DATA, defaults=False)[subcommand].data.get("init_args"))
+            or bool(
+                self._parse(subcommand, model, _DEFAULT_DATA, given, defaults=False)[subcommand].data.get("init_args")
+            )
         )
+        if config.ckpt_path is None or str(config.ckpt_path) != paths[-1]:  # a config has named it
+            self._checkpoint = GivenCheckpoint(config.ckpt_path, subcommand, is_trusted=self._has_trust_flag)
+            model = self._saved_spec("model", subcommand, flags) or _DEFAULT_MODEL
         # Lightning restores a checkpoint's model but not its data.
-        saved_model, saved_data = _saved_classes(config.ckpt_path)
-        if saved_data and self._has_data and saved_data["class_path"] != getattr(config.data, "class_path", None):
-            saved_data = None
-        if saved_model or saved_data:
-            self.config = parse(saved_model or _DEFAULT_MODEL, saved_data or _DEFAULT_DATA)
-            self._has_data |= saved_data is not None
+        saved_class = self._checkpoint.arguments["data"].get(CLASS_KEY)
+        has_other_data = self._has_data and saved_class != getattr(config.data, "class_path", None)
+        data = None if has_other_data else self._saved_spec("data", subcommand, flags)
+        if model != _DEFAULT_MODEL or data:
+            self.config = self._parse(subcommand, model, data or _DEFAULT_DATA, given)
+            self._has_data |= data is not None
+
+    def _parse(self, subcommand: str, model: Any, data: Any, given: list[str], **options: Any) -> Namespace:
+        # Not as the parser's defaults, whose values would pass on to a user's own class wherever a name matches.
+        model, data = (spec if isinstance(spec, str) else _as_flag_value(spec) for spec in (model, data))
+        return self.parser.parse_args([subcommand, f"--model={model}", f"--data={data}", *given], **options)
+
+    def _saved_spec(self, section: str, subcommand: str, flags: list[str]) -> dict[str, Any] | None:
+        """The checkpoint's class with its arguments, if it has one. Other code than ours must be in ``flags`` too."""
+        arguments = self._checkpoint.arguments[section]
+        if CLASS_KEY not in arguments:
+            return None
+        if not self._checkpoint.is_trusted and foreign_code(arguments):
+            classes = {"model": _DEFAULT_MODEL, "data": _DEFAULT_DATA}
+            saved_classes = {name: str(self._checkpoint.arguments[name].get(CLASS_KEY)) for name in classes}
+            classes |= {name: saved for name, saved in saved_classes.items() if is_own(saved)}
+
+            def code_of(*prefixes: str) -> list[str]:
+                chosen = [flag for flag in flags if flag.startswith(("--config=", "-c=", *prefixes))]
+                config = self._parse(subcommand, classes["model"], classes["data"], chosen, _skip_validation=True)
+                return code_given(self._parser(subcommand), config[subcommand], section)
+
+            # The class comes first, since the flags for its arguments cannot be parsed without it.
+            if not is_own(saved_classes[section]):
+                named = code_of(*(f"--{name}{end}" for name in classes for end in ("=", ".class_path=")))
+                refuse_foreign_code(self._checkpoint.path, section, {CLASS_KEY: arguments[CLASS_KEY]}, named)
+            refuse_foreign_code(self._checkpoint.path, section, arguments, code_of("--model", "--data"))
+        return as_spec(arguments)
+
+    def _restore_model_arguments(self, subcommand: str) -> None:
+        """A file's arguments win over a config, as in Lightning, but not over flags such as `--model.eval_draws`."""
+        checkpoint, config = self._checkpoint, self.config[subcommand]
+        if not (checkpoint.is_file and checkpoint.arguments["model"]):
+            return
+        arguments = {CLASS_KEY: config.model.class_path} | checkpoint.arguments["model"]
+        if not checkpoint.is_trusted and foreign_code(arguments):
+            named = code_given(self._parser(subcommand), config, "model")
+            refuse_foreign_code(checkpoint.path, "model", arguments, named)
+        self.config = self.parser.parse_object({subcommand: {"model": as_spec(arguments)}}, self.config)
+        if self._model_flags:
+            self.config = self.parser.parse_args([subcommand, *self._model_flags], namespace=self.config)
 
     def _parse_ckpt_path(self) -> None:
-        # Lightning lets a checkpoint's arguments win, so that `--model.eval_draws` would be dropped without a word.
-        super()._parse_ckpt_path()
-        if self._model_flags and self.config[self.config.subcommand].ckpt_path is not None:
-            self.config = self.parser.parse_args([self.config.subcommand, *self._model_flags], namespace=self.config)
+        """Nothing: Lightning's would import whatever the checkpoint names."""
 
     def before_instantiate_classes(self) -> None:
         config = self.config[str(self.subcommand)]
@@ -108,7 +177,21 @@ class TrainerCLI(LightningCLI):
         if isinstance(self.datamodule, TextDataModule):
             warnings.filterwarnings("ignore", ".*does not have many workers")  # the rows are tokenized already
 
+    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
+        self._checkpoint.guard(self.trainer.strategy, self._patches)
+        kwargs = super()._prepare_subcommand_kwargs(subcommand)
+        if self._has_trust_flag and kwargs["weights_only"] is None:
+            kwargs["weights_only"] = False
+        elif not self._checkpoint.is_trusted:
+            kwargs["weights_only"] = True  # also in spawned ranks, which get the strategy without our guard
+        return kwargs
+
     def fit(self, **kwargs: Any) -> None:
+        if self._checkpoint.has_only_weights:
+            raise ValueError(
+                f"{self._checkpoint.path} holds only weights, so training cannot resume from it. "
+                "Name a checkpoint that was saved without `save_weights_only`."
+            )
         last_validation = _LastValidation()
         trainer: Any = self.trainer
         trainer.callbacks.insert(0, last_validation)
@@ -125,22 +208,12 @@ class TrainerCLI(LightningCLI):
 def _joined_flags(arguments: list[str]) -> list[str]:
     """Each flag as ``--name=value``, also where its value was the next argument."""
     pairs = zip(arguments, [*arguments, ""][1:], strict=True)
-    return [flag if "=" in flag else f"{flag}={value}" for flag, value in pairs if flag.startswith("--")]
+    return [flag if "=" in flag else f"{flag}={value}" for flag, value in pairs if flag.startswith(("--", "-c"))]
 
 
-def _saved_classes(path: Any) -> list[dict[str, Any] | None]:
-    """A checkpoint's model and data, each as a class with its arguments, where they were saved."""
-    path = os.path.join(path, META_FILE) if path is not None and is_sharded_folder(path) else path
-    if path is None or not os.path.isfile(path):
-        return [None, None]
-    checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    saved = (checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_KEY, {}) for kind in (LightningModule, LightningDataModule))
-    return [
-        {"class_path": given["_class_path"], "dict_kwargs": {k: v for k, v in given.items() if not k.startswith("_")}}
-        if "_class_path" in given
-        else None
-        for given in saved
-    ]
+def _as_flag_value(spec: dict[str, Any]) -> str:
+    """Not JSON, whose escapes for characters such as emoji the parser's YAML reader refuses."""
+    return yaml.safe_dump(spec, default_style='"', default_flow_style=True, sort_keys=False)
 
 
 def _print_summary(metrics: dict[str, Any], checkpoint: str) -> None:

@@ -1,4 +1,4 @@
-"""Loading a checkpoint of ZeRO-3 for evaluation."""
+"""Loading DeepSpeed's checkpoints."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,15 @@ from typing import Any
 import torch
 
 from lit_loss.patches import Patches
+
+
+def pickled_classes() -> list[Any]:
+    """The classes of DeepSpeed that its optimizers' states hold. All are plain records."""
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    return [DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address]
 
 
 def load_without_optimizer(engine: Any, path: Any, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:

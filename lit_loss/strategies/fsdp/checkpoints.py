@@ -4,6 +4,7 @@ The folder has the layout of Lightning's ``ModelParallelStrategy``. Its code is 
 optimizer without state in order to save or load it, and fails on one that has none, such as SGD.
 """
 
+import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,19 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 META_FILE = "meta.pt"  # all but the weights and the optimizers
+
+# What the pickled index of the shards is made of, beside dtypes.
+_IN_METADATA = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size"},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
 
 
 def is_sharded_folder(path: Any) -> bool:
@@ -89,6 +103,19 @@ def read_folder(path: Path, module: nn.Module | None, *, with_optimizers: bool, 
     if sections:
         checkpoint["optimizer_states"] = [{"state": {}} | sections[f"optimizer_{i}"] for i in range(len(sections))]
     return checkpoint
+
+
+def check_metadata(path: Path) -> None:
+    """Raise an UnpicklingError if the index of the shards, which torch unpickles freely, holds anything else."""
+    with (path / ".metadata").open("rb") as file:
+        _MetadataUnpickler(file).load()
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _IN_METADATA.get(module, ()) or (module == "torch" and type(vars(torch).get(name)) is torch.dtype):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is no part of an index of shards")
 
 
 def _room_for(entry: Any, parameter: Any) -> Tensor | None:
