@@ -2,11 +2,11 @@
 
 import os
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
 
 from lit_loss.cli import export, generate, preview, verify
+from lit_loss.cli.errors import is_about_input
 from lit_loss.cli.trainer_commands import TrainerCLI
 
 _NOT_THE_USERS_DOING = (".*`tensorboardX` has been removed", r".*`isinstance\(treespec, LeafSpec\)` is deprecated")
@@ -31,13 +31,6 @@ def main(args: Sequence[str] | None = None) -> None:
         else:
             TrainerCLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss", "description": _ABOUT})
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        if not _is_about_data(error):
+        if not is_about_input(error):
             raise
         sys.exit(f"error: {error}")
-
-
-def _is_about_data(error: Exception) -> bool:
-    """Then its one line says all, whereas a fault in the user's own code needs its traceback."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    module = frame.f_globals["__name__"]
-    return module.startswith(("lit_loss.cli.", "lit_loss.data.")) or module == "lit_loss.window.ranks"  # or relayed

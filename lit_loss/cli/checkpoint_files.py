@@ -7,7 +7,6 @@ import sys
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,7 +15,9 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.deepspeed import ds_checkpoint_dir
 
+from lit_loss.cli.errors import first_failure
 from lit_loss.cli.named_code import TRUST_FLAG
+from lit_loss.data.extras import import_extra
 from lit_loss.data.files.limits import one_line
 from lit_loss.strategies.deepspeed.checkpoints import pickled_classes
 from lit_loss.strategies.fsdp.checkpoints import META_FILE, check_metadata, is_sharded_folder, read_folder
@@ -36,12 +37,10 @@ def reading(path: Any, *, is_trusted: bool) -> Iterator[None]:
                 stack.enter_context(torch.serialization.safe_globals(pickled_classes()))
         try:
             yield
-        except Exception as error:  # what a damaged file raises depends on where it is damaged
-            raise _explained(path, error) from error
-        except BaseException as error:
-            if not (failures := getattr(error, "failures", None)):  # by rank, in torch's CheckpointException
+        except BaseException as error:  # what a damaged file raises depends on where it is damaged
+            if not isinstance(cause := first_failure(error), Exception):
                 raise
-            raise _explained(path, next(iter(failures.values()))[0]) from error
+            raise _explained(path, cause) from error
 
 
 def read_outline(path: Any, *, is_trusted: bool) -> dict[str, Any]:
@@ -80,7 +79,8 @@ def _read_deepspeed_folder(path: Path, *, is_trusted: bool) -> dict[str, Any]:
     if not files:
         raise ValueError(f"{path} is a folder, but not a DeepSpeed checkpoint, nor one of FSDP. Name a .ckpt in it.")
     # ZeRO-3 holds shards. The other stages can be read where DeepSpeed is not installed.
-    zero_3 = import_module("deepspeed.utils.zero_to_fp32") if files[0].name.startswith("zero_pp") else None
+    is_sharded = files[0].name.startswith("zero_pp")
+    zero_3 = import_extra("deepspeed.utils.zero_to_fp32", "deepspeed") if is_sharded else None
     with reading(path, is_trusted=is_trusted):
         checkpoint = torch.load(files[0], map_location="cpu", weights_only=not is_trusted)
         weights = zero_3.get_fp32_state_dict_from_zero_checkpoint(str(path)) if zero_3 else checkpoint["module"]

@@ -12,6 +12,7 @@ from jsonargparse import Namespace
 from jsonargparse.typing import Path as ParserPath
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lit_loss.cli.errors import saving
 from lit_loss.data.files.decoding import decoded
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # as jsonargparse chooses
@@ -50,7 +51,7 @@ class Utf8Parser(LightningArgumentParser):
 
     def save(self, namespace: Namespace, path: Any, *args: Any, **kwargs: Any) -> None:
         text = self.dump(namespace, skip_none=False)
-        with fsspec.open(path, "w", encoding="utf-8", expand=False) as file:
+        with saving(path), fsspec.open(path, "w", encoding="utf-8", expand=False) as file:
             file.write(text)
 
 

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from lit_loss.cli.errors import saving
 from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
 from lit_loss.data.chats.choice import save_chosen_template
 
@@ -23,7 +24,8 @@ def _export(options: argparse.Namespace) -> Path:
     module = run.module()
     if not callable(save := getattr(module, "save_pretrained", None)):
         raise ValueError(f"{type(module).__name__} is no Hugging Face model: it has no `save_pretrained`.")
-    save(options.output, **({"merge_lora": False} if options.adapter else {}))
+    with saving(options.output):
+        save(options.output, **({"merge_lora": False} if options.adapter else {}))
     if run.has_chat_template:
         save_chosen_template(run.data(), options.output)
     return options.output

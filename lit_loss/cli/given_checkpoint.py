@@ -8,11 +8,12 @@ from typing import Any
 from lightning.pytorch.strategies import Strategy
 
 from lit_loss.cli.checkpoint_files import SECTIONS, read_outline, reading, saved_arguments
+from lit_loss.cli.errors import saving
 from lit_loss.data.files.limits import one_line
 from lit_loss.patches import Patches
 from lit_loss.strategies.fsdp.checkpoints import is_sharded_folder
 
-_OF_THE_RUN_ITSELF = (None, "last", "hpc")  # with None, Lightning finds the checkpoint of a requeued job
+_OF_THE_RUN_ITSELF = ("last", "hpc")
 
 
 class GivenCheckpoint:
@@ -20,7 +21,8 @@ class GivenCheckpoint:
 
     def __init__(self, path: Any, subcommand: str, *, is_trusted: bool) -> None:
         self.path, self.is_file = path, path is not None and os.path.isfile(path)
-        is_resuming = subcommand == "fit" and path in _OF_THE_RUN_ITSELF and not self.is_file
+        is_resuming = subcommand == "fit" and path in _OF_THE_RUN_ITSELF and not os.path.exists(path)
+        # Without a path, Lightning loads only the checkpoint that a requeued job has saved for itself.
         self.is_trusted = is_trusted or is_resuming or path is None
         has_outline = self.is_file or (path is not None and is_sharded_folder(path))
         outline = read_outline(path, is_trusted=is_trusted) if has_outline else {}
@@ -46,7 +48,5 @@ def _load_weights(path: Any, load: Callable[..., None], *args: Any, **kwargs: An
 
 
 def _save(save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> None:
-    try:
+    with saving(filepath):
         save(checkpoint, filepath, *args, **kwargs)
-    except OSError as error:
-        raise OSError(f"{filepath} cannot be saved: {one_line(error)}.") from error

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
+from lit_loss.cli.errors import caching
 from lit_loss.cli.trainer_commands import TrainerCLI
 from lit_loss.data import TextDataModule
 
@@ -31,7 +32,8 @@ def main(args: list[str]) -> None:
         ).data
         if not isinstance(data, TextDataModule):
             parser.exit(2, "error: preview needs a run whose data is a lit_loss.data.TextDataModule.\n")
-        text = data.preview(options.rows)
+        with caching(data):
+            text = data.preview(options.rows)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have the text's characters
     print(text)

@@ -63,8 +63,8 @@ class SavedRun:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._path, self._is_trusted = options.ckpt_path, options.trust_checkpoint
-        self._checkpoint = read_checkpoint(self._path, is_trusted=self._is_trusted)
         self._config = {} if options.config is None else _read_config(options.config)
+        self._checkpoint = read_checkpoint(self._path, is_trusted=self._is_trusted)
         self._classes = {section: getattr(options, section) for section in SECTIONS}
 
     def module(self) -> LightningModule:

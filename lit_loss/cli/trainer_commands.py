@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.cli.configs import Utf8Parser, reading_configs
+from lit_loss.cli.errors import caching
 from lit_loss.cli.given_checkpoint import GivenCheckpoint
 from lit_loss.cli.named_code import (
     CLASS_KEY,
@@ -64,16 +65,18 @@ class TrainerCLI(LightningCLI):
         parser.epilog = f"{TRUST_FLAG}: {TRUST_HELP}."
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        # The flag is kept from the parser, or the run's config.yaml would trust every later checkpoint.
+        self._has_trust_flag = TRUST_FLAG in args
+        args = [argument for argument in args if argument != TRUST_FLAG]
         subcommand, *given = args or [None]
         with reading_configs():
             if subcommand in self.subcommands():
-                # The flag is kept from the parser, or the run's config.yaml would trust every later checkpoint.
-                self._has_trust_flag = TRUST_FLAG in given
-                self._parse_subcommand(subcommand, [argument for argument in given if argument != TRUST_FLAG])
+                self._parse_subcommand(subcommand, given)
             else:  # a config may hold the subcommand
                 self.config = parser.parse_args(args)
                 subcommand = self.config.subcommand
-                self._checkpoint = GivenCheckpoint(self.config[subcommand].ckpt_path, subcommand, is_trusted=False)
+                path = self.config[subcommand].ckpt_path
+                self._checkpoint = GivenCheckpoint(path, subcommand, is_trusted=self._has_trust_flag)
             self._restore_model_arguments(subcommand)
         if not self._checkpoint.is_trusted:
             self._patches.enter_context(no_remote_code(self._checkpoint.path))
@@ -177,8 +180,12 @@ class TrainerCLI(LightningCLI):
         if isinstance(self.datamodule, TextDataModule):
             warnings.filterwarnings("ignore", ".*does not have many workers")  # the rows are tokenized already
 
-    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
+    def _run_subcommand(self, subcommand: str) -> None:
         self._checkpoint.guard(self.trainer.strategy, self._patches)
+        with caching(self.datamodule):
+            super()._run_subcommand(subcommand)
+
+    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         kwargs = super()._prepare_subcommand_kwargs(subcommand)
         if self._has_trust_flag and kwargs["weights_only"] is None:
             kwargs["weights_only"] = False

@@ -92,7 +92,7 @@ def _gathered(tensor: Tensor) -> AbstractContextManager[Any]:
     return GatheredParameters(tensor)
 
 
-def _unflattened(model: Any) -> AbstractContextManager[Any]:
+def _unflattened(model: nn.Module) -> AbstractContextManager[Any]:
     """Lightning's ``FSDPStrategy`` keeps flat shards in place of the parameters."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 

@@ -99,7 +99,8 @@ def test_a_users_schedule_and_a_biased_range_go_through_yaml_and_the_checkpoint(
     )
     module = DiffusionLM.load_from_checkpoint(printed(output, "Checkpoint"))
     assert (module.schedule(2), module.biased_rate_range) == (8, (0.3, 0.8))
-    assert generate(printed(output, "Checkpoint"), "--prompt=the", "--steps=2").startswith("the")
+    config = "--config=lightning_logs/version_0/config.yaml"
+    assert generate(printed(output, "Checkpoint"), config, "--prompt=the", "--steps=2").startswith("the")
 
 
 def refusal(capsys, *arguments):

@@ -157,9 +157,9 @@ def test_a_checkpoint_that_does_not_know_its_data_is_not_scored_on_the_default_t
     output = lit_loss("fit", "--config=mine.yaml", "--model.learning_rate=0.2", "--trainer.max_epochs=1", *ON_CPU)
     arguments = ["--ckpt_path", printed(output, "Checkpoint"), *ON_CPU]
     with pytest.raises(SystemExit, match="does not say what data"):
-        lit_loss("validate", *arguments)
-    for data in ("--data=mine.Data", "--config=lightning_logs/version_0/config.yaml"):
-        validated = lit_loss("validate", data, *arguments)
+        lit_loss("validate", "--model=mine.Model", *arguments)
+    for classes in (["--model=mine.Model", "--data=mine.Data"], ["--config=lightning_logs/version_0/config.yaml"]):
+        validated = lit_loss("validate", *classes, *arguments)
         assert printed(validated, "Model") == "0.2 3"
         assert f"{in_table(validated, 'val_perplexity'):.4f}" == printed(output, "Validation perplexity")
 
@@ -169,12 +169,12 @@ def test_a_module_with_its_own_loaders_needs_no_data():
     first = lit_loss("fit", "--model=mine.ModelWithData", "--trainer.max_epochs=1", *ON_CPU)
     again = lit_loss("fit", "--config=lightning_logs/version_0/config.yaml")
     assert printed(again, "Validation perplexity") == printed(first, "Validation perplexity")
-    validated = lit_loss("validate", "--ckpt_path", printed(first, "Checkpoint"), *ON_CPU)
+    validated = lit_loss("validate", "--ckpt_path", printed(first, "Checkpoint"), "--model=mine.ModelWithData", *ON_CPU)
     assert f"{in_table(validated, 'val_perplexity'):.4f}" == printed(first, "Validation perplexity")
 
 
 def test_a_checkpoint_that_is_not_there_is_named():
-    with pytest.raises(FileNotFoundError, match=r"absent\.ckpt"):
+    with pytest.raises(SystemExit, match=r"^error: .*absent\.ckpt does not exist\.$"):
         lit_loss("validate", "--ckpt_path=absent.ckpt", *ON_CPU)
 
 

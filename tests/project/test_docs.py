@@ -65,7 +65,7 @@ def parse(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     Path("configs").symlink_to(ROOT / "configs")
     Path("run.yaml").write_text("seed_everything: 0")
-    torch.save({"hyper_parameters": {"_class_path": "lit_loss.models.DiffusionLM"}}, "run.ckpt")
+    torch.save({"state_dict": {}, "hyper_parameters": {"_class_path": "lit_loss.models.DiffusionLM"}}, "run.ckpt")
     Path("my_project.py").write_text(USERS_PROJECT)
     return parse
 

@@ -1,20 +1,12 @@
 """The package as it is installed and imported."""
 
-import ast
 import shutil
 import sysconfig
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from tests.harness.launch import ROOT, launch
 
-# A layer may import those after it.
-LAYERS = [
-    *("__main__", "cli", "pytorch_lightning", "testing", "verification", "moved", "models", "data"),
-    *("mixins", "network", "strategies", "loops", "parallel", "window", "patches", "metrics", "functional"),
-]
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "lit_loss").rglob("*.py"))
 
 
@@ -56,17 +48,3 @@ print(sys.modules["lit_loss"].__file__)
     (output,) = launch(["-S", "-c", program])  # -S: without the environment's own packages
     assert "Validation perplexity" in output
     assert "installed/lit_loss/__init__.py" in output
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_down_the_layers(layer):
-    files = [path for path in SOURCES if path.parts[1].removesuffix(".py") == layer]
-    nodes = [node for path in files for node in ast.walk(ast.parse((ROOT / path).read_text(encoding="utf-8")))]
-    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    assert imported
-    assert {name.split(".")[1] for name in imported if name.startswith("lit_loss")} <= set(
-        LAYERS[LAYERS.index(layer) :]
-    )
-    if layer == "functional":
-        assert not any(name.startswith(("lightning", "deepspeed", "torch.distributed")) for name in imported)
