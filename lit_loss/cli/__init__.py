@@ -1,5 +1,6 @@
 """The ``lit-loss`` command."""
 
+import io
 import os
 import sys
 import warnings
@@ -24,6 +25,7 @@ def main(args: Sequence[str] | None = None) -> None:
         sys.path.append(os.getcwd())
     for message in _NOT_THE_USERS_DOING:
         warnings.filterwarnings("ignore", message)
+    _allow_any_text_on_stdout()
     args = list(sys.argv[1:] if args is None else args)
     try:
         if args and args[0] in _OWN_COMMANDS:
@@ -34,3 +36,12 @@ def main(args: Sequence[str] | None = None) -> None:
         if not is_about_input(error):
             raise
         sys.exit(f"error: {error}")
+
+
+def _allow_any_text_on_stdout() -> None:
+    """A terminal gets escapes for the characters that it lacks. A file gets UTF-8, so a printed config can be read."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        if sys.stdout.isatty():
+            sys.stdout.reconfigure(errors="backslashreplace")
+        else:
+            sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)

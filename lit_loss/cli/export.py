@@ -24,8 +24,8 @@ def _export(options: argparse.Namespace) -> Path:
     module = run.module()
     if not callable(save := getattr(module, "save_pretrained", None)):
         raise ValueError(f"{type(module).__name__} is no Hugging Face model: it has no `save_pretrained`.")
+    data = run.data() if run.has_chat_template else None  # first, so that a refusal leaves no folder behind
     with saving(options.output):
         save(options.output, **({"merge_lora": False} if options.adapter else {}))
-    if run.has_chat_template:
-        save_chosen_template(run.data(), options.output)
+        save_chosen_template(data, options.output)
     return options.output

@@ -24,6 +24,8 @@ class GivenCheckpoint:
         is_resuming = subcommand == "fit" and path in _OF_THE_RUN_ITSELF and not os.path.exists(path)
         # Without a path, Lightning loads only the checkpoint that a requeued job has saved for itself.
         self.is_trusted = is_trusted or is_resuming or path is None
+        # None leaves it to Lightning's own `--weights_only`.
+        self.weights_only = False if is_trusted else None if self.is_trusted else True
         has_outline = self.is_file or (path is not None and is_sharded_folder(path))
         outline = read_outline(path, is_trusted=is_trusted) if has_outline else {}
         self.arguments = {section: saved_arguments(path, outline, section) for section in SECTIONS}
@@ -37,7 +39,8 @@ class GivenCheckpoint:
 
     def _load(self, load: Callable[..., Any], checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         with reading(checkpoint_path, is_trusted=self.is_trusted):
-            return load(checkpoint_path, weights_only)
+            # Lightning does not pass it on to a strategy that loads after its setup, as FSDP2 does.
+            return load(checkpoint_path, self.weights_only if weights_only is None else weights_only)
 
 
 def _load_weights(path: Any, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:

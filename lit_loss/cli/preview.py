@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import sys
 from typing import Any
 
@@ -34,8 +33,6 @@ def main(args: list[str]) -> None:
             parser.exit(2, "error: preview needs a run whose data is a lit_loss.data.TextDataModule.\n")
         with caching(data):
             text = data.preview(options.rows)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have the text's characters
     print(text)
 
 

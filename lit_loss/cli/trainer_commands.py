@@ -187,10 +187,8 @@ class TrainerCLI(LightningCLI):
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         kwargs = super()._prepare_subcommand_kwargs(subcommand)
-        if self._has_trust_flag and kwargs["weights_only"] is None:
-            kwargs["weights_only"] = False
-        elif not self._checkpoint.is_trusted:
-            kwargs["weights_only"] = True  # also in spawned ranks, which get the strategy without our guard
+        if self._checkpoint.weights_only is not None:  # for spawned ranks, which get the strategy without our guard
+            kwargs["weights_only"] = self._checkpoint.weights_only
         return kwargs
 
     def fit(self, **kwargs: Any) -> None:

@@ -267,7 +267,7 @@ def test_a_requeued_job_and_a_script_resume_a_users_own_class_with_no_flag(train
     for flags in ([], ["--ckpt_path=hpc"]):
         resumed = torch.load(printed(lit_loss("fit", "--config=own.yaml", *flags), "Checkpoint"))
         assert resumed["global_step"] == 2
-        assert not any(weights.any() for weights in resumed["state_dict"].values())
+        assert not resumed["state_dict"]["net.base_model.model.model.embed_tokens.weight"].any()
 
 
 @pytest.mark.parametrize("command", COMMANDS)

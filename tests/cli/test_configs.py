@@ -1,5 +1,6 @@
 """Configs are read as editors save them, whatever the locale, and no part of one is dropped."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,15 @@ CONFIG = f"""# {NAME}
 model: model.yaml
 data:
   init_args:
-    dataset: [{{text: {NAME}}}, {{text: b}}, {{text: c}}]
+    path: rows.jsonl
+    columns: {{text: {NAME}}}
 trainer:
   max_steps: 1
 """
 
 
 def write(encoding, newline="\n"):
+    Path("rows.jsonl").write_text("".join(json.dumps({NAME: f"{NAME} {n}"}) + "\n" for n in range(9)))
     Path("run.yaml").write_text(CONFIG, encoding, newline=newline)
     Path("model.yaml").write_text(MODEL, encoding, newline=newline)
 
@@ -30,7 +33,7 @@ def write(encoding, newline="\n"):
 def test_a_config_and_the_one_it_refers_to_are_read_as_windows_saves_them(encoding):
     write("utf-8")
     expected = lit_loss("fit", "--config=run.yaml", "--print_config")
-    assert yaml.safe_load(expected)["data"]["init_args"]["dataset"][0] == {"text": NAME}
+    assert yaml.safe_load(expected)["data"]["init_args"]["columns"] == {"text": NAME}
     write(encoding, "\r\n")
     assert lit_loss("fit", "--config=run.yaml", "--print_config") == expected
 
@@ -50,10 +53,11 @@ main(["generate", "--max_new_tokens=40", "--temperature=9", "--device=cpu", *sav
 main(["validate", *saved[1:], *{ON_CPU}])
 main(["fit", saved[0], "--print_config"])
 """
-    launch(["-c", program])
+    (output,) = launch(["-c", program])
+    assert f"{NAME} " in output  # a row of the preview
     for version in (0, 1):
         saved = yaml.safe_load(Path(f"lightning_logs/version_{version}/config.yaml").read_bytes())
-        assert saved["data"]["init_args"]["dataset"][0] == {"text": NAME}
+        assert saved["data"]["init_args"]["columns"] == {"text": NAME}
 
 
 @pytest.mark.parametrize(
