@@ -22,7 +22,9 @@ SMALL = ["--model.width=32", "--model.learning_rate=0.01", "--model.warmup_steps
 
 def options_for(config, folder):
     (folder / "text.txt").write_text(f"{SENTENCE}\n" * 71)
+    (folder / "val.txt").write_text("the cat\nthe sat\ncat sat\n")  # a copy of a training document cannot be held out
     options = ["--config", CONFIGS / f"{config}.yaml", f"--data.path={folder / 'text.txt'}", *ON_CPU]
+    options += [f"--data.val_path={folder / 'val.txt'}", "--data.test_fraction=0"]
     options += [f"--trainer.default_root_dir={folder}", "--trainer.check_val_every_n_epoch=99"]
     if config != "distilbert_diffusion":
         return options + SMALL
@@ -49,7 +51,8 @@ def generate(checkpoint, *arguments):
 
 @pytest.mark.parametrize("config", ["masked_diffusion", "block_diffusion", "distilbert_diffusion"])
 def test_a_config_lowers_the_bound_and_its_checkpoint_fills_in_blanks(config, trained):
-    validated = lit_loss("validate", "--ckpt_path", trained[config], *ON_CPU)
+    Path("learnt.txt").write_text(f"{SENTENCE}\n" * 4)
+    validated = lit_loss("validate", "--ckpt_path", trained[config], "--data.val_path=learnt.txt", *ON_CPU)
     assert in_table(validated, "val_perplexity") < 1.5
     assert in_table(validated, "val_perplexity_stderr") > 0
     assert generate(trained[config], "--prompt=the [MASK*3] sa[MASK]", "--temperature=0") == SENTENCE
