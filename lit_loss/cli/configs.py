@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_loss.cli.errors import saving
 from lit_loss.data.files.decoding import decoded
+from lit_loss.data.files.limits import one_line
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # as jsonargparse chooses
 
@@ -21,12 +22,18 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # as jsonargparse choos
 def config_text(content: bytes, name: str) -> str:
     """A config's text. It is refused if a YAML reader would drop a part of it without a word."""
     text = "".join(decoded(io.BytesIO(content), name))  # type: ignore[arg-type]
-    with suppress(yaml.YAMLError):  # which whoever loads the text reports
-        for earlier, later in _overwritten(yaml.compose(text, _LOADER), set()):
-            raise ValueError(
-                f"{name}, line {later.start_mark.line + 1}: `{later.value}` would replace the `{earlier.value}` of "
-                f"line {earlier.start_mark.line + 1}. Merge the two."
-            )
+    try:
+        root = yaml.compose(text, _LOADER)
+    except yaml.YAMLError as error:
+        if not name.endswith((".yaml", ".yml")):  # the parser also reads lists of paths
+            return text
+        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise ValueError(f"{name}{line}: not valid YAML ({getattr(error, 'problem', one_line(error))}).") from None
+    for earlier, later in _overwritten(root, set()):
+        raise ValueError(
+            f"{name}, line {later.start_mark.line + 1}: `{later.value}` would replace the `{earlier.value}` of "
+            f"line {earlier.start_mark.line + 1}. Merge the two."
+        )
     return text
 
 

@@ -62,6 +62,7 @@ class TrainerCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # The accumulation is left open, so that the default model's is not imposed on a user's own.
         parser.set_defaults({"trainer.devices": 1, "trainer.accumulate_grad_batches": None})
+        parser.usage = "%(prog)s [--config FILE] [--ckpt_path PATH] [options]"  # in full, it would bury each error
         parser.epilog = f"{TRUST_FLAG}: {TRUST_HELP}."
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -144,7 +145,10 @@ class TrainerCLI(LightningCLI):
         if not checkpoint.is_trusted and foreign_code(arguments):
             named = code_given(self._parser(subcommand), config, "model")
             refuse_foreign_code(checkpoint.path, "model", arguments, named)
-        self.config = self.parser.parse_object({subcommand: {"model": as_spec(arguments)}}, self.config)
+        spec = as_spec(arguments)
+        if CLASS_KEY not in checkpoint.arguments["model"]:  # they may be another class's, so the parser checks them
+            spec["init_args"] = spec.pop("dict_kwargs")
+        self.config = self.parser.parse_object({subcommand: {"model": spec}}, self.config)
         if self._model_flags:
             self.config = self.parser.parse_args([subcommand, *self._model_flags], namespace=self.config)
 

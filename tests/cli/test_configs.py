@@ -70,6 +70,7 @@ main(["fit", saved[0], "--print_config"])
         (b"trainer:\n  devices: 1\n  'devices': 2\n", "line 3: `devices` would replace the `devices` of line 2"),
         (b"trainer.devices: 1\ntrainer: {max_steps: 1}\n", "line 2: `trainer` would replace the `trainer.devices`"),
         (b"data: {init_args: {mix: [{path: a, path: b}]}}", "line 1: `path` would replace"),
+        (b"trainer:\n\tdevices: 1\n", "line 2: not valid YAML"),
         (b"\n# caf\xe9\n", "line 2: not valid utf-8"),
     ],
 )

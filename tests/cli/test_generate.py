@@ -119,6 +119,9 @@ def test_a_checkpoint_from_a_python_program_needs_its_class_named(capsys):
     trainer.save_checkpoint("run.ckpt")
     expected = module.generate(torch.tensor([[256]]), max_new_tokens=4)[0, 1:].tolist()
     assert "--model" in refusal(capsys, "run.ckpt")
+    with pytest.raises(SystemExit):
+        lit_loss("validate", "--ckpt_path=run.ckpt", "--data.max_length=32", *ON_CPU)
+    assert "is not accepted" in capsys.readouterr().err  # by the default model
     named = ["--model=lit_loss.models.DiffusionLM", "--max_new_tokens=4"]
     assert generate("run.ckpt", *named) == bytes(expected).decode(errors="replace")
 
