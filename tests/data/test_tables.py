@@ -72,6 +72,18 @@ def test_any_table_reads_as_it_was_written():
         assert records(write("a.csv", text.getvalue())) == [row for row in rows if "".join(row.values()).strip()]
 
 
+@pytest.mark.parametrize("first", ['"No" was painted on it', 'a 12" record'])
+def test_tsv_that_was_written_without_quoting_keeps_its_quotes(first):
+    rows = [["plain", "a"], [first, "b"], ['"Whole"', ""], ['"Opens', "c"], ['closes"', 'd ""']]
+    text = "".join("\t".join(row) + "\r\n" for row in [["prompt", "completion"], *rows])
+    assert [list(row.values()) for row in records(write("a.tsv", text))] == rows
+
+
+def test_tsv_that_is_quoted_at_first_must_stay_so():
+    text = 'prompt\tcompletion\n"Whole"\ta\n"No" was painted on it\tb\n'
+    assert refusal(write("a.tsv", text)).startswith("a.tsv, line 3: a quote opens a cell")
+
+
 def test_a_cell_may_be_longer_than_the_csv_modules_default():
     assert records(write("a.csv", "id,text\n1," + "a" * 200_000)) == [{"id": "1", "text": "a" * 200_000}]
 
@@ -94,6 +106,19 @@ def test_a_broken_table_is_an_error_with_file_line_and_cause(text, message):
 @pytest.mark.parametrize("text", ["q,a\nb,c\n", "Title\nq;a\nb;c\nd;e\n", "q,a\nb,c\nd,text\ne,f\n"])
 def test_a_table_without_a_known_header_lists_its_columns(text):
     assert "['q', 'a']. Say what they mean with `columns`, or end the name in .txt" in refusal(write("a.csv", text))
+
+
+def test_a_header_that_could_be_data_is_pointed_out():
+    message = refusal(write("a.csv", "Details,Values\ntext,label\na,1\n"))
+    assert message.endswith("If line 2 is the header, remove the lines above it.")
+    assert refusal(write("a.csv", "Details,Values\na,1\n")).endswith("If they are data, add a header.")
+
+
+def test_one_column_under_an_unknown_header_is_read_once_it_is_named():
+    path = write("a.csv", 'Line\n"a, b"\nc\n')
+    with pytest.warns(UserWarning, match="If that line is a header, give its name as `text` in `columns`"):
+        records(path)
+    assert records(path, keys=["line"]) == [{"Line": "a, b"}, {"Line": "c"}]
 
 
 def test_the_users_own_names_find_the_header():

@@ -1,6 +1,7 @@
 """Telling what kind of record an object is, and reading it."""
 
 import hashlib
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,10 +29,10 @@ _OF_MESSAGES = ("role", "content")
 _COLUMNS = (*(key for kind, keys in _KINDS.items() for key in (kind, *keys)), *_OF_CHATS, *_OF_MESSAGES)
 _COLUMNS += ("loss_weights", "group_id")
 # Another trainer would act on these, so leaving one unread deserves more than a line in the summary.
-_MEANINGFUL = {
-    *("messages", "completion", "conversations", "output", "chosen", "rejected", "documents", *_OF_CHATS, *MASKS),
-    *("image", "images", "video", "videos", "audio", "audios", "weight", "loss_weight", "token_scales"),
-}
+_MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
+_WEIGHTS = ("weight", "loss_weight")
+_TEXTS = ("messages", "completion", "conversations", "output", "chosen", "rejected", "documents", *_OF_CHATS)
+_MEANINGFUL = {*_MEDIA, *_WEIGHTS, *_TEXTS, *MASKS, "token_scales"}
 
 
 @dataclass
@@ -102,8 +103,12 @@ class RecordReader:
         )
         if self._kinds != list(_KINDS):
             needed = " or ".join(f"`{self.columns.get(kind, kind)}`" for kind in self._kinds) + ", as `columns` says"
-        advice = "Name your own with `columns`, as in {prompt: question, completion: answer}"
-        raise ValueError(f"it needs {needed}, but its keys are {list(fields.given)}. {advice}")
+        advice = (
+            "Name your own with `columns`: {instruction: question, output: answer} makes a chat, and "
+            "{prompt: question, completion: answer} joins the two texts"
+        )
+        keys = textwrap.shorten(str(list(fields.given)), 1000, placeholder=" ...]")
+        raise ValueError(f"it needs {needed}, but its keys are {keys}. {advice}")
 
     def _body(self, kind: str, fields: Fields, findings: Findings) -> Text | Completion | Chat | Tokens:
         if kind == "input_ids":
@@ -129,14 +134,27 @@ class RecordReader:
         return [Message("user", fields.text(key)) if key == "prompt" else _answer(fields.text(key))]
 
     def _note_unread(self, kind: str, fields: Fields, findings: Findings) -> None:
-        for key, value in fields.unread().items():
+        unread = fields.unread()
+        for ours, theirs in self._of_records.items() if unread else ():  # one of those may be the key that was meant
+            is_used = ours in _KINDS[kind] or not any(ours in (other, *keys) for other, keys in _KINDS.items())
+            if is_used and theirs.strip().lower() not in {str(key).strip().lower() for key in fields.given}:
+                findings.add(f"`columns` names `{theirs}`, but there is no such key")
+        for key, value in unread.items():
             name = key.strip().lower()
             if name == "label" and value is False and kind != "text":
                 findings.add(
-                    f"`{key}` is false, as KTO marks a bad answer, but the answer is trained on like any other"
+                    f"`{key}` is false, as KTO marks a bad answer, but the answer is trained on like any other. To "
+                    f"leave such records out, set `columns` to {{loss_weights: {key}}}"
+                )
+            elif name in _MEDIA:
+                findings.add(f"`{key}` is left unread, since only text can be trained on here")
+            elif name in _WEIGHTS:
+                findings.add(
+                    f"`{key}` is left unread. To weight records by it, set `columns` to {{loss_weights: {key}}}"
                 )
             elif (name in _MEANINGFUL and kind != "input_ids") or (name in fields and name == kind):
-                findings.add(f"`{key}` is left unread, since the record is read by its `{kind}`. See `columns`")
+                advice = f". To read that instead, set `columns` to {{{name}: {key}}}" if name in _KINDS else ""
+                findings.add(f"`{key}` is left unread, since the record is read by its `{kind}`{advice}")
             else:
                 findings.unread_keys.add(key)
 
@@ -191,7 +209,10 @@ def _alpaca(fields: Fields) -> list[Message]:
 def _chat(messages: list[Message], fields: Fields, findings: Findings, *, wraps_tools: bool) -> Chat:
     answers = [message for message in messages if message.role == "assistant"]
     if not answers:
-        raise ValueError("no message is the assistant's, so there is nothing to learn")
+        raise ValueError(
+            "no message is the assistant's, so there is nothing to learn. If another key holds the answer, name both "
+            "with `columns`, as in {prompt: conversations, completion: chosen}"
+        )
     if fields.peek("kto_tag") not in (None, "") and not checked_weight(fields.get("kto_tag"), "kto_tag"):
         answers[-1].weight = 0.0
         findings.add("`kto_tag` marks the last answer as bad, so it is not scored")
