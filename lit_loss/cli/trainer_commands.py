@@ -109,7 +109,9 @@ class TrainerCLI(LightningCLI):
             self.config = self._parse(subcommand, model, data or _DEFAULT_DATA, given)
             self._has_data |= data is not None
 
-    def _parse(self, subcommand: str, model: Any, data: Any, given: list[str], **options: Any) -> Namespace:
+    def _parse(
+        self, subcommand: str, model: str | dict, data: str | dict, given: list[str], **options: Any
+    ) -> Namespace:
         # Not as the parser's defaults, whose values would pass on to a user's own class wherever a name matches.
         model, data = (spec if isinstance(spec, str) else _as_flag_value(spec) for spec in (model, data))
         return self.parser.parse_args([subcommand, f"--model={model}", f"--data={data}", *given], **options)
