@@ -1,12 +1,13 @@
 """The ``lit-loss`` command."""
 
+import io
 import os
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
 
 from lit_loss.cli import export, generate, preview, verify
+from lit_loss.cli.errors import is_about_input
 from lit_loss.cli.trainer_commands import TrainerCLI
 
 _NOT_THE_USERS_DOING = (".*`tensorboardX` has been removed", r".*`isinstance\(treespec, LeafSpec\)` is deprecated")
@@ -24,6 +25,7 @@ def main(args: Sequence[str] | None = None) -> None:
         sys.path.append(os.getcwd())
     for message in _NOT_THE_USERS_DOING:
         warnings.filterwarnings("ignore", message)
+    _allow_any_text_on_stdout()
     args = list(sys.argv[1:] if args is None else args)
     try:
         if args and args[0] in _OWN_COMMANDS:
@@ -31,13 +33,15 @@ def main(args: Sequence[str] | None = None) -> None:
         else:
             TrainerCLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss", "description": _ABOUT})
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        if not _is_about_data(error):
+        if not is_about_input(error):
             raise
         sys.exit(f"error: {error}")
 
 
-def _is_about_data(error: Exception) -> bool:
-    """Then its one line says all, whereas a fault in the user's own code needs its traceback."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    module = frame.f_globals["__name__"]
-    return module.startswith("lit_loss.data.") or module == "lit_loss.window.ranks"  # which relays another rank's
+def _allow_any_text_on_stdout() -> None:
+    """A terminal gets escapes for the characters that it lacks. A file gets UTF-8, so a printed config can be read."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        if sys.stdout.isatty():
+            sys.stdout.reconfigure(errors="backslashreplace")
+        else:
+            sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)

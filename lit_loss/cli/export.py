@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from lit_loss.cli.errors import saving
 from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
 from lit_loss.data.chats.choice import save_chosen_template
 
@@ -19,11 +20,12 @@ def main(args: list[str]) -> None:
 def _export(options: argparse.Namespace) -> Path:
     if options.output.is_dir() and any(options.output.iterdir()):
         raise ValueError(f"{options.output} is not empty. Name a new folder.")
-    run = SavedRun(options.ckpt_path, options.config)
-    module = run.module(options.model)
+    run = SavedRun(options)
+    module = run.module()
     if not callable(save := getattr(module, "save_pretrained", None)):
         raise ValueError(f"{type(module).__name__} is no Hugging Face model: it has no `save_pretrained`.")
-    save(options.output, **({"merge_lora": False} if options.adapter else {}))
-    if run.has_chat_template:
-        save_chosen_template(run.data(), options.output)
+    data = run.data() if run.has_chat_template else None  # first, so that a refusal leaves no folder behind
+    with saving(options.output):
+        save(options.output, **({"merge_lora": False} if options.adapter else {}))
+        save_chosen_template(data, options.output)
     return options.output
