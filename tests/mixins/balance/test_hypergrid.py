@@ -131,7 +131,7 @@ def test_rollouts_end_at_each_cell_as_often_as_computed():
 def test_the_config_trains_and_its_checkpoint_validates_alike():
     options = ["--config", CONFIGS / "hypergrid.yaml", *SMALL, *ON_CPU]
     output = lit_loss("fit", *options, "--data.train_size=64", "--trainer.max_epochs=1")
-    validated = lit_loss("validate", f"--ckpt_path={printed(output, 'Checkpoint')}", *ON_CPU)
+    validated = lit_loss("validate", f"--ckpt_path={printed(output, 'Checkpoint')}", *options)
     assert in_table(validated, "val_loss") == pytest.approx(float(printed(output, "Validation loss")), abs=5e-5)
 
 

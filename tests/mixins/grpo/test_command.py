@@ -45,7 +45,8 @@ def test_the_config_ends_the_same_under_zero_3_and_its_planner_decodes(arguments
     assert printed(found, "Validation loss") == printed(expected, "Validation loss")
 
     def generate(output, *options):
-        text = lit_loss("generate", "--ckpt_path", printed(output, "Checkpoint"), "--prompt=1234=", *options)
+        checkpoint = ["--ckpt_path", printed(output, "Checkpoint"), "--config", CONFIGS / "grpo.yaml"]
+        text = lit_loss("generate", *checkpoint, "--prompt=1234=", *options)
         return text, re.search(r"([\d.]+) tokens per forward pass", capsys.readouterr().err)[1]
 
     assert generate(found, "--samples=3") == generate(expected, "--samples=3", "--sampler=planner")
