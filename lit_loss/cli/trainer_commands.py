@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 from jsonargparse import Namespace
-from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.cli.configs import Utf8Parser, reading_configs
+from lit_loss.cli.ending import Ending, print_summary
 from lit_loss.cli.errors import caching
 from lit_loss.cli.given_checkpoint import GivenCheckpoint
 from lit_loss.cli.named_code import (
@@ -35,14 +35,6 @@ _DEFAULT_MODEL = "lit_loss.models.CausalLM"
 _DEFAULT_DATA = "lit_loss.data.TextDataModule"
 _DEFAULT_EPOCHS = 2
 _DEFAULT_ACCUMULATION = 2
-
-
-class _LastValidation(Callback):
-    global_step: int | None = None
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.sanity_checking:
-            self.global_step = trainer.global_step
 
 
 class TrainerCLI(LightningCLI):
@@ -203,17 +195,17 @@ class TrainerCLI(LightningCLI):
                 f"{self._checkpoint.path} holds only weights, so training cannot resume from it. "
                 "Name a checkpoint that was saved without `save_weights_only`."
             )
-        last_validation = _LastValidation()
+        ending = Ending()
         trainer: Any = self.trainer
-        trainer.callbacks.insert(0, last_validation)
+        trainer.callbacks.insert(0, ending)
         trainer.fit(**kwargs)
         checkpoint = getattr(trainer.checkpoint_callback, "best_model_path", "")
         metrics = dict(trainer.callback_metrics)
-        if trainer.enable_validation and last_validation.global_step != trainer.global_step and trainer.global_step:
+        if trainer.enable_validation and ending.validated_at != trainer.global_step and trainer.global_step:
             trainer.validate(self.model, datamodule=self.datamodule, verbose=False)  # it stopped between validations
             metrics = dict(trainer.callback_metrics)
         if trainer.is_global_zero:
-            _print_summary(metrics, checkpoint)
+            print_summary(metrics, checkpoint)
 
 
 def _joined_flags(arguments: list[str]) -> list[str]:
@@ -225,14 +217,3 @@ def _joined_flags(arguments: list[str]) -> list[str]:
 def _as_flag_value(spec: dict[str, Any]) -> str:
     """Not JSON, whose escapes for characters such as emoji the parser's YAML reader refuses."""
     return yaml.safe_dump(spec, default_style='"', default_flow_style=True, sort_keys=False)
-
-
-def _print_summary(metrics: dict[str, Any], checkpoint: str) -> None:
-    for name, value in metrics.items():
-        metric, _, loader = name.partition("/")
-        loader = loader.replace("dataloader_idx_", "loader ")
-        if metric in ("val_loss", "val_perplexity"):
-            error = metrics.get(name.replace(metric, f"{metric}_stderr"))
-            label = f"Validation {metric.removeprefix('val_')}{f' of {loader}' if loader else ''}"
-            print(f"{label}: {value:.4f}{'' if error is None else f' ± {error:.4f}'}")
-    print(f"Checkpoint: {checkpoint or 'none was saved'}")

@@ -5,7 +5,6 @@ and requeue. It may come to one rank, and at any moment. The ranks learn of it w
 collective that they need for that anyway, or in one of their own at an epoch's end.
 """
 
-import signal
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -92,7 +91,7 @@ class Stops:
             type(signals)._slurm_sigusr_handler_fn(signals, number, None)  # which saves, and has SLURM end the job
             self._signals.discard(REQUEUE)  # only now, since other ranks may get the same signal a little later
         if SIGTERM in requests:
-            rank_zero_info(f"Received {signal.SIGTERM.name}. Stopping after {trainer.global_step} updates.")
+            rank_zero_info(f"Received SIGTERM, so the run stops after {trainer.global_step} updates.")
             signals.received_sigterm = True
             raise package_of(trainer).utilities.exceptions.SIGTERMException
 

@@ -191,3 +191,24 @@ def test_a_bad_argument_is_named(argument, text, capsys):
     with pytest.raises(SystemExit):
         lit_loss("fit", argument)
     assert text in capsys.readouterr().err
+
+
+def test_sigterm_to_one_of_two_ranks_saves_says_so_and_exits_with_the_signals_code(small):
+    Path("signals.py").write_text(
+        "import signal\nfrom lightning import Callback\n\n"
+        "class Signals(Callback):\n"
+        "    def on_train_batch_start(self, trainer, module, batch, index):\n"
+        "        if (trainer.global_rank, index) == (1, 2):\n"
+        "            signal.raise_signal(signal.SIGTERM)\n"
+    )
+    arguments = ["fit", "--config", CONFIGS / "ddp.yaml", *small, "--data.batch_size=2", "--trainer.max_steps=4"]
+    (output,) = launch(["-m", "lit_loss", *arguments, "--trainer.callbacks+=signals.Signals"], exit_codes=(143,))
+    assert "Received SIGTERM, so the run stops after 2 updates." in output
+    resume = ["--ckpt_path", printed(output, "Checkpoint")]
+    resumed, unbroken = on_ranks(2, lambda _: (lit_loss(*arguments, *resume), lit_loss(*arguments)))[0]
+    assert printed(resumed, "Validation loss") == printed(unbroken, "Validation loss")
+
+
+def test_a_run_that_never_reaches_the_validation_at_which_it_would_save_saves_at_its_end(small):
+    output = lit_loss("fit", *small, "--trainer.max_steps=2", "--trainer.check_val_every_n_epoch=9")
+    assert torch.load(printed(output, "Checkpoint"))["global_step"] == 2

@@ -1,0 +1,65 @@
+"""How ``lit-loss fit`` ends: with a checkpoint, also after SIGTERM, and a summary."""
+
+import os
+import signal
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+_SIGTERM_EXIT_CODE = 128 + signal.SIGTERM  # as a shell reports it
+
+
+class Ending(Callback):
+    validated_at: int | None = None  # the count of updates
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.validated_at = trainer.global_step
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning may be set to save after each validation, in a run that has none."""
+        saver = _saver_of(trainer)
+        if (
+            saver is not None
+            and saver.save_top_k
+            and saver.monitor is None
+            and not saver.best_model_path
+            and trainer.global_step
+        ):
+            saver.best_model_path = _save(trainer, saver, "end")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if not isinstance(exception, SIGTERMException):
+            return
+        saver = _saver_of(trainer)
+        path = None if saver is None else _save(trainer, saver, "sigterm")
+        if trainer.is_global_zero:
+            print(f"Checkpoint: {path or 'none was saved'}")
+        # Lightning's launcher answers a failure of any other rank by killing the first, whose code would be lost.
+        exception.code = _SIGTERM_EXIT_CODE if trainer.local_rank == 0 else 0
+
+
+def _saver_of(trainer: Trainer) -> ModelCheckpoint | None:
+    saver = trainer.checkpoint_callback
+    if not isinstance(saver, ModelCheckpoint) or trainer.fast_dev_run:
+        return None
+    return saver if saver.save_top_k or saver.save_last else None
+
+
+def _save(trainer: Trainer, saver: ModelCheckpoint, reason: str) -> str:
+    path = os.path.join(str(saver.dirpath), f"{reason}-step={trainer.global_step}{saver.FILE_EXTENSION}")
+    trainer.save_checkpoint(path)
+    return path
+
+
+def print_summary(metrics: dict[str, Any], checkpoint: str) -> None:
+    for name, value in metrics.items():
+        metric, _, loader = name.partition("/")
+        loader = loader.replace("dataloader_idx_", "loader ")
+        if metric in ("val_loss", "val_perplexity"):
+            error = metrics.get(name.replace(metric, f"{metric}_stderr"))
+            label = f"Validation {metric.removeprefix('val_')}{f' of {loader}' if loader else ''}"
+            print(f"{label}: {value:.4f}{'' if error is None else f' ± {error:.4f}'}")
+    print(f"Checkpoint: {checkpoint or 'none was saved'}")
