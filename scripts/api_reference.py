@@ -11,7 +11,14 @@ from pathlib import Path
 import lit_loss
 from lit_loss.verification.report import Check, Report
 
-MODULES = ("lit_loss", "lit_loss.functional", "lit_loss.data", "lit_loss.models", "lit_loss.testing")
+MODULES = (
+    "lit_loss",
+    "lit_loss.functional",
+    "lit_loss.network",
+    "lit_loss.data",
+    "lit_loss.models",
+    "lit_loss.testing",
+)
 INTRODUCTION = """# API reference
 
 Every public name, with its signature. The linked pages say what the arguments mean, and `help()` adds their types.
@@ -25,6 +32,7 @@ GUIDES = {
     "data.md": "TextDataModule",
     "diffusion.md": "MaskedDiffusionMixin",
     "model-parallel.md": "ExactModelParallelStrategy SequenceSlice VocabShard padded_vocab_size",
+    "objectives.md": "FrozenReference NetworkOutput run_network",
     "output-layer.md#the-functions": "linear_cross_entropy linear_log_probs",
     "own-loss.md": "NormalizedLossMixin LossTerm KeyedCount Window",
     "packing.md": "PackedBatchSampler collate_packed collate_padded",
@@ -51,6 +59,7 @@ OPTIONAL_METHODS = {
 RETURNED = {"lit_loss": {"Report": Report, "Check": Check}}
 ATTRIBUTES = {
     **{kind.__name__: [f.name for f in dataclasses.fields(kind)] for kind in (lit_loss.Rollouts, Report, Check)},
+    "NetworkOutput": [],
     "SequenceSlice": ["whole", "start", "width", "length"],
     "Window": ["index", "rank", "is_filler"],
 }
@@ -128,6 +137,7 @@ def class_section(name, kind, public):
     inherited = () if parent is None else parent.__mro__
     if name in ATTRIBUTES:
         usage = "Attributes: " + ", ".join(f"`{attribute}`" for attribute in ATTRIBUTES[name]) + "."
+        usage = usage if ATTRIBUTES[name] else "It is returned to you, and has only methods."
     else:  # a ready module sets some of its mixin's options itself, so only mixins list what they inherit
         usage = call(name, arguments_of(kind, () if name.endswith("Mixin") else inherited))
     builds_on = "" if parent is None else f" Builds on [`{parent.__name__}`](#{parent.__name__.lower()})."

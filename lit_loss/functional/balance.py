@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_loss.functional.floats import reciprocal_or_zero, widen, widest
+from lit_loss.functional.floats import at_least_float32, reciprocal_or_zero, widest
 from lit_loss.functional.options import check_choice
 from lit_loss.functional.terms import KeyedCount, LossTerm
 
@@ -36,7 +36,7 @@ def trajectory_balance(
     """
     is_step, log_ratios, log_rewards = _without_padding(log_pf, log_pb, log_rewards, lengths)
     _check_floats("log_z", log_z, (), (1,), lengths.shape)
-    errors = widen(log_z).where(is_step.any(1), 0) - log_rewards + log_ratios.sum(1)
+    errors = at_least_float32(log_z).where(is_step.any(1), 0) - log_rewards + log_ratios.sum(1)
     return _term(errors.square().sum(), lengths, log_pf.shape[1], "TB", 1.0)
 
 
@@ -91,7 +91,7 @@ def subtrajectory_balance(
     if weighting == "TB":
         return trajectory_balance(log_pf, log_pb, log_flows[:, :1].sum(1), log_rewards, lengths)
 
-    flows = widen(log_flows).where(is_step, 0)
+    flows = at_least_float32(log_flows).where(is_step, 0)
     next_flows = _next(flows).where(_next(is_step), rewards[:, None])
     errors = (flows - next_flows + log_ratios).where(is_step, 0)
     is_one_step = weighting in ("DB", "ModifiedDB")
@@ -159,10 +159,10 @@ def _without_padding(
         _check_floats("log_pb", log_pb, log_pf.shape)
     _check_floats("log_rewards", log_rewards, lengths.shape)
     is_step = torch.arange(log_pf.shape[1], device=log_pf.device) < lengths.to(log_pf.device)[:, None]
-    log_ratios = widen(log_pf).where(is_step, 0)
+    log_ratios = at_least_float32(log_pf).where(is_step, 0)
     if log_pb is not None:
-        log_ratios = log_ratios - widen(log_pb).where(is_step, 0)
-    return is_step, log_ratios, widen(log_rewards).where(is_step.any(1), 0)
+        log_ratios = log_ratios - at_least_float32(log_pb).where(is_step, 0)
+    return is_step, log_ratios, at_least_float32(log_rewards).where(is_step.any(1), 0)
 
 
 def _next(values: Tensor) -> Tensor:

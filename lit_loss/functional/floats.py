@@ -12,7 +12,7 @@ def reciprocal_or_zero(values: Tensor) -> Tensor:
     return values.masked_fill(is_empty, 1).reciprocal().masked_fill(is_empty, 0)
 
 
-def widen(values: Tensor) -> Tensor:
+def at_least_float32(values: Tensor) -> Tensor:
     """The values in float32, unless they are wider already."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 

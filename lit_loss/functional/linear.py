@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_loss.functional.chunks import chunked_cross_entropy
 from lit_loss.functional.cross_entropy import IGNORE_INDEX, in_real_columns
-from lit_loss.functional.floats import widen
+from lit_loss.functional.floats import at_least_float32
 from lit_loss.functional.softmax import Softmax
 from lit_loss.functional.targets import check_label_range
 from lit_loss.functional.vocabulary import Shard
@@ -133,7 +133,7 @@ def score_rows(
     if not isinstance(nll, Tensor) or nll.shape != targets.shape:
         got = f"shape {tuple(nll.shape)}" if isinstance(nll, Tensor) else f"a {type(nll).__name__}"
         raise ValueError(f'The kernel must give one loss for each of {len(targets)} rows, not {got}: reduction="none".')
-    nll = widen(nll[:rows])
+    nll = at_least_float32(nll[:rows])
     return nll if weights is None else (nll * weights.to(nll.dtype)).sum(), nll.detach()
 
 

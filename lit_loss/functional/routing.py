@@ -7,7 +7,7 @@ the loss is E · Σ f · P. ``f`` has no gradient. Once it is known for a whole 
 import torch
 from torch import Tensor
 
-from lit_loss.functional.floats import widen
+from lit_loss.functional.floats import at_least_float32
 
 
 def expert_loads(router_logits: Tensor, kept: Tensor, top_k: int) -> Tensor:
@@ -17,8 +17,8 @@ def expert_loads(router_logits: Tensor, kept: Tensor, top_k: int) -> Tensor:
     return loads.index_add(0, chosen.flatten(), kept[..., None].expand_as(chosen).flatten().long())
 
 
-def balance_total(router_logits: Tensor, kept: Tensor, loads: Tensor, top_k: int) -> Tensor:
+def router_loss_total(router_logits: Tensor, kept: Tensor, loads: Tensor, top_k: int) -> Tensor:
     """The loss summed over these tokens, given the window's ``loads``."""
-    probabilities = torch.where(kept[..., None], widen(router_logits).softmax(-1), 0).mean(0).sum((0, 1))
+    probabilities = torch.where(kept[..., None], at_least_float32(router_logits).softmax(-1), 0).mean(0).sum((0, 1))
     shares = top_k * loads.to(probabilities.dtype) / loads.sum().clamp(min=1)
     return len(loads) * (shares * probabilities).sum()

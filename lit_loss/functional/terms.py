@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_loss.functional.floats import reciprocal_or_zero, widen, widest
+from lit_loss.functional.floats import at_least_float32, reciprocal_or_zero, widest
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,16 +71,16 @@ class LossTerm:
         At count 0 the value and the gradient are zero, although the mean itself is NaN.
         """
         if not isinstance(count, Tensor) and count > 0:
-            return cls(widen(mean) * count, count, coefficient)
+            return cls(at_least_float32(mean) * count, count, coefficient)
         on_device = count.to(mean.device) if isinstance(count, Tensor) else mean.new_zeros(())
         is_empty = on_device == 0
         if not torch.compiler.is_compiling():
             _silence_division_by_zero(mean.grad_fn, is_empty, depth=3)
-        return cls(widen(mean).masked_fill(is_empty, 0) * on_device, count, coefficient)
+        return cls(at_least_float32(mean).masked_fill(is_empty, 0) * on_device, count, coefficient)
 
     def local_value(self) -> Tensor:
         """The term's value if this microbatch were the whole window, without the coefficient."""
-        total = widen(self.total)
+        total = at_least_float32(self.total)
         if self.count is None:
             return total
         if isinstance(self.count, KeyedCount):

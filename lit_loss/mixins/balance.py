@@ -9,7 +9,9 @@ from torch import Tensor
 from lit_loss.functional import balance
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.normalized import NormalizedLossMixin
+from lit_loss.network.keywords import keyword_options
 from lit_loss.window.batches import tensors_in, tensors_under
+from lit_loss.window.objective import step_of
 from lit_loss.window.step import attached_zero
 
 _TERM = "balance"
@@ -20,6 +22,7 @@ _BAD_REWARD = (
 )
 
 
+@keyword_options
 class BalanceLossMixin(NormalizedLossMixin):
     """A GFlowNet balance loss, normalized over the whole window. List it before ``LightningModule``.
 
@@ -32,12 +35,8 @@ class BalanceLossMixin(NormalizedLossMixin):
         lamda: In the two geometric weightings, what one more transition multiplies a piece's weight by.
     """
 
-    def __init__(
-        self, *args: Any, weighting: balance.Weighting = "geometric_within", lamda: float = 0.9, **kwargs: Any
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.weighting = weighting
-        self.lamda = lamda
+    weighting: balance.Weighting = "geometric_within"
+    lamda: float = 0.9
 
     def balance_inputs(self, batch: Any) -> Mapping[str, Tensor | None]:
         """Run the model, and return ``log_pf``, ``log_pb``, ``log_flows`` and ``log_rewards`` by name.
@@ -71,10 +70,10 @@ class BalanceLossMixin(NormalizedLossMixin):
         try:
             return {_TERM: self._balance_term(inputs, self.balance_lengths(batch))}
         except (TypeError, ValueError) as error:
-            if self._loss_step is None:
+            if (step := step_of(self)) is None:
                 raise
             # This rank still runs backward through all that it computed, since the others will wait for it there.
-            self._loss_step.errors.append(error)
+            step.errors.append(error)
             outputs = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
             zero = torch.zeros((), device=self.device) + attached_zero(outputs or self.parameters())
             return {_TERM: LossTerm(zero, 0)}
@@ -85,13 +84,13 @@ class BalanceLossMixin(NormalizedLossMixin):
             term = balance.trajectory_balance(**inputs, lengths=lengths)
         else:
             term = balance.subtrajectory_balance(**inputs, lengths=lengths, weighting=self.weighting, lamda=self.lamda)
-        if self._loss_step is not None:
+        if (step := step_of(self)) is not None:
             # Values on the device are read when the window closes, which then names the cause of a NaN.
             steps, log_rewards = inputs["log_pf"].shape[1], inputs["log_rewards"]
-            self._loss_step.raise_later_if(balance.has_bad_length(lengths, steps), balance.bad_length_message(steps))
+            step.raise_later_if(balance.has_bad_length(lengths, steps), balance.bad_length_message(steps))
             if self.on_nonfinite == "raise":
                 is_bad = ~log_rewards.isfinite() & (lengths.to(log_rewards.device) > 0)
-                self._loss_step.raise_later_if(is_bad.any(), _BAD_REWARD)
+                step.raise_later_if(is_bad.any(), _BAD_REWARD)
         return term
 
     def _check_input_names(self, inputs: Any) -> None:

@@ -1,31 +1,30 @@
 """The mixin for any loss that is made of totals and counts."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import dropwhile
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
 
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.loops.attach import is_in_training_step, trainer_of
 from lit_loss.loops.compat.packages import is_lightning_module
-from lit_loss.mixins.wrapped import make_room, refuse_own_attributes
+from lit_loss.mixins.wrapped import WrappingMixin
+from lit_loss.network.keywords import keyword_options
+from lit_loss.network.view import Network, has_head_methods
 from lit_loss.patches import unexpected
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.batches import tensors_under
-from lit_loss.window.objective import Objective
+from lit_loss.window.objective import Objective, is_on_filler, step_of
 from lit_loss.window.prepare import Window
 from lit_loss.window.step import attached_zero
 
-if TYPE_CHECKING:
-    _Base = LightningModule
-else:
-    _Base = object
 
-
-class NormalizedLossMixin(Objective, _Base):
+@keyword_options
+class NormalizedLossMixin(Objective, WrappingMixin):
     """Normalizes each term of a loss over the whole window. List it before ``LightningModule``.
 
     Write :meth:`loss_counts` and :meth:`loss_terms`. The steps, the scaling and the logging are provided.
@@ -39,29 +38,19 @@ class NormalizedLossMixin(Objective, _Base):
             testing too.
     """
 
+    on_nonfinite: Literal["raise", "skip"] = "raise"
+    full_precision_keys: Sequence[str | int] = ()
+
     prepares_evaluation_batches = False
 
-    def __init__(
-        self,
-        *args: Any,
-        on_nonfinite: Literal["raise", "skip"] = "raise",
-        full_precision_keys: Sequence[str | int] = (),
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        refuse_own_attributes(self)
-        self.on_nonfinite = on_nonfinite
-        self.full_precision_keys = full_precision_keys
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
         hidden = dropwhile(lambda base: not is_lightning_module(base), cls.__mro__)
         if mixin := next((base for base in hidden if issubclass(base, NormalizedLossMixin)), None):
             raise TypeError(
                 f"{cls.__name__} lists {mixin.__name__} after LightningModule, which hides the mixin's hooks. "
                 f"List it first: class {cls.__name__}({mixin.__name__}, LightningModule)."
             )
-        make_room(cls)
+        super().__init_subclass__(**kwargs)
 
     def loss_counts(self, batch: Any) -> Mapping[str, Count]:
         """Each term's count for this batch, without a forward pass.
@@ -97,7 +86,7 @@ class NormalizedLossMixin(Objective, _Base):
         """
         if not isinstance(terms, Mapping) or not all(isinstance(term, LossTerm) for term in terms.values()):
             raise TypeError('`normalized_loss` takes LossTerms by name, such as {"mse": LossTerm(total, count)}.')
-        step = self._loss_step
+        step = step_of(self)
         if step is None:
             self._refuse_training_without_window()
         else:
@@ -129,7 +118,7 @@ class NormalizedLossMixin(Objective, _Base):
     @torch.jit.unused
     def is_filler(self) -> bool:
         """Whether the current batch only keeps this rank in step with the others, and must not be counted."""
-        return self._on_filler
+        return is_on_filler(self)
 
     @property
     def trainer(self) -> Trainer:
@@ -160,3 +149,8 @@ class NormalizedLossMixin(Objective, _Base):
 
     def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
         return tensors_under(self.full_precision_keys, batch)
+
+    def _head_to_gather(self) -> nn.Module | None:
+        with suppress(TypeError):  # an `output_head` that means something else; if it is ours, the step says so
+            return Network(self).fused_head() if has_head_methods(type(self)) else None
+        return None

@@ -13,18 +13,20 @@ from lit_loss.functional.keys import uniform
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, token_targets
 from lit_loss.functional.terms import LossTerm
-from lit_loss.mixins.scored_places import scored_places
-from lit_loss.mixins.token_batch import TokenBatchMixin
+from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
 from lit_loss.network.inference import Prompts, evaluating
+from lit_loss.network.keywords import keyword_options
+from lit_loss.network.view import Network
 from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.batches import tensors_in
-from lit_loss.window.objective import Precomputation
+from lit_loss.window.objective import Precomputation, runs_network, step_of
 from lit_loss.window.step import Step
 
 _LOOKS_LIKE_LABELS = ("label", "label_ids", "target", "targets", "target_ids")
 _ENOUGH_LABELS = 8  # so that they do not match by chance
 
 
+@keyword_options
 class TokenLossMixin(TokenBatchMixin):
     """Cross-entropy over tokens, normalized over the whole window. List it before ``LightningModule``.
 
@@ -33,30 +35,29 @@ class TokenLossMixin(TokenBatchMixin):
 
     Args:
         shift: True predicts the next token. False takes the labels as aligned with the logits.
-        **kwargs: The options of ``TokenBatchMixin`` and ``NetworkMixin``, such as ``vocab_size`` and ``reduction``.
+        **kwargs: The options of ``TokenBatchMixin`` and its bases, such as ``vocab_size`` and ``reduction``.
     """
+
+    shift: bool
 
     _has_seen_labels = False
 
-    def __init__(self, *args: Any, shift: bool, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.shift = shift
-
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
-        given, batch = batch, self._as_mapping(batch)
-        outputs = self._outputs(batch, self.token_logits)
+        given, batch = batch, mapping_of(self, batch)
+        outputs = Network(self).run(batch, step_of(self))
         try:
             targets = token_targets(batch, shift=self.shift)
             self._refuse_leaks(batch, targets)
             outputs.check_shape(targets.ids.shape)
             is_sparse = outputs.head is not None or outputs.part is not None
-            places, index = scored_places(targets, outputs, self._step_of(given)) if is_sparse else (None, None)
+            places, index = outputs.locate(targets.scored, self._step_for(given)) if is_sparse else (None, None)
             total, nll, vocab_size = self._total(outputs, targets, places, index)
             nats = (nll if is_sparse else nll * targets.scored.flatten()).detach().sum()
             return self._token_term(outputs.over_slices(total), outputs.over_slices(nats), targets, vocab_size)
         except (TypeError, ValueError) as error:
             return self._failed_term(error, outputs.zero)
 
+    @runs_network
     def generate(
         self,
         input_ids: Tensor,
@@ -90,7 +91,7 @@ class TokenLossMixin(TokenBatchMixin):
         ids, rows, starts = prompts.ids, torch.arange(len(input_ids), device="cpu"), prompts.lengths
         if max_new_tokens and not starts.all():
             raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")
-        batch_of = prompts.batcher(self, inputs, sees_padding=False)
+        batch_of = prompts.batcher(Network(self), inputs, self.device, sees_padding=False, may_fuse=False)
         has_ended = torch.zeros_like(rows, dtype=torch.bool)
         with evaluating(self):
             for count in range(max_new_tokens):
@@ -103,13 +104,13 @@ class TokenLossMixin(TokenBatchMixin):
         return prompts.as_given(ids)
 
     def _checked_targets(self, batch: Any) -> Targets:
-        batch = self._as_mapping(batch)
+        batch = mapping_of(self, batch)
         targets = token_targets(batch, shift=self.shift)
         self._warn_of_missing_labels(batch)
         self._warn_of_shifted_labels(batch)
         self._check_values(targets)
-        if self._steps_see_host_batch and not self._user_calls_network(for_loss=True):
-            self._forward_call.arguments(batch)
+        if self._steps_see_host_batch and not Network(self).is_called_by_user():
+            Network(self).forward_call.arguments(batch)
         return targets
 
     def _precompute_for_window(self, batches: list[Any]) -> Precomputation:
@@ -119,17 +120,17 @@ class TokenLossMixin(TokenBatchMixin):
         return self._scored_by_column(batch) if self._is_token_step(step_name) else None
 
     def _scored_by_column(self, batch: Any) -> Tensor | None:
-        """``[length]``, on the host, where the step will need to know how many positions it scores."""
-        if self._has_transfer_hooks or not (self._can_fuse or self._shares_rows):
+        """``[length]``: the number of scored positions in each column, if the step will need it on the host."""
+        if self._has_transfer_hooks or not (Network(self).methods.can_fuse or self._shares_rows):
             return None
         with suppress(TypeError, ValueError):  # the step will say so, where the error reaches all ranks
-            return token_targets(self._as_mapping(batch), shift=self.shift).scored.sum(0).cpu()
+            return token_targets(mapping_of(self, batch), shift=self.shift).scored.sum(0).cpu()
         return None
 
     @torch.compiler.disable
-    def _step_of(self, batch: Any) -> Step | None:
-        """The current step, if this is the very batch that it was planned for."""
-        step = self._loss_step
+    def _step_for(self, batch: Any) -> Step | None:
+        """The current step, if this is the very batch whose scored positions were counted for it."""
+        step = step_of(self)
         is_own = step is not None and [*map(id, step.inputs)] == [*map(id, tensors_in(batch))]
         return step if is_own else None
 

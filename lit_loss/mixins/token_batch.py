@@ -12,15 +12,20 @@ from lit_loss.functional.diffusion.strata import variance_of_mean
 from lit_loss.functional.floats import as_float64
 from lit_loss.functional.options import check_choice
 from lit_loss.functional.reductions import Reduction, group_totals, reduction_count, reduction_factors
-from lit_loss.functional.targets import TOKEN_KEYS, Targets, check_label_range, label_range
+from lit_loss.functional.targets import TOKEN_KEYS, Targets, label_range
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.loops.attach import trainer_of
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.progress import progress_of
-from lit_loss.mixins.network import NetworkMixin
+from lit_loss.mixins.normalized import NormalizedLossMixin
+from lit_loss.mixins.wrapped import share_vocab_size
 from lit_loss.network.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_face_model, leaks_between_documents
-from lit_loss.network.outputs import Outputs, Scores
+from lit_loss.network.keywords import keyword_options
+from lit_loss.network.options import HeadOptions
+from lit_loss.network.outputs import Outputs, Scores, check_labels
+from lit_loss.network.view import Network, overrides, read_methods
 from lit_loss.window.batches import tensors_under
+from lit_loss.window.objective import runs_network, step_of
 from lit_loss.window.ranks import replicas_of
 from lit_loss.window.step import Statistics
 
@@ -31,8 +36,9 @@ _WEIGHT_KEYS = ("loss_weights", "token_scales")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-class TokenBatchMixin(NetworkMixin):
-    """The base of the mixins whose one term, ``tokens``, is made of cross-entropies.
+@keyword_options
+class TokenBatchOptions(HeadOptions, NormalizedLossMixin):
+    """The options that say how a batch of tokens is read and averaged.
 
     Args:
         reduction: How the tokens' losses are averaged over the window.
@@ -40,20 +46,54 @@ class TokenBatchMixin(NetworkMixin):
         batch_keys: The names of the parts of a batch that is a tuple, such as ``("input_ids", "labels")``.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        reduction: Reduction = "token_mean",
-        fixed_length: int | None = None,
-        batch_keys: Sequence[str] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.reduction = reduction
-        self.fixed_length = fixed_length
-        self.batch_keys = batch_keys
+    reduction: Reduction = "token_mean"
+    fixed_length: int | None = None
+    batch_keys: Sequence[str] | None = None
+
+    def _check_options(self) -> None:
+        Network(self).check_options()
+        keys = self.batch_keys
+        if keys is not None and (isinstance(keys, str) or len(set(keys)) < len(keys)):
+            raise ValueError(f'batch_keys must be distinct names, such as ("input_ids", "labels"), but is {keys!r}.')
+        check_choice("reduction", self.reduction, Reduction)
+        if (self.reduction == "fixed_length") != (self.fixed_length is not None):
+            raise ValueError(
+                f'fixed_length goes with reduction="fixed_length", and only with that, but reduction is '
+                f"{self.reduction!r} and fixed_length is {self.fixed_length}."
+            )
+        if self.fixed_length is not None and self.fixed_length < 1:
+            raise ValueError(f"fixed_length must be at least 1, but is {self.fixed_length}.")
+
+
+class TokenBatchMixin(TokenBatchOptions):
+    """The base of the mixins whose one term, ``tokens``, is made of cross-entropies.
+
+    Args:
+        vocab_size: Columns of the logits from this one on are padding, and are left out of the softmax.
+    """
+
+    vocab_size: int | None
+    _can_slice_rows = True
+
+    def __init__(self, *args: Any, vocab_size: int | None = None, **kwargs: Any) -> None:
+        given = vocab_size
+        # Under its own name, since a wrapped class's `save_hyperparameters` reads this frame too.
+        vocab_size, shared = share_vocab_size(type(self), given, args)
+        super().__init__(*args, **kwargs, **shared)
+        if not hasattr(self, "vocab_size") or given not in (None, self.vocab_size):
+            self.vocab_size = given
         self._has_transfer_hooks = self._steps_see_host_batch = self._shares_rows = False
         self._leaks: bool | None = None
+        read_methods(self)
+
+    @runs_network
+    def token_logits(self, batch: Mapping[str, Any]) -> Tensor:
+        """Run the model on what :meth:`token_batch` gave, and return ``[rows, length, columns]`` logits.
+
+        By default this calls the module with every key of the batch that ``forward`` names. Without a ``forward``, it
+        puts ``hidden_states`` through ``output_head``.
+        """
+        return Network(self).logits(batch)
 
     def token_batch(self, batch: Any) -> Mapping[str, Any]:
         """The batch as a mapping. Override it for a batch that ``batch_keys`` cannot describe.
@@ -82,7 +122,7 @@ class TokenBatchMixin(NetworkMixin):
         raise NotImplementedError
 
     def _check_values(self, targets: Targets) -> None:
-        _check_labels(label_range(targets), self.vocab_size)
+        check_labels(None, label_range(targets), self.vocab_size)
         if targets.weights is not None and not ((targets.weights >= 0) & targets.weights.isfinite()).all():
             raise ValueError("`loss_weights` must be finite and not negative. Put signed factors in `token_scales`.")
 
@@ -118,13 +158,11 @@ class TokenBatchMixin(NetworkMixin):
     ) -> dict[str, LossTerm]:
         """The term with this total. The plain ``nats`` are noted for the perplexity."""
         term = LossTerm(total, reduction_count(targets, self.reduction, self.fixed_length))
-        if self._loss_step is not None:
+        if (step := step_of(self)) is not None:
             tokens = targets.scored.sum() if tokens is None else tokens
             statistics = {TOKEN_TERM: tokens, _NATS: nats} | ({} if by_draw is None else {_NATS_BY_DRAW: by_draw})
-            self._loss_step.statistics.append((term, statistics))
-            self._loss_step.check_later(_check_labels, label_range(targets), vocab_size)
-        elif not torch.compiler.is_compiling() and not total.is_meta:
-            _check_labels(label_range(targets), vocab_size)
+            step.statistics.append((term, statistics))
+        check_labels(step, label_range(targets), vocab_size)
         return {TOKEN_TERM: term}
 
     def _metrics_of_window(self, statistics: Statistics, seconds: float | None) -> dict[str, Tensor]:
@@ -145,8 +183,10 @@ class TokenBatchMixin(NetworkMixin):
         error = variance_of_mean(statistics[_NATS_BY_DRAW]).sum().sqrt()
         return {"perplexity": perplexity, "perplexity_stderr": perplexity * error / tokens}
 
-    def _clean_logits(self, batch: Mapping[str, Any]) -> Tensor:
+    def _network_logits(self, batch: Mapping[str, Any]) -> Tensor:
         return self.token_logits(batch)
+
+    _clean_logits = _network_logits  # what the test for leaks calls, on a batch without noise
 
     def _refuse_leaks(self, batch: Mapping[str, Any], targets: Targets, *, has_blocks: bool = False) -> None:
         """A Hugging Face model keeps documents apart only under some arguments, so the first such batch tests it."""
@@ -162,59 +202,38 @@ class TokenBatchMixin(NetworkMixin):
             is_harmful, advice = targets.documents.any(), PACKING_ADVICE
         else:
             return
-        if self._loss_step is not None:
-            self._loss_step.raise_later_if(is_harmful, advice)
+        if (step := step_of(self)) is not None:
+            step.raise_later_if(is_harmful, advice)
         elif is_harmful:
             raise ValueError(advice)
 
     def _failed_term(self, error: Exception, zero: Callable[[], Tensor]) -> dict[str, LossTerm]:
-        """The other ranks are on their way into backward. This one goes along, and all raise before the update."""
-        if self._loss_step is None:
+        """Raising now would leave the other ranks waiting in backward. So give 0, and raise when the window closes."""
+        if (step := step_of(self)) is None:
             raise error
-        self._loss_step.errors.append(error)
+        step.errors.append(error)
         return {TOKEN_TERM: LossTerm(zero(), 0)}
-
-    def _as_mapping(self, batch: Any) -> Mapping[str, Any]:
-        batch = self.token_batch(batch)
-        if not isinstance(batch, Mapping):
-            raise TypeError(
-                f"The batch is a {type(batch).__name__}, not a mapping. Name its parts, as in "
-                'batch_keys=("input_ids", "labels"), or override `token_batch`.'
-            )
-        return batch
 
     def _set_up_loss(self) -> None:
         super()._set_up_loss()
+        read_methods(self)  # again, since `forward` may have been replaced
+        self._check_options()
         self._leaks = None if has_hugging_face_model(self) else False
         owners = (self, getattr(self.trainer, "datamodule", None))
         is_overridden = package_of(self).utilities.model_helpers.is_overridden
         self._has_transfer_hooks = any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)
         self._shares_rows = replicas_of(self.trainer.strategy) > 1
-        self._steps_see_host_batch = not (self._has_transfer_hooks or self._overrides("loss_terms"))
-        unread = [key for key in self.batch_keys or () if key not in TOKEN_KEYS and not self._forward_call.takes(key)]
-        if unread and self._steps_see_host_batch and not self._user_calls_network(for_loss=True):
+        self._steps_see_host_batch = not (self._has_transfer_hooks or overrides(self, "loss_terms"))
+        unread = [key for key in self.batch_keys or () if key not in TOKEN_KEYS and not Network(self).receives(key)]
+        if unread and self._steps_see_host_batch:
             warnings.warn(
                 f"batch_keys has `{unread[0]}`, which neither the loss nor `forward` reads. The targets are `labels`.",
                 stacklevel=1,
             )
 
-    def _check_options(self) -> None:
-        super()._check_options()
-        keys = self.batch_keys
-        if keys is not None and (isinstance(keys, str) or len(set(keys)) < len(keys)):
-            raise ValueError(f'batch_keys must be distinct names, such as ("input_ids", "labels"), but is {keys!r}.')
-        check_choice("reduction", self.reduction, Reduction)
-        if (self.reduction == "fixed_length") != (self.fixed_length is not None):
-            raise ValueError(
-                f'fixed_length goes with reduction="fixed_length", and only with that, but reduction is '
-                f"{self.reduction!r} and fixed_length is {self.fixed_length}."
-            )
-        if self.fixed_length is not None and self.fixed_length < 1:
-            raise ValueError(f"fixed_length must be at least 1, but is {self.fixed_length}.")
-
     def _is_token_step(self, step_name: str) -> bool:
         """Whether this step will score the very batch that the loader gave. A step of the user's may take any."""
-        return self._steps_see_host_batch and not self._overrides(step_name)
+        return self._steps_see_host_batch and not overrides(self, step_name)
 
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         if self._is_token_step(step_name):
@@ -222,12 +241,17 @@ class TokenBatchMixin(NetworkMixin):
 
     def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
         views = [batch]
-        if self.batch_keys is not None or self._overrides("token_batch"):
+        if self.batch_keys is not None or overrides(self, "token_batch"):
             with suppress(Exception):  # not a token batch; if it should be, the step will say so
                 views.append(self.token_batch(batch))
         return super()._full_precision_tensors(batch) + [t for v in views for t in tensors_under(_WEIGHT_KEYS, v)]
 
 
-def _check_labels(lowest_and_highest: Tensor, vocab_size: int | None) -> None:
-    lowest, highest = lowest_and_highest.tolist()
-    check_label_range(lowest, highest, vocab_size)
+def mapping_of(module: TokenBatchMixin, batch: Any) -> Mapping[str, Any]:
+    """What the module's ``token_batch`` makes of a batch, checked."""
+    if not isinstance(batch := module.token_batch(batch), Mapping):
+        raise TypeError(
+            f"The batch is a {type(batch).__name__}, not a mapping. Name its parts, as in "
+            'batch_keys=("input_ids", "labels"), or override `token_batch`.'
+        )
+    return batch

@@ -2,51 +2,71 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-_LIBRARY, _MIXINS = "lit_loss.", "lit_loss.mixins."
+from lightning.pytorch import LightningModule
+
+from lit_loss.loops.compat.packages import is_lightning_module
+from lit_loss.network.view import is_ours
+
+if TYPE_CHECKING:
+    _Base = LightningModule
+else:
+    _Base = object
+
+_MIXINS = ("lit_loss.mixins.", "lit_loss.network.")
+_LOADING_ARGUMENTS = set(inspect.signature(LightningModule.load_from_checkpoint).parameters)
 _SHARED_OPTION = "vocab_size"  # the one name that means the same to both
 
 
-def is_ours(part: Any) -> bool:
-    """Whether a class or method is lit_loss's own."""
-    return str(getattr(part, "__module__", None)).startswith(_LIBRARY)
+class WrappingMixin(_Base):
+    """The last of the mixins. It refuses a wrapped class that uses an option's name, and keeps its ``generate``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # the wrapped classes are set up now, and no option is set yet
+        _refuse_clashes(type(self), vars(self), f"A base class of {type(self).__name__} sets")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        wrapped = _wrapped_classes(cls)
+        own_generate = next((vars(base)["generate"] for base in wrapped if "generate" in vars(base)), None)
+        if own_generate is not None and is_ours(getattr(cls, "generate", None)):
+            cls.generate = own_generate  # type: ignore[attr-defined]
+        for base in (base for base in wrapped if not is_ours(base)):
+            _refuse_clashes(cls, _arguments([base]), f"`{base.__name__}.__init__` takes")
+
+    if not TYPE_CHECKING:  # the signature stays Lightning's
+
+        @type(vars(LightningModule)["load_from_checkpoint"])  # a classmethod that refuses a call on an instance
+        def load_from_checkpoint(cls, checkpoint_path, *args, **kwargs):
+            try:
+                return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+            except TypeError:
+                wrapped = next(base for base in _wrapped_classes(cls) if hasattr(base, "load_from_checkpoint"))
+                if is_ours(wrapped) or is_lightning_module(wrapped):
+                    raise
+                if hasattr(checkpoint_path, "seek"):
+                    checkpoint_path.seek(0)
+                given = {name: kwargs.pop(name) for name in kwargs.keys() - _LOADING_ARGUMENTS}
+                return _with_whole_signature(cls, wrapped, given).load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
 
-def wrapped_classes(kind: type) -> tuple[type, ...]:
-    """The bases that come after every mixin."""
-    last = max(index for index, base in enumerate(kind.__mro__) if base.__module__.startswith(_MIXINS))
-    return kind.__mro__[last + 1 :]
+def _with_whole_signature(kind: type, wrapped: type, given: dict[str, Any]) -> Any:
+    """A stand-in class that names all the arguments of ``kind``, and builds a ``kind`` when it is called.
 
-
-def make_room(kind: type) -> None:
-    """Keep a wrapped class's ``generate``, and refuse an argument of its ``__init__`` that a mixin would swallow."""
-    wrapped = wrapped_classes(kind)
-    own_generate = next((vars(base)["generate"] for base in wrapped if "generate" in vars(base)), None)
-    if own_generate is not None and is_ours(getattr(kind, "generate", None)):
-        kind.generate = own_generate  # type: ignore[attr-defined]
-    for base in wrapped:
-        if not is_ours(base):
-            _refuse_clashes(kind, _arguments(base), f"`{base.__name__}.__init__` takes")
-
-
-def refuse_own_attributes(module: Any) -> None:
-    """Call between the wrapped classes' ``__init__`` and the mixins', which would overwrite these."""
-    _refuse_clashes(type(module), vars(module), f"A base class of {type(module).__name__} sets")
-
-
-def _refuse_clashes(kind: type, names: Iterable[str], finding: str) -> None:
-    mixins = [base for base in kind.__mro__ if base.__module__.startswith(_MIXINS)]
-    if clashes := sorted({name for base in mixins for name in _arguments(base)}.intersection(names) - {_SHARED_OPTION}):
-        raise TypeError(
-            f"{finding} `{clashes[0]}`, which is also an option of the mixin and would be lost. Rename it or, if it "
-            "means the same, give it to the mixin instead."
-        )
+    Lightning fits saved hyperparameters to the signature of ``__init__``, where ``**kwargs`` hides a wrapped ``config``.
+    """
+    stand_in: Any = type(kind.__name__, (wrapped,), {"__new__": lambda _, **saved: kind(**saved | given)})
+    own, *others = inspect.signature(stand_in.__init__).parameters.values()
+    named = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in _arguments(kind.__mro__).values()]
+    stand_in.__init__ = lambda: None
+    stand_in.__init__.__signature__ = inspect.Signature([own, *named, *(p for p in others if p.kind == p.VAR_KEYWORD)])
+    return stand_in
 
 
 def share_vocab_size(kind: type, given: int | None, args: tuple[Any, ...]) -> tuple[int | None, dict[str, Any]]:
     """The size that a wrapped class will have, and the keyword that passes a given one on, if it takes one."""
-    arguments = _reachable_arguments(wrapped_classes(kind))
+    arguments = _arguments(_wrapped_classes(kind))
     if _SHARED_OPTION not in arguments:
         return given, {}
     parameter, place = arguments[_SHARED_OPTION], list(arguments).index(_SHARED_OPTION)
@@ -57,18 +77,29 @@ def share_vocab_size(kind: type, given: int | None, args: tuple[Any, ...]) -> tu
     return None if parameter.default is parameter.empty else parameter.default, {}
 
 
-def _reachable_arguments(bases: tuple[type, ...]) -> dict[str, inspect.Parameter]:
-    """Those of the first ``__init__``, and of the next for as long as one passes its keywords on."""
+def _wrapped_classes(kind: type) -> tuple[type, ...]:
+    return kind.__mro__[kind.__mro__.index(WrappingMixin) + 1 :]
+
+
+def _option_names(kind: type) -> set[str]:
+    return {name for base in kind.__mro__ if base.__module__.startswith(_MIXINS) for name in _arguments([base])}
+
+
+def _refuse_clashes(kind: type, names: Iterable[str], finding: str) -> None:
+    if clashes := sorted(_option_names(kind).intersection(names) - {_SHARED_OPTION}):
+        raise TypeError(
+            f"{finding} `{clashes[0]}`, which is also an option of the mixin and would be lost. Rename it or, if it "
+            "means the same, give it to the mixin instead."
+        )
+
+
+def _arguments(bases: Iterable[type]) -> dict[str, inspect.Parameter]:
+    """Those that the first ``__init__`` names, and the next for as long as one passes its keywords on."""
     found: dict[str, inspect.Parameter] = {}
-    for base in (base for base in bases if inspect.isfunction(vars(base).get("__init__"))):
-        found |= {name: parameter for name, parameter in _arguments(base).items() if name not in found}
-        if inspect.getfullargspec(vars(base)["__init__"]).varkw is None:
+    for init in filter(inspect.isfunction, (vars(base).get("__init__") for base in bases)):
+        parameters = list(inspect.signature(init).parameters.values())[1:]
+        named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        found |= {parameter.name: parameter for parameter in named if parameter.name not in found}
+        if inspect.getfullargspec(init).varkw is None:
             break
     return found
-
-
-def _arguments(base: type) -> dict[str, inspect.Parameter]:
-    """Those that the class's own ``__init__`` names."""
-    init = vars(base).get("__init__")
-    parameters = list(inspect.signature(init).parameters.values())[1:] if inspect.isfunction(init) else []
-    return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}

@@ -33,7 +33,7 @@ def without_head(net: Any) -> Iterator[None]:
 
 
 def is_head_separable(net: Any) -> bool:
-    """Whether the head, and then the model's cap, turn what it returns :func:`without_head` into its logits.
+    """Whether the model's logits are just its head and its cap, applied to what it returns :func:`without_head`.
 
     Architectures scale, cap, shift and mask their logits in many ways, so this is tried rather than looked up.
     """

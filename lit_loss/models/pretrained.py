@@ -69,7 +69,7 @@ class PretrainedModule(LightningModule):
             return self.token_logits(batch)  # type: ignore[operator]
 
     def output_head(self) -> torch.nn.Module | None:
-        """None for a model whose logits are more than this layer and a cap make of its hidden states."""
+        """The output layer, or None if the model changes its logits after it in a way that we can't reproduce."""
         return self.net.get_output_embeddings() if self._is_head_separable else None
 
     def setup(self, stage: str) -> None:
@@ -114,7 +114,7 @@ class PretrainedModule(LightningModule):
         save_chosen_template(getattr(trainer_of(self), "datamodule", None), folder)
 
     def _take_softcap(self) -> None:
-        """Called once the mixin has its options."""
+        """Set ``head_softcap`` to the model's own cap. Call it after the mixin's ``__init__``."""
         if getattr(self, "head_softcap", None) not in (None, softcap_of(self.net)):
             raise ValueError(f"head_softcap is the model's own, {softcap_of(self.net)}. Leave it out.")
         self.head_softcap = softcap_of(self.net)

@@ -1,8 +1,9 @@
-"""A pretrained Hugging Face causal model, with its routers' balance if it is a mixture of experts."""
+"""A pretrained Hugging Face causal model, with the routers' auxiliary loss if it is a mixture of experts."""
 
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,13 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from lit_loss.functional.documents import document_offsets, moved_back, padding_last
-from lit_loss.functional.routing import balance_total, expert_loads
-from lit_loss.functional.targets import Targets
+from lit_loss.functional.routing import expert_loads, router_loss_total
+from lit_loss.functional.targets import label_key
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins import TokenLossMixin
+from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.models.pretrained import PretrainedModule
+from lit_loss.window.objective import step_of
 from lit_loss.window.prepare import Window
 
 _ROUTER_TERM = "router"
@@ -78,7 +81,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             return microbatches
         loads = []
         for microbatch, is_filler in zip(microbatches, window.is_filler, strict=True):
-            batch = move_data_to_device(self._as_mapping(microbatch), self.device)
+            batch = move_data_to_device(mapping_of(self, microbatch), self.device)
             _, routers = self._with_routers(partial(self.token_logits, batch))
             loads.append(expert_loads(routers, _routed(batch), self.net.config.num_experts_per_tok) * (not is_filler))
         self._expert_loads = window.sum(torch.stack(loads).sum(0))
@@ -86,33 +89,39 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
 
     def loss_counts(self, batch: Any) -> dict[str, Count]:
         counts = super().loss_counts(batch)
+        self._warn_of_changing_positions(batch)
         if self.router_loss_weight and self._expert_loads is None:
             raise RuntimeError(
                 "The router's loss needs `super().prepare_window(...)`. Call it, or set its weight to 0."
             )
-        return counts | {_ROUTER_TERM: _routed(self._as_mapping(batch)).sum()} if self.router_loss_weight else counts
+        return counts | {_ROUTER_TERM: _routed(mapping_of(self, batch)).sum()} if self.router_loss_weight else counts
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
-        is_in_window = self._loss_step is not None and self._loss_step.is_training
+        is_in_window = (step := step_of(self)) is not None and step.is_training
         if not (self.router_loss_weight and is_in_window) or self._expert_loads is None:
             return super().loss_terms(batch)
         terms, routers = self._with_routers(partial(super().loss_terms, batch))
-        routed = _routed(self._as_mapping(batch))
-        total = balance_total(routers, routed, self._expert_loads, self.net.config.num_experts_per_tok)
+        routed = _routed(mapping_of(self, batch))
+        total = router_loss_total(routers, routed, self._expert_loads, self.net.config.num_experts_per_tok)
         return terms | {_ROUTER_TERM: LossTerm(total, routed.sum(), self.router_loss_weight)}
 
-    def _checked_targets(self, batch: Any) -> Targets:
-        targets, rope = super()._checked_targets(batch), getattr(self.net.config, "rope_parameters", None) or {}
+    def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
+        super()._check_evaluation_batch(batch, step_name)
+        with suppress(TypeError, ValueError):  # a step of the user's may take batches of any other kind
+            self._warn_of_changing_positions(batch)
+
+    def _warn_of_changing_positions(self, batch: Any) -> None:
+        rope = getattr(self.net.config, "rope_parameters", None) or {}
         if rope.get("rope_type") in ("longrope", "dynamic"):
             limit = rope.get("original_max_position_embeddings") or self.net.config.max_position_embeddings
-            positions = self._as_mapping(batch).get("position_ids")
-            if (targets.ids.shape[1] if positions is None else positions.max() + 1) > limit:
+            batch = mapping_of(self, batch)
+            positions = batch.get("position_ids")
+            if (batch[label_key(batch)].shape[-1] if positions is None else positions.max() + 1) > limit:
                 warnings.warn(
                     f"Beyond {limit} tokens {self.model_name} changes its rotary positions for the whole microbatch, "
                     "so a row's loss depends on its batch mates. Shorten the rows, or take one at a time.",
                     stacklevel=1,
                 )
-        return targets
 
     def _with_routers(self, call: Callable[[], Any]) -> tuple[Any, Tensor]:
         """What ``call`` returns, and the routers' logits of its first forward pass."""
@@ -124,6 +133,9 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
 
 
 def _routed(batch: Mapping[str, Any]) -> Tensor:
-    """The tokens that count, prompts included. A lone one only stands in for a rank's missing documents."""
+    """The tokens that count, prompts included.
+
+    A row of one token is a placeholder on a rank that has no documents, so it is not counted.
+    """
     ids, mask = batch["input_ids"], batch.get("attention_mask")
     return (torch.ones_like(ids) if mask is None or mask.ndim > 2 else mask).bool() & (ids.shape[1] > 1)

@@ -1,6 +1,6 @@
 """What the modules around the shipped transformer share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -8,6 +8,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from lit_loss.functional.softmax import capped
 from lit_loss.models.optimizer import adamw_with_cosine
 from lit_loss.models.transformer import Transformer
 from lit_loss.parallel.sequence import SequenceSlice
@@ -20,7 +21,7 @@ class SmallModule(LightningModule):
     learning_rate: float
     weight_decay: float
     warmup_steps: int
-    _capped: Callable[[Tensor], Tensor]  # the mixin's
+    head_softcap: float | None  # the mixin's option
 
     def forward(
         self,
@@ -29,7 +30,7 @@ class SmallModule(LightningModule):
         position_ids: Tensor | None = None,
         sequence_slice: SequenceSlice | None = None,
     ) -> Tensor:
-        return self._capped(self.net(input_ids, attention_mask, position_ids, sequence_slice))
+        return capped(self.net(input_ids, attention_mask, position_ids, sequence_slice), self.head_softcap)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor:
         inputs = (batch.get(key) for key in ("attention_mask", "position_ids", "sequence_slice"))

@@ -14,22 +14,14 @@ class ForwardCall:
         parameters = list(inspect.signature(forward).parameters.values())
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         positional = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
-        self._names = tuple(p.name for p in named if p.kind != p.POSITIONAL_ONLY)
-        self._required = tuple(p.name for p in named if p.default is p.empty)
+        self.names = tuple(p.name for p in named if p.kind != p.POSITIONAL_ONLY)
+        self.required = tuple(p.name for p in named if p.default is p.empty)
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._first = positional[0].name if positional else None
 
-    def names(self, key: str) -> bool:
-        """Whether ``forward`` has a parameter of this name."""
-        return key in self._names
-
-    def requires(self, key: str) -> bool:
-        """Whether that parameter has no default."""
-        return key in self._required
-
     def takes(self, key: str) -> bool:
         """Whether this key of a batch would reach ``forward``."""
-        return key in self._names or (self._takes_any and key not in LOSS_KEYS)
+        return key in self.names or (self._takes_any and key not in LOSS_KEYS)
 
     def arguments(self, batch: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Every key that ``forward`` names; with ``**kwargs``, also all that are not the loss's own.
@@ -38,10 +30,10 @@ class ForwardCall:
         """
         kwargs = {key: batch[key] for key in batch if self.takes(key)}
         args: tuple[Any, ...] = ()
-        if "input_ids" in batch and "input_ids" not in self._names and self._first not in (None, *kwargs):
+        if "input_ids" in batch and "input_ids" not in self.names and self._first not in (None, *kwargs):
             kwargs.pop("input_ids", None)
             args = (batch["input_ids"],)
-        missing = [name for name in self._required if name not in kwargs and not (args and name == self._first)]
+        missing = [name for name in self.required if name not in kwargs and not (args and name == self._first)]
         if missing or not (args or kwargs):
             wanted = missing[0] if missing else "input_ids"
             alias = " (or `input_ids`)" if wanted == self._first != "input_ids" else ""

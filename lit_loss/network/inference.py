@@ -1,6 +1,6 @@
 """Running a module outside the Trainer's steps: to score text, or to continue prompts."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_loss.functional.keys import key_of
-from lit_loss.network.forward_call import ForwardCall
+from lit_loss.network.view import Network
 
 
 @contextmanager
@@ -26,18 +26,11 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             child.training = mode
 
 
-def check_inputs(call: ForwardCall, inputs: Collection[str]) -> None:
-    """Refuse a keyword that would be dropped, such as a misspelt option."""
-    for name in inputs:
-        if not call.takes(name):
-            raise ValueError(f"`{name}` is neither an option of this method nor an argument of `forward`.")
-
-
 class Prompts:
-    """Prompts on the host, each followed at once by room for its new tokens, and then by padding.
+    """Prompts on the host, each followed directly by placeholders for its new tokens, and then by padding.
 
-    So a row has the positions that it would have alone, whatever the model makes of padding on the left. The room is
-    filled with ``fill``, and rounded up until the row's length is a ``multiple``.
+    So a row has the positions that it would have alone, whatever the model makes of padding on the left. The
+    placeholders are ``fill``, and more are added until the row's length is a multiple of ``multiple``.
     """
 
     def __init__(
@@ -77,27 +70,18 @@ class Prompts:
         return self._given.masked_scatter(self._is_token, ids[self._is_asked_for]).to(self._device)
 
     def batcher(
-        self,
-        module: Any,
-        inputs: Mapping[str, Any],
-        *,
-        sees_padding: bool,
-        may_fuse: bool = False,
-        device: torch.device | None = None,
+        self, network: Network, inputs: Mapping[str, Any], device: torch.device, *, sees_padding: bool, may_fuse: bool
     ) -> Callable[..., dict[str, Any]]:
-        """A function from the first columns of the ids, and perhaps a list of rows, to the batch for them.
+        """A function that makes the network's batch from the ids so far, for all rows or for a list of them.
 
-        It adds only what is needed, and does not wait for the device.
+        It adds a mask and positions only where they are needed, and does not wait for the device.
         """
-        call, device = module._forward_call, device or module.device
-        is_called_by_user = module._user_calls_network(for_loss=may_fuse)
-        needs_mask = sees_padding and not self.kept.all()
-        if not is_called_by_user:
-            check_inputs(call, inputs)
-            if needs_mask and not call.takes("attention_mask"):
-                raise ValueError("The prompts differ in length, but `forward` takes no `attention_mask`. Add it there.")
-        added = {"position_ids": self.columns} if call.requires("position_ids") else {}
-        if needs_mask or is_called_by_user or call.names("attention_mask"):
+        call, needs_mask = network.forward_call, sees_padding and not self.kept.all()
+        network.check_inputs(inputs, may_fuse=may_fuse)
+        if needs_mask and not network.receives("attention_mask", may_fuse=may_fuse):
+            raise ValueError("The prompts differ in length, but `forward` takes no `attention_mask`. Add it there.")
+        added = {"position_ids": self.columns} if "position_ids" in call.required else {}
+        if needs_mask or network.is_called_by_user(may_fuse=may_fuse) or "attention_mask" in call.names:
             added["attention_mask"] = self.kept.long()
         inputs = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
 

@@ -1,7 +1,7 @@
 """Testing whether a Hugging Face model, called as the module calls it, keeps packed documents apart."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_loss.functional.targets import per_token_entries
 from lit_loss.network.inference import evaluating
+from lit_loss.network.view import LogitsOf
 from lit_loss.parallel.vocabulary import all_columns
 
 PACKING_ADVICE = (
@@ -31,9 +32,7 @@ def has_hugging_face_model(module: nn.Module) -> bool:
 
 
 @torch.compiler.disable
-def leaks_between_documents(
-    module: Any, batch: Mapping[str, Any], logits_of: Callable[[Mapping[str, Any]], Tensor]
-) -> bool:
+def leaks_between_documents(module: nn.Module, batch: Mapping[str, Any], logits_of: LogitsOf) -> bool:
     """Whether a made-up document gets other logits after one neighbour than before another.
 
     The rows have the keys of ``batch``. Every rank makes the same two passes, whatever its batch holds.

@@ -4,13 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lit_loss.functional.cross_entropy import in_real_columns, real_columns, token_cross_entropy
+from lit_loss.functional.floats import at_least_float32
 from lit_loss.functional.linear import Kernel
-from lit_loss.functional.softmax import Softmax
-from lit_loss.parallel.head import score_by_head
+from lit_loss.functional.softmax import Softmax, capped
+from lit_loss.functional.targets import check_label_range
+from lit_loss.parallel.head import marked_if_split, score_by_head
 from lit_loss.parallel.sequence import SequenceSlice
+from lit_loss.parallel.vocabulary import local_columns
+from lit_loss.window.step import Step
+
+_CHANGED_IN_PLACE = (
+    "The batch was changed in place after its targets were counted. Change what is scored in the collator, in "
+    "`token_batch` or in `prepare_window`."
+)
 
 
 class Scores(NamedTuple):
@@ -31,7 +41,7 @@ class Outputs:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the positions which all slices cover together."""
+        """``(rows, length)`` of the whole rows, also where this rank has only a slice of them."""
         shape = tuple(self.values.shape[:-1])
         return shape if self.part is None or shape[1:] != (self.part.width,) else (shape[0], self.part.length)
 
@@ -47,6 +57,33 @@ class Outputs:
     def at(self, rows: Tensor, columns: Tensor) -> Tensor:
         """The flat index of these positions of the whole rows, which lie in this rank's slice."""
         return rows * self.values.shape[1] + columns - (0 if self.part is None else self.part.start)
+
+    @torch.compiler.disable
+    def locate(self, scored: Tensor, step: Step | None = None) -> tuple[Tensor, Tensor]:
+        """``[n]`` each: the flat indices, in the whole rows and in these outputs, of this rank's scored positions.
+
+        Finding n makes the host wait for the device, unless ``step.precomputed`` holds the number in each column.
+        """
+        start, length = 0 if self.part is None else self.part.start, scored.shape[1]
+        own = slice(start, start + self.values.shape[1])
+        scored = scored[:, own]
+        if step is None or step.precomputed is None or len(step.precomputed) != length:
+            rows, columns = scored.nonzero(as_tuple=True)
+        else:
+            count = int(step.precomputed[own].sum())
+            step.raise_later_if(scored.sum() != count, _CHANGED_IN_PLACE)
+            found = scored.flatten().to(torch.uint8).argsort(descending=True, stable=True)[:count]
+            rows, columns = found // max(scored.shape[1], 1), found % max(scored.shape[1], 1)
+        return rows * length + columns + start, self.at(rows, columns + start)
+
+    def local_logits(self, index: Tensor) -> tuple[Tensor, Softmax]:
+        """This rank's columns of the capped logits at an ``[n]`` flat index, and the softmax that goes with them."""
+        softmax, values = self.softmax, self.values.flatten(0, 1).index_select(0, index)
+        if self.head is None:
+            return values, softmax
+        logits, shard = local_columns(marked_if_split(self.head(values[None]), self.head), -1)
+        logits = logits[0] if softmax.softcap is None else capped(at_least_float32(logits[0]), softmax.softcap)
+        return logits, replace(softmax, softcap=None, shard=shard)
 
     def score(self, index: Tensor | None, targets: Tensor, weights: Tensor | None = None) -> Scores:
         """Score the positions of an ``[n]`` flat index, or all of them. With ``[n]`` weights, the losses are summed.
@@ -73,7 +110,7 @@ class Outputs:
         return values if self.part is None else self.part.sum(values)
 
     def zero(self) -> Tensor:
-        """A loss of nothing, for which the head is run too, since the other ranks gather its weight."""
+        """A loss of 0. It still calls the head, because every rank must take part in gathering its weight."""
         if self.head is None or self.values.ndim != 3:
             return self.values.flatten()[:0].sum()
         nothing = self.values.new_zeros(0).long()
@@ -83,3 +120,12 @@ class Outputs:
 def logits_in(output: Any) -> Any:
     """What a network returned, or the ``logits`` in it."""
     return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+
+
+def check_labels(step: Step | None, lowest_and_highest: Tensor, vocab_size: int | None) -> None:
+    """Refuse a label outside the vocabulary. A step does so when its window closes, so that the host need not wait."""
+    if step is not None:
+        step.check_later(check_labels, None, lowest_and_highest, vocab_size)
+    elif not torch.compiler.is_compiling() and not lowest_and_highest.is_meta:
+        lowest, highest = lowest_and_highest.tolist()
+        check_label_range(lowest, highest, vocab_size)

@@ -73,23 +73,25 @@ class SequenceSlice:
         shared = DTensor.from_local(values.contiguous(), self._mesh, [Shard(split)])
         return shared.redistribute(placements=[Shard(to)]).to_local()
 
-    def _batch(self) -> dict[str, Any]:
-        """What the network gets. It always has positions, or each slice would start again at 0."""
-        ids, batch = self.whole["input_ids"], dict(self.whole)
-        positions = batch.get("position_ids")
-        positions = torch.arange(self.length, device=ids.device) if positions is None else positions
-        batch["position_ids"] = positions.expand_as(ids) if positions.ndim < 3 else positions
-        for key, values in batch.items():
-            if isinstance(values, Tensor) and values.shape[:2] == ids.shape and values.ndim < 4:
-                batch[key] = self.take(values, fill=_FILLS.get(key, 0))
-        return batch | {SLICE_KEY: self}
 
-    def _check_exchanged(self) -> None:
-        if not self._has_exchanged:
-            raise ValueError(
-                "Each rank has only a slice of the rows, but the network did not attend across the slices. Give "
-                "`forward` a `sequence_slice` argument and call its `attend`, or leave sequence_parallel_size at 1."
-            )
+def sliced_batch(part: SequenceSlice) -> dict[str, Any]:
+    """The slice of the batch that the network gets. It always has positions, or each slice would start again at 0."""
+    ids, batch = part.whole["input_ids"], dict(part.whole)
+    positions = batch.get("position_ids")
+    positions = torch.arange(part.length, device=ids.device) if positions is None else positions
+    batch["position_ids"] = positions.expand_as(ids) if positions.ndim < 3 else positions
+    for key, values in batch.items():
+        if isinstance(values, Tensor) and values.shape[:2] == ids.shape and values.ndim < 4:
+            batch[key] = part.take(values, fill=_FILLS.get(key, 0))
+    return batch | {SLICE_KEY: part}
+
+
+def check_attended_across(part: SequenceSlice) -> None:
+    if not part._has_exchanged:
+        raise ValueError(
+            "Each rank has only a slice of the rows, but the network did not attend across the slices. Give "
+            "`forward` a `sequence_slice` argument and call its `attend`, or leave sequence_parallel_size at 1."
+        )
 
 
 def _padded(values: Tensor, dim: int, size: int, fill: float) -> Tensor:

@@ -4,8 +4,11 @@ import math
 from typing import Any
 
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+
+from lit_loss.functional.vocabulary import Shard
 
 
 class VocabShard:
@@ -52,6 +55,8 @@ def local_columns(values: Tensor, dim: int) -> tuple[Tensor, VocabShard | None]:
     return values.full_tensor(), None
 
 
-def all_columns(logits: Tensor) -> Tensor:
-    """Gathered, if they are a DTensor."""
+def all_columns(logits: Tensor, shard: Shard | None = None) -> Tensor:
+    """Gathered from the ranks, if they are a DTensor or the columns of this ``shard``."""
+    if shard is not None:
+        return shard._all_sum_(F.pad(logits, (shard.start, shard.columns - shard.start - shard.width)))
     return logits.full_tensor() if isinstance(logits, DTensor) else logits

@@ -1,12 +1,17 @@
 """What a window asks of a module's loss. ``NormalizedLossMixin`` derives from this, and the other mixins from that."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_loss.functional.terms import Count
 from lit_loss.window.step import Statistics, Step
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_network_method_names: set[str] = set()
 
 
 class Precomputation:
@@ -33,6 +38,7 @@ class Objective:
 
     _loss_step: Step | None = None
     _on_filler = False
+    _can_slice_rows = False  # whether it runs the network on one rank's slice of the rows, for sequence parallelism
 
     def loss_counts(self, batch: Any) -> Mapping[str, Count]:
         raise NotImplementedError
@@ -57,6 +63,10 @@ class Objective:
         """Those of the batch's tensors that must not be cast to half precision."""
         return []
 
+    def _head_to_gather(self) -> nn.Module | None:
+        """The output layer, if the loss calls it by itself, after the network around it has returned."""
+        return None
+
     def _metrics_of_window(self, statistics: Statistics, seconds: float | None) -> dict[str, Tensor]:
         """Further values to log, from the statistics of a whole window. ``seconds`` is None if it was skipped."""
         return {}
@@ -66,9 +76,9 @@ class Objective:
         return {}
 
 
-def step_of(objective: Objective) -> Step | None:
+def step_of(module: object) -> Step | None:
     """The step that the module is in, or None outside a window."""
-    return objective._loss_step
+    return module._loss_step if isinstance(module, Objective) else None
 
 
 def is_on_filler(objective: Objective) -> bool:
@@ -78,3 +88,24 @@ def is_on_filler(objective: Objective) -> bool:
 def updates_per_window(module: object) -> int:
     """How many updates each prepared window serves."""
     return getattr(module, "_window_uses", 1)
+
+
+def can_slice_rows(module: object) -> bool:
+    return isinstance(module, Objective) and module._can_slice_rows
+
+
+def head_to_gather(module: object) -> nn.Module | None:
+    return module._head_to_gather() if isinstance(module, Objective) else None
+
+
+def runs_network(method: Method) -> Method:
+    """Mark a method that users call outside the steps, so that an engine gathers sharded weights around it.
+
+    The mark is on the name. So it holds for a user's override too, and for the ``generate`` of a wrapped class.
+    """
+    _network_method_names.add(method.__name__)
+    return method
+
+
+def methods_that_run_network(module: object) -> list[str]:
+    return sorted(name for name in _network_method_names if inspect.isfunction(getattr(type(module), name, None)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from lit_loss.functional.floats import widen
+from lit_loss.functional.floats import at_least_float32
 from lit_loss.functional.terms import KeyedCount, LossTerm
 
 # Sums that are reported beside the terms and play no part in the gradient. The window adds them up by name.
@@ -43,7 +43,7 @@ class Scales:
     of_keyed: dict[str, KeyedScale]
 
     def apply(self, name: str, term: LossTerm) -> Tensor:
-        total = widen(term.total)
+        total = at_least_float32(term.total)
         if term.count is None:
             return total * self.of_plain_sum.to(total.dtype)
         if isinstance(term.count, KeyedCount):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_loss.functional.floats import widen
+from lit_loss.functional.floats import at_least_float32
 
 
 def unmask_log_prob(planner_logits: Tensor, eligible: Tensor, revealed: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def unmask_log_prob(planner_logits: Tensor, eligible: Tensor, revealed: Tensor) 
 def draw_log_prob(planner_logits: Tensor, eligible: Tensor, revealed: Tensor, is_forced: Tensor) -> Tensor:
     """``[rows]``: independent draws, less that of the revealed position in the rows where it ``is_forced``."""
     is_drawn = eligible & ~(revealed & is_forced[:, None])
-    logits = widen(planner_logits).masked_fill(~is_drawn, 0)
+    logits = at_least_float32(planner_logits).masked_fill(~is_drawn, 0)
     return F.logsigmoid(torch.where(revealed, logits, -logits)).masked_fill(~is_drawn, 0).sum(1)
 
 

@@ -1,4 +1,4 @@
-"""The mixin for masked diffusion, its options, and what it plans on the host."""
+"""The mixin for masked diffusion, its options, and the noise that it draws on the host."""
 
 from lit_loss.mixins.diffusion.mixin import MaskedDiffusionMixin
 

@@ -11,47 +11,36 @@ from lit_loss.functional.diffusion.blocks import block_causal_mask
 from lit_loss.functional.diffusion.unmasking import Pass, Proposal, Unmasker
 from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.sampling import TokenSampler
+from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import Prediction, check_planner
 from lit_loss.network.inference import Prompts
-
-
-def fill_masks(
-    module: Any,
-    prompts: Prompts,
-    inputs: Mapping[str, Any],
-    unmasker: Unmasker,
-    draw: TokenSampler,
-    block_size: int | None,
-) -> Iterator[Tensor]:
-    """The ids after each forward pass of a module that has the diffusion mixin."""
-    denoising = Denoising(module, prompts, inputs, block_size, may_fuse=unmasker.sampler == "planner")
-    return (done.ids for done in denoising.passes(unmasker, draw))
+from lit_loss.network.view import Network
 
 
 class Denoising:
     """A module's network on these prompts. The rows stay on the host, so a prediction reads nothing from the device.
 
-    With ``skips_finished``, a pass leaves out the rows that want nothing, and each input must be a tensor of rows.
+    With ``skips_finished``, a pass leaves out the rows that are complete, and each input must be a tensor of rows.
     Without ``may_fuse``, a pass goes through ``denoise`` even where the module has ``hidden_states``.
     """
 
     def __init__(
         self,
-        module: Any,
+        module: DiffusionOptions,
         prompts: Prompts,
         inputs: Mapping[str, Any],
         block_size: int | None,
+        device: torch.device,
         *,
         skips_finished: bool = False,
         may_fuse: bool = True,
-        device: torch.device | None = None,
     ) -> None:
         self._module, self._prompts, self._skips_finished = module, prompts, skips_finished
-        self._device, self._may_fuse = device or module.device, may_fuse
+        self._network, self._device, self._may_fuse = Network(module), device, may_fuse
         self.is_block_causal = module.block_size is not None
         self.masked = (prompts.ids == module.mask_token_id) & prompts.kept
         self.blocks = _blocks(prompts, self.masked, module.block_size, block_size)
-        self._batch_of = prompts.batcher(module, inputs, sees_padding=True, may_fuse=may_fuse, device=self._device)
+        self._batch_of = prompts.batcher(self._network, inputs, device, sees_padding=True, may_fuse=may_fuse)
         if module.shift_logits and self.masked[:, :1].any():
             raise ValueError(
                 "With shift_logits nothing predicts a row's first token. Start the prompt with a start token."
@@ -66,7 +55,7 @@ class Denoising:
         )
 
     def idle(self, unmasker: Unmasker, draw: TokenSampler) -> None:
-        """Call what a pass calls, for nothing, since the other ranks gather weights in each call."""
+        """A pass whose result is dropped. The other ranks are not finished, and all must gather weights together."""
         ids = self._prompts.ids
         self._propose(
             unmasker, draw, ids, torch.ones_like(ids), torch.zeros_like(self.masked), ids.new_zeros(0).double()
@@ -88,16 +77,10 @@ class Denoising:
             visible = block_causal_mask(seen(self.blocks), seen(prompts.kept))
             for_blocks = {"attention_mask": visible, "position_ids": seen(prompts.columns)}
         batch = self._batch_of(ids[:, :length], rows if self._skips_finished else None) | for_blocks
-        mask_rate = seen(rates.to(module._rate_dtype()))
-        with_rate = batch | {"mask_rate": mask_rate}
-        outputs = module._outputs(
-            with_rate,
-            lambda _: module.denoise(batch["input_ids"], mask_rate, batch),
-            is_in_step=False,
-            may_fuse=self._may_fuse,
-        )
+        batch["mask_rate"] = seen(rates.to(module._rate_dtype()))
+        outputs = self._network.run_to(self._network.fused_head() if self._may_fuse else None, batch)
         outputs.check_shape((len(rows), length))
-        return Prediction(module, with_rate, outputs, rows, ids.shape)
+        return Prediction(module, batch, outputs, rows, ids.shape)
 
     def _propose(
         self, unmasker: Unmasker, draw: TokenSampler, ids: Tensor, rates: Tensor, wanted: Tensor, uniforms: Tensor

@@ -14,14 +14,18 @@ from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
 from lit_loss.functional.floats import widest
 from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.sampling import TokenSampler
-from lit_loss.functional.targets import TOKEN_KEYS, Targets, check_label_range, label_range
+from lit_loss.functional.targets import TOKEN_KEYS, Targets, label_range
 from lit_loss.functional.terms import LossTerm
-from lit_loss.mixins.diffusion.generation import fill_masks
+from lit_loss.mixins.diffusion.generation import Denoising
+from lit_loss.mixins.diffusion.noise import HostBatch, StepNoise, WindowNoise
 from lit_loss.mixins.diffusion.options import DiffusionOptions
-from lit_loss.mixins.diffusion.plan import HostBatch, Plan, WindowNoise
-from lit_loss.network.inference import Prompts, check_inputs, evaluating
-from lit_loss.network.outputs import Outputs
+from lit_loss.mixins.token_batch import mapping_of
+from lit_loss.network.inference import evaluating
+from lit_loss.network.outputs import Outputs, check_labels
+from lit_loss.network.view import LogitsOf, Network
 from lit_loss.parallel.sequence import SLICE_KEY
+from lit_loss.window.objective import runs_network, step_of
+from lit_loss.window.step import Step
 
 _LONGEST_EXACT = 16
 # For the standard error, each document adds its nats to one of this many sums, chosen by its key. The sums are
@@ -59,31 +63,30 @@ class MaskedDiffusionMixin(DiffusionOptions):
             mask_rate: ``[rows, length]`` in (0, 1], the same throughout a document or block.
             batch: The clean batch, in the shape of ``noised_ids``. Its ``input_ids`` hold the answers.
         """
-        rate = {"mask_rate": mask_rate} if self._forward_call.names("mask_rate") or not self._has_forward else {}
+        methods = Network(self).methods
+        rate = {"mask_rate": mask_rate} if "mask_rate" in methods.forward_call.names or not methods.has_forward else {}
         return self.token_logits({**batch, "input_ids": noised_ids, **rate})
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
-        batch, step = self._as_mapping(batch), self._loss_step
+        batch, step = mapping_of(self, batch), step_of(self)
         try:
-            plan = self._plan_in_step(batch) if step is None or step.precomputed is None else step.precomputed
-            batch, targets = self._on_canvas(batch, plan)
+            prepared = self._noise_in_step(batch) if step is None or step.precomputed is None else step.precomputed
+            batch, targets = self._on_canvas(batch, prepared)
         except (TypeError, ValueError) as error:
             return self._failed_term(error, lambda: self._keep_in_step(batch))
         if step is not None:
-            planned = plan.scored.to(targets.ids.device, non_blocking=True)
-            first = plan.scored_ids = batch["input_ids"] if plan.scored_ids is None else plan.scored_ids
-            differs = (planned != targets.scored) | (first != batch["input_ids"])
+            expected = prepared.scored.to(targets.ids.device, non_blocking=True)
+            first = prepared.scored_ids = batch["input_ids"] if prepared.scored_ids is None else prepared.scored_ids
+            differs = (expected != targets.scored) | (first != batch["input_ids"])
             step.raise_later_if(differs.any(), _CHANGED_IN_TRANSFER)
 
         self._refuse_leaks(batch, targets, has_blocks=self.block_size is not None)
 
         totals, nats = [], []
-        for drawn in plan.noises:
-            outputs, noise = self._noised_outputs(batch, targets, drawn, is_in_step=True)
-            places, index = (
-                noise.rows * targets.ids.shape[1] + noise.columns,
-                outputs.at(noise.rows, noise.logit_columns),
-            )
+        for drawn in prepared.noises:
+            outputs, noise = self._noised_outputs(batch, targets, drawn, step)
+            places = noise.rows * targets.ids.shape[1] + noise.columns
+            index = outputs.at(noise.rows, noise.logit_columns)
             total, nll, vocab_size = self._total(outputs, targets, places, index, noise.weights)
             totals.append(total)
             buckets = noise.document_keys % _BUCKETS
@@ -91,12 +94,10 @@ class MaskedDiffusionMixin(DiffusionOptions):
         total, by_draw = outputs.over_slices(torch.stack(totals).mean(0)), outputs.over_slices(torch.stack(nats))
         # Perplexity is per token of the text. The canvas adds to its nats, but easy padding must not dilute them.
         is_training = step is not None and step.is_training
-        extras = {
-            "tokens": None if is_training else plan.targets_in_text,
-            "by_draw": by_draw if len(nats) > 1 else None,
-        }
-        return self._token_term(total, by_draw.mean(0).sum(), targets, vocab_size, **extras)
+        tokens, draws = None if is_training else prepared.targets_in_text, by_draw if len(nats) > 1 else None
+        return self._token_term(total, by_draw.mean(0).sum(), targets, vocab_size, tokens=tokens, by_draw=draws)
 
+    @runs_network
     def log_likelihood(
         self,
         input_ids: Tensor,
@@ -124,29 +125,29 @@ class MaskedDiffusionMixin(DiffusionOptions):
             ``value`` and ``stderr``, each ``[rows]``.
         """
         self._check_options()
-        is_called_by_user = self._user_calls_network(for_loss=True)
-        if not is_called_by_user:
-            check_inputs(self._forward_call, inputs.keys() - TOKEN_KEYS)
-        if attention_mask is None and (self._forward_call.names("attention_mask") or is_called_by_user):
+        network = Network(self)
+        network.check_inputs(inputs.keys() - TOKEN_KEYS)
+        if attention_mask is None and ("attention_mask" in network.forward_call.names or network.is_called_by_user()):
             attention_mask = torch.ones_like(input_ids, dtype=torch.long)
         given = {"input_ids": input_ids, "labels": labels, "attention_mask": attention_mask} | inputs
         given = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in given.items() if v is not None}
         host = HostBatch(given, self).checked()
         draws = _enumerating_draws(host) if draws == "exact" else draws
         check_whole_number("draws", draws, 1)
-        batch, targets = self._on_canvas(given, host.plan([]))
+        batch, targets = self._on_canvas(given, host.with_noise([]))
         self._refuse_leaks(batch, targets, has_blocks=self.block_size is not None)
         nats = []
         with evaluating(self):
             for drawn in host.source.for_evaluation(self.seed if seed is None else seed, draws):
-                outputs, noise = self._noised_outputs(batch, targets, drawn, is_in_step=False)
+                outputs, noise = self._noised_outputs(batch, targets, drawn, None)
                 index = outputs.at(noise.rows, noise.logit_columns)
                 _, nll, vocab_size = outputs.score(index, targets.ids[noise.rows, noise.columns])
                 nats.append(_add_up(nll * noise.weights, noise.rows, len(input_ids)))
-        check_label_range(0, int(label_range(host.targets)[1]), vocab_size)
+        check_labels(None, label_range(host.targets), vocab_size)
         by_draw = torch.stack(nats)
         return LogLikelihood(-by_draw.mean(0).to(nll.dtype), variance_of_mean(by_draw).sqrt().to(nll.dtype))
 
+    @runs_network
     def generate(
         self,
         input_ids: Tensor,
@@ -187,26 +188,24 @@ class MaskedDiffusionMixin(DiffusionOptions):
             raise ValueError("There is nothing to generate. Set max_new_tokens, or put the mask id in input_ids.")
         new_tokens = (self.canvas_length or 0) if max_new_tokens is None else max_new_tokens
         seed = self.seed if seed is None else seed
-        # Such a model has never seen a short block, so it writes whole ones.
-        is_whole = self.end_token_id is not None and self.canvas_length is None and new_tokens > 0
-        multiple = (self.block_size or 1) if is_whole else 1
-        prompts = Prompts(input_ids, attention_mask, new_tokens, self.mask_token_id, seed, sample_id, multiple)
+        prompts = self._prompts_to_fill(input_ids, attention_mask, new_tokens, seed, sample_id)
         unmasker = Unmasker(sampler, self._training_estimator().schedule, steps, threshold)
-        ids = prompts.ids
+        ids, draw = prompts.ids, TokenSampler(temperature, top_p)
         with evaluating(self):
-            for ids in fill_masks(self, prompts, inputs, unmasker, TokenSampler(temperature, top_p), block_size):
+            denoising = Denoising(self, prompts, inputs, block_size, self.device, may_fuse=sampler == "planner")
+            for ids, *_ in denoising.passes(unmasker, draw):
                 if on_step is not None:
                     on_step(prompts.as_given(ids))
         return prompts.as_given(ids)
 
     def _noised_outputs(
-        self, batch: Mapping[str, Any], targets: Targets, noise: Noise, *, is_in_step: bool
+        self, batch: Mapping[str, Any], targets: Targets, noise: Noise, step: Step | None
     ) -> tuple[Outputs, Noise]:
         """Run the network under noise from the host. Also returns, on the device, the part that is scored here."""
         device, dtype = targets.ids.device, self._rate_dtype()
         on_device = noise.to(device, dtype)
         noised, denoise = self._noised(batch, targets, on_device.masked, on_device.rates)
-        outputs = self._outputs(noised, denoise, is_in_step=is_in_step)
+        outputs = Network(self).run(noised, step, denoise)
         # The clean half needs no logits, unless they predict each block's first token.
         shapes = [noised["input_ids"].shape] + [targets.ids.shape] * (not self.shift_logits and outputs.part is None)
         if outputs.shape not in shapes:
@@ -220,7 +219,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
 
     def _noised(
         self, batch: Mapping[str, Any], targets: Targets, masked: Tensor, rates: Tensor
-    ) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], Tensor]]:
+    ) -> tuple[dict[str, Any], LogitsOf]:
         """The batch as the network sees it, and a call of :meth:`denoise` on that batch or a slice of it."""
         clean = batch["input_ids"].long()
         noised = clean.masked_fill(masked, self.mask_token_id)
@@ -235,52 +234,55 @@ class MaskedDiffusionMixin(DiffusionOptions):
 
         return {**batch, "input_ids": noised, "mask_rate": rates}, denoise
 
-    def _unmasked(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], Tensor]]:
+    def _unmasked(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], LogitsOf]:
         targets = diffusion_targets(batch, shift_logits=False)
         nothing = torch.zeros_like(targets.scored)
         return self._noised(batch, targets, nothing, torch.ones_like(nothing, dtype=self._rate_dtype()))
+
+    def _network_logits(self, batch: Mapping[str, Any]) -> Tensor:
+        if "mask_rate" not in batch:
+            raise ValueError("A denoiser's batch needs `mask_rate`, of shape [rows, length], beside the noised ids.")
+        return self.denoise(batch["input_ids"], batch["mask_rate"], {k: batch[k] for k in batch if k != "mask_rate"})
 
     def _clean_logits(self, batch: Mapping[str, Any]) -> Tensor:
         seen, denoise = self._unmasked(batch)
         return denoise(seen)
 
-    def _on_canvas(self, batch: Mapping[str, Any], plan: Plan) -> tuple[Mapping[str, Any], Targets]:
-        if getattr(batch.get("input_ids"), "shape", None) != plan.shape:
+    def _on_canvas(self, batch: Mapping[str, Any], prepared: StepNoise) -> tuple[Mapping[str, Any], Targets]:
+        if getattr(batch.get("input_ids"), "shape", None) != prepared.shape:
             raise ValueError(_CHANGED_IN_TRANSFER)
-        batch = batch if plan.canvas is None else plan.canvas.apply(batch)
+        batch = batch if prepared.canvas is None else prepared.canvas.apply(batch)
         return batch, diffusion_targets(batch, shift_logits=self.shift_logits)
 
     @torch.compiler.disable
-    def _plan_in_step(self, batch: Mapping[str, Any]) -> Plan:
-        """For a batch that no reader has seen. Outside a Trainer, each training call is a window of its own."""
-        if self._loss_step is None:
+    def _noise_in_step(self, batch: Mapping[str, Any]) -> StepNoise:
+        """For a batch that no window has seen. Outside a Trainer, each training call is a window of its own."""
+        if (step := step_of(self)) is None:
             self._check_options()
         host = HostBatch(batch, self).checked()
-        if self._loss_step is not None or not (self.training and torch.is_grad_enabled()):
-            return host.evaluation_plan(self.eval_draws)
-        planner = WindowNoise([host], self)
+        if step is not None or not (self.training and torch.is_grad_enabled()):
+            return host.evaluation_noise(self.eval_draws)
+        noise, index = WindowNoise([host], self), self._updates_outside_trainer
         self._updates_outside_trainer += 1
-        return next(
-            planner.for_each_microbatch([planner.shared], rank=0, index=self._updates_outside_trainer - 1, fillers=[])
-        )
+        return next(noise.for_each_microbatch([noise.shared], rank=0, index=index, fillers=[]))
 
     def _keep_in_step(self, batch: Mapping[str, Any]) -> Tensor:
         """Make the forward passes that the other ranks make, since sharded weights are gathered in each."""
-        is_training = self._loss_step is not None and self._loss_step.is_training
-        for _ in range(1 if is_training else self.eval_draws):
-            zero = self._outputs(*self._unmasked(batch)).zero()
+        step, (seen, denoise) = step_of(self), self._unmasked(batch)
+        for _ in range(1 if step is not None and step.is_training else self.eval_draws):
+            zero = Network(self).run(seen, step, denoise).zero()
         return zero
 
     def _checked_targets(self, batch: Any) -> Targets:
-        return HostBatch(self._as_mapping(batch), self).checked().targets
+        return HostBatch(mapping_of(self, batch), self).checked().targets
 
     def _precompute_for_window(self, batches: list[Any]) -> WindowNoise:
-        return WindowNoise([HostBatch(self._as_mapping(batch), self) for batch in batches], self)
+        return WindowNoise([HostBatch(mapping_of(self, batch), self) for batch in batches], self)
 
-    def _precompute_for_evaluation(self, batch: Any, step_name: str) -> Plan | None:
+    def _precompute_for_evaluation(self, batch: Any, step_name: str) -> StepNoise | None:
         if not self._is_token_step(step_name):
             return None
-        return HostBatch(self._as_mapping(batch), self).evaluation_plan(self.eval_draws)
+        return HostBatch(mapping_of(self, batch), self).evaluation_noise(self.eval_draws)
 
 
 def _add_up(values: Tensor, slots: Tensor, size: int) -> Tensor:

@@ -1,17 +1,18 @@
 """The options of masked diffusion, and their checks."""
 
-from dataclasses import replace
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from lit_loss.functional.diffusion.bound import Estimator, EstimatorName
 from lit_loss.functional.diffusion.schedules import Schedule, ScheduleName, check_schedule, schedule_of
 from lit_loss.functional.options import check_choice, check_whole_number
-from lit_loss.functional.softmax import Softmax
 from lit_loss.mixins.token_batch import TokenBatchMixin
+from lit_loss.network.inference import Prompts
+from lit_loss.network.keywords import keyword_options
+from lit_loss.network.view import Network
 
 
+@keyword_options
 class DiffusionOptions(TokenBatchMixin):
     """Holds the options of ``MaskedDiffusionMixin``.
 
@@ -31,46 +32,35 @@ class DiffusionOptions(TokenBatchMixin):
         biased_flat_weights: Train with weight 1 on each masked token, which is no longer the bound.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        mask_token_id: int,
-        seed: int = 0,
-        estimator: EstimatorName = "count",
-        schedule: ScheduleName | Schedule = "linear",
-        schedule_power: float = 2.0,
-        time_steps: int | None = None,
-        block_size: int | None = None,
-        eval_draws: int = 2,
-        shift_logits: bool = False,
-        canvas_length: int | None = None,
-        end_token_id: int | None = None,
-        biased_rate_range: tuple[float, float] | None = None,
-        biased_flat_weights: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.mask_token_id = mask_token_id
-        self.seed = seed
-        self.estimator = estimator
-        self.schedule = schedule
-        self.schedule_power = schedule_power
-        self.time_steps = time_steps
-        self.block_size = block_size
-        self.eval_draws = eval_draws
-        self.shift_logits = shift_logits
-        self.canvas_length = canvas_length
-        self.end_token_id = end_token_id
-        self.biased_rate_range = biased_rate_range
-        self.biased_flat_weights = biased_flat_weights
+    mask_token_id: int
+    seed: int = 0
+    estimator: EstimatorName = "count"
+    schedule: ScheduleName | Schedule = "linear"
+    schedule_power: float = 2.0
+    time_steps: int | None = None
+    block_size: int | None = None
+    eval_draws: int = 2
+    shift_logits: bool = False
+    canvas_length: int | None = None
+    end_token_id: int | None = None
+    biased_rate_range: tuple[float, float] | None = None
+    biased_flat_weights: bool = False
 
     def _training_estimator(self) -> Estimator:
         lowest, highest = self.biased_rate_range or (0.0, 1.0)
         schedule = schedule_of(self.schedule, self.schedule_power)
         return Estimator(self.estimator, schedule, self.time_steps, (lowest, highest), self.biased_flat_weights)
 
-    def _softmax(self) -> Softmax:
-        return replace(super()._softmax(), without=self.mask_token_id)
+    def _unpredicted_id(self) -> int:
+        return self.mask_token_id
+
+    def _prompts_to_fill(
+        self, ids: Tensor, attention_mask: Tensor | None, new_tokens: int, seed: int, sample_id: Tensor | None
+    ) -> Prompts:
+        # A model whose last blocks were filled up with the end token has never seen a short one, so it gets none.
+        is_whole = self.end_token_id is not None and self.canvas_length is None and new_tokens > 0
+        multiple = (self.block_size or 1) if is_whole else 1
+        return Prompts(ids, attention_mask, new_tokens, self.mask_token_id, seed, sample_id, multiple)
 
     def _rate_dtype(self) -> torch.dtype:
         return torch.float64 if next(self.parameters(), self).dtype == torch.float64 else torch.float32
@@ -84,8 +74,8 @@ class DiffusionOptions(TokenBatchMixin):
                 check_whole_number(name, getattr(self, name), lowest)
         self._check_estimator()
         self._check_canvas()
-        missing = [key for key in ("attention_mask", "position_ids") if not self._forward_call.takes(key)]
-        if self.block_size is not None and missing and not self._user_calls_network(for_loss=True):
+        missing = [key for key in ("attention_mask", "position_ids") if not Network(self).receives(key)]
+        if self.block_size is not None and missing:
             raise ValueError(
                 f"With block_size the network gets each row noised and clean, side by side, but `forward` takes no "
                 f"`{missing[0]}`. It must use the `attention_mask` that hides the answers, and the `position_ids`."

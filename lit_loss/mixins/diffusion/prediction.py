@@ -1,27 +1,27 @@
 """What one forward pass on half-finished rows says of their tokens, and of which to reveal."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_loss.functional.cross_entropy import real_columns
-from lit_loss.functional.floats import widen
-from lit_loss.functional.softmax import Softmax, capped
+from lit_loss.functional.floats import at_least_float32
+from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.network.outputs import Outputs
-from lit_loss.parallel.head import marked_if_split
-from lit_loss.parallel.vocabulary import local_columns
+from lit_loss.network.view import Network
+from lit_loss.parallel.vocabulary import all_columns
 
 
-def has_planner(module: Any) -> bool:
+def has_planner(module: nn.Module | None) -> bool:
     return callable(getattr(module, "planner_logits", None))
 
 
-def check_planner(module: Any) -> None:
-    if not has_planner(module) or module._head() is None:
+def check_planner(module: nn.Module) -> None:
+    if not has_planner(module) or Network(module).fused_head() is None:
         raise ValueError(
             f"A planner reads the hidden states, so {type(module).__name__} needs `planner_logits(hidden, batch)`, "
             "`hidden_states` and `output_head`, with fused_head=True. Define them, or choose another sampler."
@@ -30,9 +30,9 @@ def check_planner(module: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """The network has seen some rows, up to some column. Positions are named on the host, in the whole rows."""
+    """A pass that may have left out some rows and columns. ``wanted`` is a mask over all of them, on the host."""
 
-    module: Any
+    module: DiffusionOptions
     batch: Mapping[str, Any]
     outputs: Outputs
     rows: Tensor  # on the host
@@ -40,10 +40,8 @@ class Prediction:
 
     def logits(self, wanted: Tensor) -> Tensor:
         """``[n, real columns]`` at the n wanted positions, to draw from."""
-        logits, softmax = self._local_logits(self._index(wanted))
-        if (shard := softmax.shard) is not None:
-            logits = shard._all_sum_(F.pad(logits, (shard.start, shard.columns - shard.start - shard.width)))
-        return real_columns(logits, softmax.vocab_size, without=softmax.without)
+        logits, softmax = self.outputs.local_logits(self._index(wanted))
+        return real_columns(all_columns(logits, softmax.shard), softmax.vocab_size, without=softmax.without)
 
     def log_probs(self, ids: Tensor, wanted: Tensor, temperature: float) -> Tensor:
         """``[rows, length]``: those of the wanted positions' ids at this temperature, and 0 elsewhere."""
@@ -51,8 +49,8 @@ class Prediction:
         if temperature == 1:  # which the fused head can score without making all the logits
             losses = self.outputs.score(index, tokens).losses
         else:
-            logits, softmax = self._local_logits(index)
-            losses = softmax.score(widen(logits) / temperature, tokens)[0]
+            logits, softmax = self.outputs.local_logits(index)
+            losses = softmax.score(at_least_float32(logits) / temperature, tokens)[0]
         places = self.on_device(wanted.flatten().nonzero()[:, 0])
         return losses.new_zeros(wanted.numel()).index_put((places,), -losses).view(self.shape)
 
@@ -61,12 +59,12 @@ class Prediction:
         hidden = self.outputs.values
         if not trains_network:  # a gradient of 0, since engines differ in what they do with a missing one
             hidden = hidden.detach() + 0 * hidden
-        logits = self.module.planner_logits(hidden, self.batch)
+        logits = self.module.planner_logits(hidden, self.batch)  # type: ignore[operator]
         if not isinstance(logits, Tensor) or logits.shape != hidden.shape[:2]:
             got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise ValueError(f"`planner_logits` must return [rows, length], {tuple(hidden.shape[:2])}, but gave {got}.")
         shift = int(self.module.shift_logits)
-        logits = F.pad(widen(logits), (shift, self.shape[1]))[:, : self.shape[1]]
+        logits = F.pad(at_least_float32(logits), (shift, self.shape[1]))[:, : self.shape[1]]
         return logits.new_zeros(self.shape).index_put((self.on_device(self.rows),), logits)
 
     def on_device(self, values: Tensor) -> Tensor:
@@ -75,12 +73,3 @@ class Prediction:
     def _index(self, wanted: Tensor) -> Tensor:
         rows, columns = wanted[self.rows].nonzero(as_tuple=True)
         return self.on_device(self.outputs.at(rows, columns - int(self.module.shift_logits)))
-
-    def _local_logits(self, index: Tensor) -> tuple[Tensor, Softmax]:
-        """This rank's columns, capped already."""
-        softmax, values = self.outputs.softmax, self.outputs.values.flatten(0, 1).index_select(0, index)
-        if self.outputs.head is None:
-            return values, softmax
-        logits, shard = local_columns(marked_if_split(self.outputs.head(values[None]), self.outputs.head), -1)
-        logits = logits[0] if softmax.softcap is None else capped(widen(logits[0]), softmax.softcap)
-        return logits, replace(softmax, softcap=None, shard=shard)

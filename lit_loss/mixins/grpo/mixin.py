@@ -12,14 +12,16 @@ from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.loops.attach import current_run, trainer_of
 from lit_loss.mixins.diffusion.prediction import check_planner
-from lit_loss.mixins.grpo.objective import EqualPasses, Plan, passes_of, statistics
+from lit_loss.mixins.grpo.objective import EqualPasses, StepRecord, passes_of, statistics
 from lit_loss.mixins.grpo.options import GRPOOptions
 from lit_loss.mixins.grpo.prompts import PromptRows, read_prompts
 from lit_loss.mixins.grpo.replay import Replay
 from lit_loss.mixins.grpo.rewards import Rollouts
-from lit_loss.mixins.grpo.rollout import Drawn, Most, model_inputs
+from lit_loss.mixins.grpo.rollout import DrawnRollouts, MaxOverRanks, model_inputs
+from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.network.inference import evaluating
 from lit_loss.window.batches import tensors_under
+from lit_loss.window.objective import runs_network, step_of
 from lit_loss.window.prepare import Window
 
 _RECORDED_FLOATS = ("old_log_probs", "reference_log_probs", "advantages", "reward", "rewards")
@@ -46,40 +48,40 @@ class DiffusionGRPOMixin(GRPOOptions):
         # Over the whole window, so that a prompt that comes twice gets two groups, wherever they are.
         names = window_strata(*torch.cat(by_rank, 1), seed=self.seed, step=window.index)[0]
         start, records = sum(keys.shape[1] for keys in by_rank[: window.rank]), []
+        is_warm_start = window.index < self.warm_start_steps
         with evaluating(self):
             for rows, real in zip(prompts, is_real, strict=True):
                 copies = rows.repeated(names[start : start + rows.count] if real else rows.keys, self.group_size)
                 start += rows.count * real
-                is_warm_start = window.index < self.warm_start_steps
-                records.append(
-                    Drawn(self, copies, window.max, seed=self.seed, is_warm_start=is_warm_start).microbatch()
-                )
+                drawn = DrawnRollouts(self, copies, window.max, seed=self.seed, is_warm_start=is_warm_start)
+                records.append(drawn.microbatch())
         return records
 
     def loss_counts(self, batch: Any) -> dict[str, Count]:
         if not _is_record(batch):
             raise ValueError("The batch holds no rollouts. Call `super().prepare_window` in yours, and keep its keys.")
-        return Plan(batch, passes_of(batch)).counts(self)
+        return StepRecord(batch, passes_of(batch)).counts(self)
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
         """The terms of prepared rollouts. Prompts, as in evaluation, get one rollout each and minus its reward."""
-        plan: Any = None if self._loss_step is None else self._loss_step.precomputed
+        prepared = None if (step := step_of(self)) is None else step.precomputed
         if not _is_record(batch):
-            return self._evaluation_terms(batch, plan if isinstance(plan, PromptRows) else None)
-        if plan is None:
+            return self._evaluation_terms(batch, prepared if isinstance(prepared, PromptRows) else None)
+        if prepared is None:
             record = apply_to_collection(batch, Tensor, Tensor.cpu)
-            plan = Plan(record, passes_of(record))
-        return plan.terms(self, batch["inputs"])
+            prepared = StepRecord(record, passes_of(record))
+        return prepared.terms(self, batch["inputs"])
 
+    @runs_network
     def rollout(self, batch: Any, *, copies: int = 1, seed: int | None = None) -> Rollouts:
         """Draw as training does. A row's rollouts depend on ``seed`` and on its ``sample_id`` or tokens alone."""
         self._check_options()
         check_whole_number("copies", copies, 1)
-        prompts = self._prompts(batch)
+        prompts, seed = self._prompts(batch), self.seed if seed is None else seed
         with evaluating(self):
-            drawn = Drawn(self, prompts.repeated(prompts.keys, copies), int, seed=self.seed if seed is None else seed)
-        return drawn.rollouts()
+            return DrawnRollouts(self, prompts.repeated(prompts.keys, copies), int, seed=seed).rollouts()
 
+    @runs_network
     def trajectory_log_prob(self, rollouts: Rollouts) -> Tensor:
         """``[n]``: the log-probability that the planner and the tokens take these very steps, with its gradient."""
         check_planner(self)
@@ -98,13 +100,13 @@ class DiffusionGRPOMixin(GRPOOptions):
         return super().generate(input_ids, **options)
 
     def _evaluation_terms(self, batch: Any, prompts: PromptRows | None) -> dict[str, LossTerm]:
-        def judge(most: Most) -> dict[str, Any]:
+        def judge(max_over_ranks: MaxOverRanks) -> dict[str, Any]:
             rows = self._prompts(batch) if prompts is None else prompts
             with evaluating(self):
-                return Drawn(self, rows.repeated(rows.keys, 1), most, seed=self.seed).judged()
+                return DrawnRollouts(self, rows.repeated(rows.keys, 1), max_over_ranks, seed=self.seed).judged()
 
         run = current_run(trainer_of(self))
-        if run is None or self._loss_step is None:
+        if run is None or step_of(self) is None:
             self._check_options()
             self._check_rewards()
             record = judge(int)
@@ -114,7 +116,7 @@ class DiffusionGRPOMixin(GRPOOptions):
         return statistics(record, self._rate_dtype(), is_objective=True)
 
     def _prompts(self, batch: Any) -> PromptRows:
-        return read_prompts(self._as_mapping(batch), self.mask_token_id, self.vocab_size)
+        return read_prompts(mapping_of(self, batch), self.mask_token_id, self.vocab_size)
 
     def _precompute_for_window(self, batches: list[Any]) -> Any:
         return EqualPasses(batches)

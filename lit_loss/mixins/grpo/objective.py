@@ -13,7 +13,8 @@ from lit_loss.functional.reductions import group_totals, reduction_count, reduct
 from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.diffusion.prediction import has_planner
-from lit_loss.mixins.grpo.replay import Replay, fitted
+from lit_loss.mixins.grpo.options import GRPOOptions
+from lit_loss.mixins.grpo.replay import Replay, padded_to_passes
 from lit_loss.window.objective import Precomputation
 
 
@@ -23,13 +24,13 @@ def passes_of(record: Mapping[str, Any]) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class StepRecord:
     """A step reads its record here, on the host, where no precision plugin has rounded the old log-probabilities."""
 
     record: Mapping[str, Any]
     passes: int  # the same on every rank
 
-    def counts(self, module: Any) -> dict[str, Count]:
+    def counts(self, module: GRPOOptions) -> dict[str, Count]:
         units = self._units(torch.device("cpu"))
         count = reduction_count(units, module.reduction, module.fixed_length)
         counts = {name: term.count for name, term in statistics(self.record, torch.float64).items()}
@@ -40,19 +41,18 @@ class Plan:
         has_kl = "reference_log_probs" in self.record
         return counts | {"policy": count, "clipped": units.scored.sum()} | ({"kl": count} if has_kl else {})
 
-    def terms(self, module: Any, inputs: Mapping[str, Tensor]) -> dict[str, LossTerm]:
+    def terms(self, module: GRPOOptions, inputs: Mapping[str, Tensor]) -> dict[str, LossTerm]:
         terms, logged = self._losses(module, inputs), statistics(self.record, module._rate_dtype())
-        if self._is_empty:  # a plain sum has no count to say so, and its zero must still reach the network
-            return logged | {
-                "passes": LossTerm(torch.stack([term.total.sum() for term in terms.values()]).sum(), 0, 0.0)
-            }
+        if self._is_empty:  # nothing is counted, but a loss of 0 must still reach the network's weights
+            zero = torch.stack([term.total.sum() for term in terms.values()]).sum()
+            return logged | {"passes": LossTerm(zero, 0, 0.0)}
         return terms | logged
 
     @property
     def _is_empty(self) -> bool:
         return bool((self.record["reveal_step"] < 0).all())
 
-    def _losses(self, module: Any, inputs: Mapping[str, Tensor]) -> dict[str, LossTerm]:
+    def _losses(self, module: GRPOOptions, inputs: Mapping[str, Tensor]) -> dict[str, LossTerm]:
         record, device, dtype = self.record, module.device, module._rate_dtype()
         replay, units = Replay(module, module, record, inputs), self._units(device)
         factors = reduction_factors(units, module.reduction)
@@ -64,7 +64,7 @@ class Plan:
             return LossTerm(total.to(dtype), count, coefficient)
 
         def recorded(key: str) -> Tensor:
-            values = record[key][:, None] if key == "advantages" else fitted(record[key], factors.shape[1])
+            values = record[key][:, None] if key == "advantages" else padded_to_passes(record[key], factors.shape[1])
             return sent_to(values, device)
 
         if record["is_warm_start"]:
@@ -79,7 +79,7 @@ class Plan:
         terms = {"policy": term(losses), "clipped": LossTerm(is_clipped.sum().to(dtype), units.scored.sum(), 0.0)}
         if "reference_log_probs" in record:
             reference = recorded("reference_log_probs")
-            if not has_planner(module.reference_model()):  # it is given the policy's, which then cancels
+            if not has_planner(module.reference_model()):  # use the policy's positions for both, which then cancel
                 reference = reference + (log_probs - compared)
             terms["kl"] = term(kl_estimate(log_probs, old, reference), module.kl_coefficient)
         return terms
@@ -103,9 +103,11 @@ class EqualPasses(Precomputation):
 
     def for_each_microbatch(
         self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
-    ) -> Iterator[Plan]:
+    ) -> Iterator[StepRecord]:
         for place, record in enumerate([*self._records, *fillers]):
-            yield Plan(record, max((passes[place] for passes in shared_by_rank if place < len(passes)), default=1))
+            yield StepRecord(
+                record, max((passes[place] for passes in shared_by_rank if place < len(passes)), default=1)
+            )
 
 
 def statistics(record: Mapping[str, Any], dtype: torch.dtype, *, is_objective: bool = False) -> dict[str, LossTerm]:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from dataclasses import field
+from typing import Literal
 
 from torch import nn
 
@@ -11,10 +12,13 @@ from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.mixins.diffusion import MaskedDiffusionMixin
 from lit_loss.mixins.diffusion.prediction import check_planner, has_planner
 from lit_loss.mixins.grpo.rewards import Reward
+from lit_loss.network.keywords import keyword_options
+from lit_loss.network.reference import check_frozen
 
 Likelihood = Literal["trajectory", "one_pass"]
 
 
+@keyword_options
 class GRPOOptions(MaskedDiffusionMixin):
     """Holds the options of ``DiffusionGRPOMixin``.
 
@@ -40,46 +44,23 @@ class GRPOOptions(MaskedDiffusionMixin):
         warm_start_threshold: That sampler's threshold.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        rewards: dict[str, Reward] | None = None,
-        reward_weights: dict[str, float] | None = None,
-        max_new_tokens: int | None = None,
-        group_size: int = 8,
-        rollout_sampler: SamplerName = "planner",
-        rollout_block_size: int | None = None,
-        temperature: float = 1.0,
-        likelihood: Likelihood = "trajectory",
-        prompt_mask_rate: float = 0.15,
-        scale_advantages: bool = False,
-        min_advantage: float | None = None,
-        clip_low: float = 0.2,
-        clip_high: float = 0.2,
-        kl_coefficient: float = 0.0,
-        updates_per_rollout: int = 1,
-        warm_start_steps: int = 0,
-        warm_start_threshold: float = 0.9,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.rewards = {} if rewards is None else rewards
-        self.reward_weights = {} if reward_weights is None else reward_weights
-        self.max_new_tokens = max_new_tokens
-        self.group_size = group_size
-        self.rollout_sampler = rollout_sampler
-        self.rollout_block_size = rollout_block_size
-        self.temperature = temperature
-        self.likelihood = likelihood
-        self.prompt_mask_rate = prompt_mask_rate
-        self.scale_advantages = scale_advantages
-        self.min_advantage = min_advantage
-        self.clip_low = clip_low
-        self.clip_high = clip_high
-        self.kl_coefficient = kl_coefficient
-        self.updates_per_rollout = updates_per_rollout
-        self.warm_start_steps = warm_start_steps
-        self.warm_start_threshold = warm_start_threshold
+    rewards: dict[str, Reward] = field(default_factory=dict)
+    reward_weights: dict[str, float] = field(default_factory=dict)
+    max_new_tokens: int | None = None
+    group_size: int = 8
+    rollout_sampler: SamplerName = "planner"
+    rollout_block_size: int | None = None
+    temperature: float = 1.0
+    likelihood: Likelihood = "trajectory"
+    prompt_mask_rate: float = 0.15
+    scale_advantages: bool = False
+    min_advantage: float | None = None
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    kl_coefficient: float = 0.0
+    updates_per_rollout: int = 1
+    warm_start_steps: int = 0
+    warm_start_threshold: float = 0.9
 
     def reference_model(self) -> nn.Module | None:
         """The frozen module, with ``MaskedDiffusionMixin``, that ``kl_coefficient`` keeps this one near.
@@ -153,17 +134,13 @@ class GRPOOptions(MaskedDiffusionMixin):
             if name not in rewards or not math.isfinite(weight):
                 raise ValueError(f"reward_weights must hold finite numbers for {list(rewards)}, not {name}={weight}.")
 
-    def _check_reference(self, reference: Any) -> None:
+    def _check_reference(self, reference: nn.Module | None) -> None:
         if not isinstance(reference, MaskedDiffusionMixin) or reference is self:
             raise ValueError(
                 "kl_coefficient needs a reference. Define `reference_model`, and return a second module that has "
                 "MaskedDiffusionMixin, such as the one that training starts from."
             )
-        if trained := [name for name, parameter in reference.named_parameters() if parameter.requires_grad]:
-            raise ValueError(
-                f"The reference must be frozen, but its {trained[0]} requires a gradient. Give it weights of its own, "
-                "and call `requires_grad_(False)` on it."
-            )
+        check_frozen(reference)
         for name in ("mask_token_id", "vocab_size", "block_size", "label_smoothing", "z_loss"):
             if getattr(reference, name) != getattr(self, name):
                 raise ValueError(

@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from lit_loss.functional.diffusion.planner import draw_log_prob, unmask_log_prob
 from lit_loss.functional.diffusion.unmasking import Frontier
 from lit_loss.mixins.diffusion.generation import Denoising
+from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import Prediction
+from lit_loss.mixins.grpo.options import GRPOOptions
 from lit_loss.network.inference import Prompts
 
 
@@ -24,7 +26,9 @@ class Replay:
     Each method makes as many passes as it is told, whatever the rows need, so that ranks stay in step.
     """
 
-    def __init__(self, policy: Any, module: Any, record: Mapping[str, Any], inputs: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, policy: GRPOOptions, module: DiffusionOptions, record: Mapping[str, Any], inputs: Mapping[str, Tensor]
+    ) -> None:
         self._module, self._temperature = module, policy.temperature
         self._ids, self._reveal_step = record["input_ids"], record["reveal_step"]
         self._mask_id, self._device = policy.mask_token_id, policy.device
@@ -33,7 +37,7 @@ class Replay:
         if not torch.equal(prompts.kept, record["attention_mask"] != 0):
             raise ValueError("Rollouts must be padded on the right, and no further than their longest row.")
         self._denoising = Denoising(
-            module, prompts, inputs, policy.rollout_block_size, skips_finished=True, device=policy.device
+            module, prompts, inputs, policy.rollout_block_size, policy.device, skips_finished=True
         )
 
     def steps(self, passes: int, *, is_forced: Tensor | None = None, with_planner: bool = True) -> Tensor:
@@ -41,7 +45,7 @@ class Replay:
 
         ``is_forced``, ``[rows, steps]``, keeps the rollout's forced position where new weights would force another.
         """
-        is_forced = None if is_forced is None else fitted(is_forced, passes)
+        is_forced = None if is_forced is None else padded_to_passes(is_forced, passes)
 
         def score(step: int) -> Tensor:
             prediction, eligible, revealed = self._predict(step)
@@ -93,12 +97,11 @@ class Replay:
             # Stopping a recomputation early would skip the hooks in which an engine releases gathered weights.
             run = partial(checkpoint, run, use_reentrant=False, early_stop=False)
         anchor = torch.empty(0, device=self._device)  # tells `checkpoint` whose autocast and generator to restore
-        return _without_dropout_in_backward(
-            self._module, torch.stack([run(step, anchor) for step in range(passes)], -1)
-        )
+        scores = torch.stack([run(step, anchor) for step in range(passes)], -1)
+        return _without_dropout_in_backward(self._module, scores)
 
 
-def fitted(by_step: Tensor, passes: int) -> Tensor:
+def padded_to_passes(by_step: Tensor, passes: int) -> Tensor:
     """``[rows, steps]`` with zeros added to ``passes`` columns. Only a filler has more, and is cut."""
     return F.pad(by_step, (0, passes))[:, :passes]
 
@@ -118,7 +121,7 @@ def _without_dropout_in_backward(module: nn.Module, result: Tensor) -> Tensor:
 
 @contextmanager
 def _without_dropout(module: nn.Module) -> Iterator[None]:
-    """As the rollout ran. A Hugging Face layer that checkpoints itself does so only in training mode, and keeps it."""
+    """Evaluation mode, as in the rollout, but for Hugging Face layers that checkpoint only in training mode."""
     training = [m for m in module.modules() if m.training and getattr(m, "gradient_checkpointing", None) is not True]
     for child in training:
         child.training = False

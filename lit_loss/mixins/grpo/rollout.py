@@ -5,7 +5,8 @@ one rank reaches the others in that same collective.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,44 +17,56 @@ from lit_loss.functional.policy import group_advantages
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.loops.attach import trainer_of
 from lit_loss.mixins.diffusion.generation import Denoising
+from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import has_planner
+from lit_loss.mixins.grpo.options import GRPOOptions
 from lit_loss.mixins.grpo.prompts import PromptRows
 from lit_loss.mixins.grpo.replay import Replay
 from lit_loss.mixins.grpo.rewards import Rollouts, checked_reward
-from lit_loss.network.inference import Prompts
-from lit_loss.parallel.placement import move_to
+from lit_loss.network.reference import place_beside
+from lit_loss.network.view import Network
 
-Most = Callable[[int], int]  # the maximum over the ranks
+MaxOverRanks = Callable[[int], int]
 
 _PROMPT_MASK = -1  # apart from the keys of the sampler's own draws
 
 
-def model_inputs(module: Any, others: dict[str, Any]) -> dict[str, Tensor]:
+def model_inputs(module: GRPOOptions, others: dict[str, Any]) -> dict[str, Tensor]:
     """Those of a batch's other entries that the network gets, cast as a step's batch is."""
-    takes_all = module._user_calls_network(for_loss=True)
     tensors = {key: values for key, values in others.items() if isinstance(values, Tensor) and key != "sample_id"}
-    inputs = {key: values for key, values in tensors.items() if takes_all or module._forward_call.takes(key)}
+    inputs = {key: values for key, values in tensors.items() if Network(module).receives(key)}
     trainer = trainer_of(module)
     return inputs if trainer is None else trainer.precision_plugin.convert_input(inputs)
 
 
-class Drawn:
+class DrawnRollouts:
     """One rollout for each row of the prompts. Call it without gradients or dropout."""
 
-    def __init__(self, module: Any, prompts: PromptRows, most: Most, *, seed: int, is_warm_start: bool = False) -> None:
-        self._module, self._prompts, self._most, self._is_warm_start = module, prompts, most, is_warm_start
+    def __init__(
+        self,
+        module: GRPOOptions,
+        prompts: PromptRows,
+        max_over_ranks: MaxOverRanks,
+        *,
+        seed: int,
+        is_warm_start: bool = False,
+    ) -> None:
+        self._module, self._prompts, self._is_warm_start = module, prompts, is_warm_start
+        self._meet_other_ranks = partial(max_over_ranks, 0)  # where an error on any of them is raised on all
         self._inputs = model_inputs(module, prompts.others)
-        self._room = room = self._with_room(seed)
-        denoising = Denoising(module, room, self._inputs, module.rollout_block_size, skips_finished=True)
+        new_tokens = (module.max_new_tokens or module.canvas_length or 0) if prompts.count else 0
+        self._start = start = module._prompts_to_fill(prompts.ids, prompts.kept, new_tokens, seed, prompts.keys)
+        denoising = Denoising(
+            module, start, self._inputs, module.rollout_block_size, module.device, skips_finished=True
+        )
         if prompts.count and not denoising.masked.any(1).all():
             raise ValueError("A row has nothing to generate. Set max_new_tokens, or put the mask id in each prompt.")
         unmasker, draw = module._unmasker(is_warm_start=is_warm_start), TokenSampler(module.temperature)
 
-        ids, left, passes = room.ids, denoising.masked, denoising.passes(unmasker, draw)
+        ids, left, passes = start.ids, denoising.masked, denoising.passes(unmasker, draw)
         reveal_step = torch.full_like(ids, -1)
-        self._log_probs, self._is_forced = [], []
-        self._passes = 0
-        while most(int(left.any())):
+        self._log_probs, self._is_forced, self._passes = [], [], 0
+        while max_over_ranks(int(left.any())):
             if left.any():
                 ids, eligible, revealed, proposal = next(passes)
                 reveal_step[revealed], left = self._passes, left & ~revealed
@@ -65,7 +78,7 @@ class Drawn:
             else:
                 denoising.idle(unmasker, draw)
             self._passes += 1
-        self._rows = {"input_ids": ids, "attention_mask": room.kept.long(), "reveal_step": reveal_step}
+        self._rows = {"input_ids": ids, "attention_mask": start.kept.long(), "reveal_step": reveal_step}
 
     def rollouts(self) -> Rollouts:
         prompts, real = self._prompts, slice(self._prompts.count)
@@ -79,7 +92,7 @@ class Drawn:
         for name, reward in module.rewards.items():
             values = checked_reward(name, reward, rollouts)
             rewards[name] = values if len(values) else values.new_zeros(1)
-            self._most(0)  # the next reward may run a sharded model
+            self._meet_other_ranks()  # the next reward may run a sharded model
         total = sum(module.reward_weights.get(name, 1) * values for name, values in rewards.items())
         return self._rows | {"rewards": rewards, "reward": total}
 
@@ -91,17 +104,15 @@ class Drawn:
         record |= {"inputs": self._inputs, "is_warm_start": self._is_warm_start}
         if self._is_warm_start:
             return record
-        options = {"scale": module.scale_advantages and size > 1, "lowest": module.min_advantage}
-        record["advantages"] = group_advantages(record["reward"].view(-1, size), **options).flatten()
-        reference = module.reference_model() if module.kl_coefficient else None
+        rewards, scale = record["reward"].view(-1, size), module.scale_advantages and size > 1
+        record["advantages"] = group_advantages(rewards, scale=scale, lowest=module.min_advantage).flatten()
+        reference = cast(DiffusionOptions, module.reference_model()) if module.kl_coefficient else None
         if reference is not None:
-            move_to(reference, module.device)
-            if (trainer := trainer_of(module)) is not None and _dtype(reference) != _dtype(module):
-                trainer.precision_plugin.convert_module(reference)  # as the policy was, under a "-true" precision
+            place_beside(reference, module)
         return record | (self._by_step if module.likelihood == "trajectory" else self._by_token)(reference)
 
-    def _by_step(self, reference: Any) -> dict[str, Tensor]:
-        rows, passes = len(self._room.ids), max(self._passes, 1)
+    def _by_step(self, reference: DiffusionOptions | None) -> dict[str, Tensor]:
+        rows, passes = len(self._start.ids), max(self._passes, 1)
         old = torch.zeros(2, rows, passes, dtype=torch.float64, device="cpu")
         is_forced = torch.zeros_like(old[0], dtype=torch.bool)
         for step, (log_probs, forced) in enumerate(zip(self._log_probs, self._is_forced, strict=True)):
@@ -112,26 +123,14 @@ class Drawn:
         steps = self._replay(reference).steps(passes, with_planner=has_planner(reference))
         return found | {"reference_log_probs": steps.cpu().double().sum(0)}
 
-    def _by_token(self, reference: Any) -> dict[str, Tensor]:
-        is_prompt = self._room.kept & (self._rows["reveal_step"] < 0)
-        hidden = is_prompt & (uniform(key_of(self._room.keys, _PROMPT_MASK)) < self._module.prompt_mask_rate)
+    def _by_token(self, reference: DiffusionOptions | None) -> dict[str, Tensor]:
+        is_prompt = self._start.kept & (self._rows["reveal_step"] < 0)
+        hidden = is_prompt & (uniform(key_of(self._start.keys, _PROMPT_MASK)) < self._module.prompt_mask_rate)
         models = {"old_log_probs": self._module} | ({} if reference is None else {"reference_log_probs": reference})
         found = {key: self._replay(model).one_pass(hidden).cpu().double() for key, model in models.items()}
         return found | {"hidden_prompt": hidden}
 
-    def _replay(self, model: Any) -> Replay:
+    def _replay(self, model: DiffusionOptions) -> Replay:
         replay = Replay(self._module, model, self._rows, self._inputs)
-        self._most(0)  # it may have refused this rank's rows
+        self._meet_other_ranks()  # it may have refused this rank's rows
         return replay
-
-    def _with_room(self, seed: int) -> Prompts:
-        module, prompts = self._module, self._prompts
-        new_tokens = (module.max_new_tokens or module.canvas_length or 0) if prompts.count else 0
-        # As in `generate`: a model that has never seen a short block writes whole ones.
-        is_whole = new_tokens and module.end_token_id is not None and module.canvas_length is None
-        multiple = (module.block_size or 1) if is_whole else 1
-        return Prompts(prompts.ids, prompts.kept, new_tokens, module.mask_token_id, seed, prompts.keys, multiple)
-
-
-def _dtype(model: Any) -> torch.dtype | None:
-    return next((parameter.dtype for parameter in model.parameters()), None)

@@ -1,11 +1,10 @@
 """Laying a module out over a device mesh with FSDP2 and DTensor, and calling it there."""
 
-import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,11 +16,11 @@ from torch.distributed.tensor import DTensor
 from lit_loss.parallel.hooks import drop_hooks
 from lit_loss.patches import Patches, require
 from lit_loss.strategies.fsdp.tensor_parallel import Ties, is_split_by, ranks_of, split, ties_of
+from lit_loss.window.objective import head_to_gather, methods_that_run_network
 
 T = TypeVar("T")
 
 _ENTRY = "_call_gathered"
-_RUN_THE_NETWORK = ("generate", "log_likelihood", "token_logits", "rollout", "trajectory_log_prob")
 
 
 @cache  # each mesh opens connections, which are never closed
@@ -34,7 +33,7 @@ def is_laid_out(module: nn.Module) -> bool:
     return _ENTRY in vars(module)
 
 
-def lay_out(module: Any, mesh: DeviceMesh, device: torch.device, ties: Ties) -> None:
+def lay_out(module: nn.Module, mesh: DeviceMesh, device: torch.device, ties: Ties) -> None:
     """Do what ``configure_model`` has not: split the layers for tensor parallelism, then shard all over the data."""
     data, tensor = mesh["data_parallel"], mesh["tensor_parallel"]
     for values in itertools.chain(module.parameters(), module.buffers()):
@@ -47,15 +46,14 @@ def lay_out(module: Any, mesh: DeviceMesh, device: torch.device, ties: Ties) -> 
             fully_shard(block, mesh=data)
     if not isinstance(module, FSDPModule):  # it takes every parameter that is left, or those would not be reduced
         fully_shard(module, mesh=data)
-    module.set_reduce_scatter_unused_params(True)
+    cast(FSDPModule, module).set_reduce_scatter_unused_params(True)
     _check_reduced_over(data, module)
     for unit in _units(module):
         require(unit, "_get_fsdp_state")
         setattr(unit, _ENTRY, lambda call: call())
         register_fsdp_forward_method(unit, _ENTRY)
-    for name in _RUN_THE_NETWORK:
-        if inspect.isfunction(getattr(type(module), name, None)):
-            setattr(module, name, partial(call_gathered, module, getattr(module, name)))
+    for name in methods_that_run_network(module):
+        setattr(module, name, partial(call_gathered, module, getattr(module, name)))
 
 
 def align_replicas(module: nn.Module, tensor: DeviceMesh, device: torch.device) -> None:
@@ -65,23 +63,23 @@ def align_replicas(module: nn.Module, tensor: DeviceMesh, device: torch.device) 
             _broadcast(parameter.to_local(), device, tensor.get_group())
 
 
-def call_gathered(module: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """As :func:`step_gathered`, where no backward pass may follow to drop the gathered weights."""
+def call_gathered(module: nn.Module, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """As :func:`step_gathered`, and then free the gathered weights, since no backward pass may follow to do so."""
     result = step_gathered(module, function, *args, **kwargs)
     if vars(module)[_ENTRY] is not None:
-        module.reshard()
+        cast(FSDPModule, module).reshard()
     return result
 
 
-def step_gathered(module: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def step_gathered(module: nn.Module, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call ``function`` as if it were the module's ``forward``, which is where FSDP gathers weights.
 
-    So too for any unit between the module and its output head, whose weight is read outside that unit's own call.
+    Any FSDP unit that contains the output head is gathered too, since the loss calls the head after that unit returns.
     """
     call = partial(function, *args, **kwargs)
     if vars(module)[_ENTRY] is None:  # we are inside already
         return call()
-    head = module._head() if hasattr(module, "_can_fuse") else None
+    head = head_to_gather(module)
     units = [unit for unit in _units(module) if unit is module or (unit is not head and head in unit.modules())]
     with Patches() as patches:
         for unit in reversed(units):

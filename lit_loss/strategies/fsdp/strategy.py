@@ -35,6 +35,7 @@ from lit_loss.strategies.fsdp.sharding import (
     step_gathered,
 )
 from lit_loss.strategies.fsdp.tensor_parallel import ties_of
+from lit_loss.window.objective import can_slice_rows
 from lit_loss.window.ranks import replicas_of
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ class ExactModelParallel(ExactStrategy, _Base):
     def connect(self, model: LightningModule) -> None:
         check_version(torch, FSDP_RANGE, user="exact_fsdp")
         expect(model, ["_device_mesh"])
-        if self.sequence_parallel_size > 1 and not hasattr(model, "token_batch"):
+        if self.sequence_parallel_size > 1 and not can_slice_rows(model):
             raise ValueError(
                 f"Only TokenLossMixin and MaskedDiffusionMixin split rows into slices, and {type(model).__name__} has "
                 "neither. Leave sequence_parallel_size at 1."

@@ -1,9 +1,8 @@
 """Splitting a module's layers over the tensor-parallel ranks, with its tied parameters still tied."""
 
 from collections import defaultdict
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -20,16 +19,17 @@ def ties_of(module: nn.Module) -> Ties:
     return [tied for tied in places.values() if len(tied) > 1]
 
 
-def split(module: Any, tensor: DeviceMesh, ties: Ties) -> None:
+def split(module: nn.Module, tensor: DeviceMesh, ties: Ties) -> None:
     """Follow the module's ``tensor_parallel_plan``, unless ``configure_model`` has split it already."""
     is_sharded = any(isinstance(child, FSDPModule) for child in module.modules())
     if not _is_any_split(module, tensor):
-        if not hasattr(module, "tensor_parallel_plan") or is_sharded:
+        plan_for = getattr(module, "tensor_parallel_plan", None)
+        if plan_for is None or is_sharded:
             raise ValueError(
                 f"tensor_parallel_size is {tensor.size()}, but {type(module).__name__} is not split. Define "
                 "`tensor_parallel_plan`, or call `parallelize_module` in `configure_model`, before any `fully_shard`."
             )
-        plan = module.tensor_parallel_plan(tensor.size())
+        plan = plan_for(tensor.size())
         frozen = [name for name, p in module.named_parameters(remove_duplicate=False) if not p.requires_grad]
         parallelize_module(module, tensor, plan)
         if not _is_any_split(module, tensor):
@@ -39,7 +39,7 @@ def split(module: Any, tensor: DeviceMesh, ties: Ties) -> None:
     _tie_again(ties, tensor, is_sharded=is_sharded)
 
 
-def is_split_by(parameter: Any, tensor: DeviceMesh) -> bool:
+def is_split_by(parameter: Tensor, tensor: DeviceMesh) -> bool:
     return isinstance(parameter, DTensor) and ranks_of(tensor) <= ranks_of(parameter.device_mesh)
 
 

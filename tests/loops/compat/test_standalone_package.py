@@ -18,6 +18,7 @@ import lit_loss
 import lit_loss.pytorch_lightning as twins
 from lit_loss.data import TextDataModule
 from lit_loss.models import CausalLM
+from lit_loss.network.view import Network
 from lit_loss.strategies.names import register_with_standalone
 from tests.harness.diffusion import Diffusion, assert_exact_with_noise
 from tests.harness.exactness import FLOAT32, assert_exact, assert_updates
@@ -127,7 +128,7 @@ def test_a_module_without_forward_gets_its_logits_from_the_head():
     module, batch = Headless(shift=True), pad(ROWS[:2])
     module.net = Fused().network()
     torch.testing.assert_close(module.token_logits(batch), module.net(batch["input_ids"]))
-    assert module._head() is module.net.head
+    assert Network(module).fused_head() is module.net.head
 
 
 def test_deepspeed_follows_an_accumulation_schedule():

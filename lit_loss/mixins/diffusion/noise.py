@@ -16,15 +16,17 @@ from lit_loss.functional.diffusion.strata import window_strata
 from lit_loss.functional.diffusion.units import check_clean, diffusion_targets
 from lit_loss.functional.targets import TOKEN_KEYS
 from lit_loss.mixins.diffusion.options import DiffusionOptions
+from lit_loss.mixins.token_batch import mapping_of
+from lit_loss.network.view import Network
 from lit_loss.window.objective import Precomputation
 
 
 @dataclass(eq=False)
-class Plan:
+class StepNoise:
     """What a step needs besides its batch. Its loss is the mean over ``noises``."""
 
-    shape: tuple[int, ...]  # before the canvas
-    targets_in_text: Tensor  # likewise, and a tensor so that `torch.compile` does not specialize on it
+    shape: tuple[int, ...]  # of the ids as they were given, before any are added for the canvas
+    targets_in_text: Tensor  # also without the canvas; a tensor, so that `torch.compile` does not specialize on it
     canvas: Canvas | None
     scored: Tensor
     noises: tuple[Noise, ...]
@@ -50,12 +52,12 @@ class HostBatch:
     def source(self) -> NoiseSource:
         return NoiseSource(self.batch, self.targets, self._options.block_size, self._options.shift_logits)
 
-    def plan(self, noises: Iterable[Noise]) -> Plan:
+    def with_noise(self, noises: Iterable[Noise]) -> StepNoise:
         given = self._given_targets
-        return Plan(tuple(given.ids.shape), given.scored.sum(), self.canvas, self.targets.scored, tuple(noises))
+        return StepNoise(tuple(given.ids.shape), given.scored.sum(), self.canvas, self.targets.scored, tuple(noises))
 
-    def evaluation_plan(self, draws: int) -> Plan:
-        return self.plan(self.source.for_evaluation(self._options.seed, draws))
+    def evaluation_noise(self, draws: int) -> StepNoise:
+        return self.with_noise(self.source.for_evaluation(self._options.seed, draws))
 
     def checked(self) -> "HostBatch":
         """Refuse what cannot be scored, and warn of what would let the layout reach the network."""
@@ -70,30 +72,24 @@ class HostBatch:
             )
         if not has_own_mask:
             self._warn_of_visible_layout(batch)
-        if options._steps_see_host_batch and not options._user_calls_network(for_loss=True):
+        if options._steps_see_host_batch and not Network(options).is_called_by_user():
             added = ["mask_rate"] + ["attention_mask", "position_ids"] * (options.block_size is not None)
             try:
-                options._forward_call.arguments(dict.fromkeys(added) | self.batch)
+                Network(options).forward_call.arguments(dict.fromkeys(added) | self.batch)
             except ValueError as error:
                 raise ValueError(f"{error} A time input must be named `mask_rate`, or passed in `denoise`.") from None
         return self
 
     def _warn_of_visible_layout(self, batch: Mapping[str, Any]) -> None:
-        options, targets = self._options, self._given_targets
+        network, targets = Network(self._options), self._given_targets
         if targets.kept is None:
             unscored_ends = (targets.scored.flip(1).cumsum(1) == 0).sum(1)[targets.scored.any(1)]
             if len(unscored_ends.unique()) > 1:
                 _warn("The rows look padded, but the batch has no `attention_mask`. Add one in the collator")
-        if options._user_calls_network(for_loss=True):
-            return
         has_padding = self.targets.kept is not None and not self.targets.kept.all()
-        if has_padding and not options._forward_call.takes("attention_mask"):
+        if has_padding and not network.receives("attention_mask"):
             _warn("The rows are padded, but `forward` takes no `attention_mask`. Add it there")
-        if (
-            targets.documents is not None
-            and targets.documents.any()
-            and not options._forward_call.takes("position_ids")
-        ):
+        if targets.documents is not None and targets.documents.any() and not network.receives("position_ids"):
             _warn("The rows are packed, but `forward` takes no `position_ids`. Add it there")
 
 
@@ -102,7 +98,7 @@ def _warn(finding: str) -> None:
 
 
 class WindowNoise(Precomputation):
-    """Every rank learns the keys of all the window's units, and so finds the same strata."""
+    """Every rank learns the keys of all the window's documents or blocks, and so finds the same strata."""
 
     def __init__(self, batches: list[HostBatch], options: DiffusionOptions) -> None:
         self._options, self._own = options, batches
@@ -111,13 +107,13 @@ class WindowNoise(Precomputation):
 
     def for_each_microbatch(
         self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
-    ) -> Iterator[Plan]:
+    ) -> Iterator[StepNoise]:
         options, estimator = self._options, self._options._training_estimator()
         keys, tiebreaks = torch.from_numpy(np.concatenate(shared_by_rank, axis=1))
         seeds, uniforms = window_strata(keys, tiebreaks, seed=options.seed, step=index)
         end = sum(shared.shape[1] for shared in shared_by_rank[:rank])
         for host in self._own:
             start, end = end, end + len(host.source.units.keys)
-            yield host.plan([host.source.for_training(estimator, seeds[start:end], uniforms[start:end])])
+            yield host.with_noise([host.source.for_training(estimator, seeds[start:end], uniforms[start:end])])
         for filler in fillers:  # they take no stratum, and any noise will do
-            yield HostBatch(options._as_mapping(filler), options).evaluation_plan(draws=1)
+            yield HostBatch(mapping_of(options, filler), options).evaluation_noise(draws=1)

@@ -1,0 +1,36 @@
+"""The options that say how a module's logits become losses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lit_loss.functional.linear import Kernel
+from lit_loss.network.keywords import keyword_options
+
+
+@keyword_options
+class HeadOptions:
+    """A base of the mixins over tokens. A module without it has the defaults.
+
+    Args:
+        label_smoothing: The share of the target's probability that is spread over the vocabulary.
+        z_loss: The coefficient of each token's squared log-normalizer.
+        fused_head: False scores full logits, even where the module has ``hidden_states`` and ``output_head``.
+        head_softcap: The c of a model that turns its head's output x into the logits c · tanh(x / c).
+        head_kernel: Takes the place of our fused cross-entropy: the ``kernel`` of ``linear_cross_entropy``.
+    """
+
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    fused_head: bool = True
+    head_softcap: float | None = None
+    head_kernel: Kernel | None = None
+
+    def _unpredicted_id(self) -> int | None:
+        """An id whose column is left out of the softmax, as diffusion's mask is."""
+        return None
+
+    def _network_logits(self, batch: Mapping[str, Any]) -> Tensor:
+        """The full logits, through whichever of the mixin's methods a user may have overridden."""
+        raise NotImplementedError

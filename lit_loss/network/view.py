@@ -1,0 +1,165 @@
+"""A typed view of a user's module, which runs it for logits, or for hidden states and a fused output layer."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lit_loss.functional.linear import check_kernel
+from lit_loss.functional.softmax import Softmax, capped
+from lit_loss.loops.compat.packages import is_lightning_module, package_of
+from lit_loss.network.forward_call import ForwardCall
+from lit_loss.network.options import HeadOptions
+from lit_loss.network.outputs import Outputs, logits_in
+from lit_loss.parallel.head import marked_if_split
+from lit_loss.parallel.hooks import has_users_hooks
+from lit_loss.parallel.sequence import SequenceSlice, check_attended_across, sliced_batch
+from lit_loss.parallel.vocabulary import local_columns
+from lit_loss.window.step import Step
+
+LogitsOf = Callable[[Mapping[str, Any]], Tensor]
+_DEFAULT_OPTIONS = HeadOptions()
+
+
+class HasHead(Protocol):
+    def hidden_states(self, batch: Mapping[str, Any]) -> Tensor: ...
+    def output_head(self) -> nn.Module | None: ...
+
+
+@dataclass(frozen=True)
+class Methods:
+    """What a module defines. It is kept on the module, since reading signatures in a step breaks ``torch.compile``."""
+
+    forward_call: ForwardCall
+    has_forward: bool
+    has_head: bool
+    can_fuse: bool
+
+
+class Network:
+    """It holds no state, so make one wherever it is needed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self._split = module, cast(HasHead, module)
+        self.options = module if isinstance(module, HeadOptions) else _DEFAULT_OPTIONS
+        self.methods: Methods = getattr(module, "_network_methods", None) or read_methods(module)
+        self.forward_call = self.methods.forward_call
+
+    def run(self, batch: Mapping[str, Any], step: Step | None, logits_of: LogitsOf | None = None) -> Outputs:
+        """Run the network: on this rank's slice, if the step's rows are shared, and up to the head, if it is fused."""
+        part = None if step is None or step.sequence_mesh is None else SequenceSlice(batch, step.sequence_mesh)
+        return self.run_to(self.fused_head(), batch if part is None else sliced_batch(part), logits_of, part)
+
+    def run_to(
+        self,
+        head: nn.Module | None,
+        batch: Mapping[str, Any],
+        logits_of: LogitsOf | None = None,
+        part: SequenceSlice | None = None,
+    ) -> Outputs:
+        """The hidden states for this head or, without one, the full logits, which the network has capped itself."""
+        softmax = self.softmax() if head is not None else replace(self.softmax(), softcap=None)
+        logits_of = logits_of or (self.logits if self.options is _DEFAULT_OPTIONS else self.options._network_logits)
+        values = logits_of(batch) if head is None else self._split.hidden_states(batch)
+        if not isinstance(values, Tensor):
+            raise TypeError(
+                f"The network must return a tensor of {'logits' if head is None else 'hidden states'}, one row for "
+                f"each position, but gave a {type(values).__name__}."
+            )
+        if part is not None:
+            check_attended_across(part)
+        if isinstance(values, DTensor):
+            values, shard = local_columns(values, -1) if head is None else (values.full_tensor(), None)
+            softmax = replace(softmax, shard=shard)
+        return Outputs(values, softmax, head, self.options.head_kernel, part)
+
+    def logits(self, batch: Mapping[str, Any]) -> Tensor:
+        """Call ``forward`` with the keys that it takes or, without one, put the hidden states through the head."""
+        if not self.methods.has_forward:
+            head = cast(nn.Module, self._split.output_head())
+            return capped(marked_if_split(head(self._split.hidden_states(batch)), head), self.options.head_softcap)
+        args, kwargs = self.forward_call.arguments(batch)
+        output = self.module(*args, **kwargs)
+        if not isinstance(logits := logits_in(output), Tensor):
+            raise TypeError(
+                f"`forward` must return logits or an object with `.logits`, but gave a {type(output).__name__}. "
+                "Override `token_logits` to pick them out."
+            )
+        return marked_if_split(logits, self._split.output_head()) if self.methods.has_head else logits
+
+    def fused_head(self) -> nn.Module | None:
+        """The output layer, if it is fused with the loss."""
+        module = self.module
+        head = self._split.output_head() if self.methods.can_fuse and self.options.fused_head else None
+        # The shipped modules' `hidden_states` would bypass such a hook, or show it something other than logits.
+        is_shipped = head is not None and not overrides(module, "hidden_states")
+        if is_shipped and (has_users_hooks(module) or has_users_hooks(module.get_submodule("net"))):
+            return None
+        if not (head is None or isinstance(head, nn.Module)):
+            raise TypeError(f"`output_head` must return a module, such as an nn.Linear, not a {type(head).__name__}.")
+        return head
+
+    def softmax(self) -> Softmax:
+        options, size = self.options, getattr(self.module, "vocab_size", None)
+        return Softmax(size, options._unpredicted_id(), options.head_softcap, options.label_smoothing, options.z_loss)
+
+    def is_called_by_user(self, *, may_fuse: bool = True) -> bool:
+        """Whether the user picks the network's inputs from the batch, so that ``forward``'s signature says nothing."""
+        is_fused = may_fuse and self.methods.can_fuse and self.options.fused_head
+        names = ["denoise", "token_logits"] + ["hidden_states"] * bool(is_fused)
+        return not self.methods.has_forward or overrides(self.module, *names)
+
+    def receives(self, key: str, *, may_fuse: bool = True) -> bool:
+        """Whether this key of a batch may reach the network."""
+        return self.forward_call.takes(key) or self.is_called_by_user(may_fuse=may_fuse)
+
+    def check_inputs(self, keys: Collection[str], *, may_fuse: bool = True) -> None:
+        """Refuse a keyword that would be dropped, such as a misspelt option."""
+        if dropped := [key for key in keys if not self.receives(key, may_fuse=may_fuse)]:
+            raise ValueError(f"`{dropped[0]}` is neither an option of this method nor an argument of `forward`.")
+
+    def check_options(self) -> None:
+        softmax = self.softmax()
+        if self.options.head_kernel is not None:
+            check_kernel(softmax)
+            if self.fused_head() is None:
+                raise ValueError("head_kernel needs the fused output layer: define `hidden_states` and `output_head`.")
+        if self.options.head_softcap is not None and not self.methods.has_head:
+            raise ValueError("head_softcap says what follows `output_head`, which is not defined. Cap in `forward`.")
+
+
+@torch.compiler.disable
+def read_methods(module: nn.Module) -> Methods:
+    kind, stand_ins = type(module), (nn.Module.forward, package_of(module).LightningModule.forward)
+    has_head = has_head_methods(kind)
+    has_forward = kind.forward not in stand_ins or not has_head
+    methods = Methods(ForwardCall(module.forward), has_forward, has_head, has_head and _can_fuse(kind))
+    vars(module)["_network_methods"] = methods
+    return methods
+
+
+def has_head_methods(kind: type) -> bool:
+    return all(callable(getattr(kind, name, None)) for name in ("hidden_states", "output_head"))
+
+
+def is_ours(part: object) -> bool:
+    """Whether a class or method is lit_loss's own."""
+    return str(getattr(part, "__module__", None)).startswith("lit_loss.")
+
+
+def overrides(module: nn.Module, *names: str) -> bool:
+    """Whether the user has written any of these methods."""
+    return not all(is_ours(getattr(type(module), name)) for name in names if hasattr(type(module), name))
+
+
+def _can_fuse(kind: type) -> bool:
+    """Not where a subclass has changed the logits without changing ``hidden_states``, which would bypass it."""
+    for base in kind.__mro__:
+        if "hidden_states" in vars(base):
+            return True
+        if any(name in vars(base) and not is_ours(vars(base)[name]) for name in ("forward", "token_logits", "denoise")):
+            return is_lightning_module(base)
+    return False
