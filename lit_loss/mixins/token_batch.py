@@ -127,40 +127,29 @@ class TokenBatchMixin(TokenBatchOptions):
             raise ValueError("`loss_weights` must be finite and not negative. Put signed factors in `token_scales`.")
 
     def _total(
-        self,
-        outputs: Outputs,
-        targets: Targets,
-        places: Tensor | None,
-        index: Tensor | None,
-        weights: Tensor | float = 1,
+        self, outputs: Outputs, targets: Targets, places: Tensor | None, index: Tensor | None, scale: Tensor | float = 1
     ) -> Scores:
         """The term's total over the targets at these flat ``places``, which the outputs at ``index`` predict."""
         ids, factors = targets.ids.flatten(), reduction_factors(targets, self.reduction).flatten()
         if places is not None:
             ids, factors = ids[places], factors[places]
         if self.reduction != "group_mean":
-            return outputs.score(index, ids, factors * weights)
+            return outputs.score(index, ids, factors * scale)
         scores = outputs.score(index, ids)  # each group has its own divisor, so nothing can be summed yet
-        losses = scores.losses * (factors * weights).to(scores.losses.dtype)
+        losses = scores.losses * (factors * scale).to(scores.losses.dtype)
         if places is not None:
             losses = losses.new_zeros(targets.ids.numel()).index_put((places,), losses)
         return scores._replace(losses=group_totals(losses.view_as(targets.ids), targets))
 
     def _token_term(
-        self,
-        total: Tensor,
-        nats: Tensor,
-        targets: Targets,
-        vocab_size: int,
-        *,
-        tokens: Tensor | None = None,
-        by_draw: Tensor | None = None,
+        self, total: Tensor, nats: Tensor, targets: Targets, vocab_size: int, tokens: Tensor | None = None
     ) -> dict[str, LossTerm]:
-        """The term with this total. The plain ``nats`` are noted for the perplexity."""
+        """The term with this total. The plain ``nats`` are for the perplexity: a sum, or ``[draws, buckets]``."""
         term = LossTerm(total, reduction_count(targets, self.reduction, self.fixed_length))
         if (step := step_of(self)) is not None:
             tokens = targets.scored.sum() if tokens is None else tokens
-            statistics = {TOKEN_TERM: tokens, _NATS: nats} | ({} if by_draw is None else {_NATS_BY_DRAW: by_draw})
+            statistics = {TOKEN_TERM: tokens, _NATS: nats.mean(0).sum() if nats.ndim else nats}
+            statistics |= {_NATS_BY_DRAW: nats} if nats.ndim and len(nats) > 1 else {}
             step.statistics.append((term, statistics))
         check_labels(step, label_range(targets), vocab_size)
         return {TOKEN_TERM: term}
@@ -194,11 +183,9 @@ class TokenBatchMixin(TokenBatchOptions):
             return
         if self._leaks is None:
             self._leaks = leaks_between_documents(self, batch, self._clean_logits)
-        if not self._leaks:
-            return
-        if has_blocks:
+        if self._leaks and has_blocks:
             is_harmful, advice = torch.tensor(True), BLOCK_ADVICE
-        elif targets.documents is not None:
+        elif self._leaks and targets.documents is not None:
             is_harmful, advice = targets.documents.any(), PACKING_ADVICE
         else:
             return

@@ -54,7 +54,7 @@ class WrappingMixin(_Base):
 def _with_whole_signature(kind: type, wrapped: type, given: dict[str, Any]) -> Any:
     """A stand-in class that names all the arguments of ``kind``, and builds a ``kind`` when it is called.
 
-    Lightning fits saved hyperparameters to the signature of ``__init__``, where ``**kwargs`` hides a wrapped ``config``.
+    Lightning fits saved hyperparameters to the signature of ``__init__``, and ``**kwargs`` hides a wrapped ``config``.
     """
     stand_in: Any = type(kind.__name__, (wrapped,), {"__new__": lambda _, **saved: kind(**saved | given)})
     own, *others = inspect.signature(stand_in.__init__).parameters.values()

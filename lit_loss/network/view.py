@@ -1,7 +1,7 @@
 """A typed view of a user's module, which runs it for logits, or for hidden states and a fused output layer."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 import torch
@@ -29,41 +29,34 @@ class HasHead(Protocol):
     def output_head(self) -> nn.Module | None: ...
 
 
-@dataclass(frozen=True)
 class Methods:
     """What a module defines. It is kept on the module, since reading signatures in a step breaks ``torch.compile``."""
 
-    forward_call: ForwardCall
-    has_forward: bool
-    has_head: bool
-    can_fuse: bool
+    def __init__(self, module: nn.Module) -> None:
+        kind, unwritten = type(module), (nn.Module.forward, package_of(module).LightningModule.forward)
+        self.forward_call, self.has_head = ForwardCall(module.forward), has_head_methods(kind)
+        self.has_forward = kind.forward not in unwritten or not self.has_head
+        self.can_fuse = self.has_head and _can_fuse(kind)
 
 
 class Network:
-    """It holds no state, so make one wherever it is needed."""
+    """The module's network as an objective calls it. The view has no state, so make one wherever it is needed."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self._split = module, cast(HasHead, module)
+        self.module, self._with_head = module, cast(HasHead, module)
         self.options = module if isinstance(module, HeadOptions) else _DEFAULT_OPTIONS
         self.methods: Methods = getattr(module, "_network_methods", None) or read_methods(module)
         self.forward_call = self.methods.forward_call
 
-    def run(self, batch: Mapping[str, Any], step: Step | None, logits_of: LogitsOf | None = None) -> Outputs:
+    def run(
+        self, batch: Mapping[str, Any], step: Step | None, logits_of: LogitsOf | None = None, *, may_fuse: bool = True
+    ) -> Outputs:
         """Run the network: on this rank's slice, if the step's rows are shared, and up to the head, if it is fused."""
         part = None if step is None or step.sequence_mesh is None else SequenceSlice(batch, step.sequence_mesh)
-        return self.run_to(self.fused_head(), batch if part is None else sliced_batch(part), logits_of, part)
-
-    def run_to(
-        self,
-        head: nn.Module | None,
-        batch: Mapping[str, Any],
-        logits_of: LogitsOf | None = None,
-        part: SequenceSlice | None = None,
-    ) -> Outputs:
-        """The hidden states for this head or, without one, the full logits, which the network has capped itself."""
-        softmax = self.softmax() if head is not None else replace(self.softmax(), softcap=None)
+        batch, head = batch if part is None else sliced_batch(part), self.fused_head() if may_fuse else None
+        softmax = self.softmax() if head is not None else replace(self.softmax(), softcap=None)  # capped already
         logits_of = logits_of or (self.logits if self.options is _DEFAULT_OPTIONS else self.options._network_logits)
-        values = logits_of(batch) if head is None else self._split.hidden_states(batch)
+        values = logits_of(batch) if head is None else self._with_head.hidden_states(batch)
         if not isinstance(values, Tensor):
             raise TypeError(
                 f"The network must return a tensor of {'logits' if head is None else 'hidden states'}, one row for "
@@ -79,8 +72,8 @@ class Network:
     def logits(self, batch: Mapping[str, Any]) -> Tensor:
         """Call ``forward`` with the keys that it takes or, without one, put the hidden states through the head."""
         if not self.methods.has_forward:
-            head = cast(nn.Module, self._split.output_head())
-            return capped(marked_if_split(head(self._split.hidden_states(batch)), head), self.options.head_softcap)
+            head, hidden = cast(nn.Module, self._with_head.output_head()), self._with_head.hidden_states(batch)
+            return capped(marked_if_split(head(hidden), head), self.options.head_softcap)
         args, kwargs = self.forward_call.arguments(batch)
         output = self.module(*args, **kwargs)
         if not isinstance(logits := logits_in(output), Tensor):
@@ -88,12 +81,12 @@ class Network:
                 f"`forward` must return logits or an object with `.logits`, but gave a {type(output).__name__}. "
                 "Override `token_logits` to pick them out."
             )
-        return marked_if_split(logits, self._split.output_head()) if self.methods.has_head else logits
+        return marked_if_split(logits, self._with_head.output_head()) if self.methods.has_head else logits
 
     def fused_head(self) -> nn.Module | None:
         """The output layer, if it is fused with the loss."""
         module = self.module
-        head = self._split.output_head() if self.methods.can_fuse and self.options.fused_head else None
+        head = self._with_head.output_head() if self.methods.can_fuse and self.options.fused_head else None
         # The shipped modules' `hidden_states` would bypass such a hook, or show it something other than logits.
         is_shipped = head is not None and not overrides(module, "hidden_states")
         if is_shipped and (has_users_hooks(module) or has_users_hooks(module.get_submodule("net"))):
@@ -133,11 +126,7 @@ class Network:
 
 @torch.compiler.disable
 def read_methods(module: nn.Module) -> Methods:
-    kind, stand_ins = type(module), (nn.Module.forward, package_of(module).LightningModule.forward)
-    has_head = has_head_methods(kind)
-    has_forward = kind.forward not in stand_ins or not has_head
-    methods = Methods(ForwardCall(module.forward), has_forward, has_head, has_head and _can_fuse(kind))
-    vars(module)["_network_methods"] = methods
+    methods = vars(module)["_network_methods"] = Methods(module)
     return methods
 
 

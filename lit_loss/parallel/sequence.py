@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
@@ -27,7 +28,7 @@ class SequenceSlice:
         width: The slice's length.
     """
 
-    def __init__(self, whole: Mapping[str, Any], mesh: Any) -> None:
+    def __init__(self, whole: Mapping[str, Any], mesh: DeviceMesh) -> None:
         if not isinstance(ids := whole.get("input_ids"), Tensor) or ids.ndim != 2:
             raise ValueError("Sequence parallelism splits `input_ids`, which must have shape [rows, length].")
         self.whole, self.length, self._mesh = whole, ids.shape[1], mesh

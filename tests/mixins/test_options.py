@@ -81,7 +81,7 @@ def test_jsonargparse_sees_each_option_with_its_type_and_description():
     parser.add_class_arguments(Denoiser, "model")
     found = parser.parse_args(["--model.mask_token_id=2", "--model.z_loss=1", "--model.width=5"]).model
     assert (found.mask_token_id, found.z_loss, found.width, found.on_nonfinite) == (2, 1.0, 5, "raise")
-    assert "squared log-normalizer" in " ".join(parser.format_help().split())
+    assert "coefficient of each token's squared" in " ".join(parser.format_help().split())
 
 
 def test_two_modules_share_no_default_and_an_option_may_be_a_submodule():

@@ -49,17 +49,13 @@ class Denoising:
     def passes(self, unmasker: Unmasker, draw: TokenSampler) -> Iterator[Pass]:
         if unmasker.sampler == "planner":
             check_planner(self._module)
-        propose, prompts = partial(self._propose, unmasker, draw), self._prompts
-        return unmasker.run(
-            propose, prompts.ids, self.masked, self.blocks, prompts.keys, is_block_causal=self.is_block_causal
-        )
+        propose, ids, keys = partial(self._propose, unmasker, draw), self._prompts.ids, self._prompts.keys
+        return unmasker.run(propose, ids, self.masked, self.blocks, keys, is_block_causal=self.is_block_causal)
 
     def idle(self, unmasker: Unmasker, draw: TokenSampler) -> None:
         """A pass whose result is dropped. The other ranks are not finished, and all must gather weights together."""
-        ids = self._prompts.ids
-        self._propose(
-            unmasker, draw, ids, torch.ones_like(ids), torch.zeros_like(self.masked), ids.new_zeros(0).double()
-        )
+        ids, nothing_wanted = self._prompts.ids, torch.zeros_like(self.masked)
+        self._propose(unmasker, draw, ids, torch.ones_like(ids), nothing_wanted, ids.new_zeros(0).double())
 
     def predict(self, ids: Tensor, rates: Tensor, wanted: Tensor) -> Prediction:
         """One forward pass, as far as the wanted positions need. Each argument is ``[rows, length]``."""
@@ -78,7 +74,7 @@ class Denoising:
             for_blocks = {"attention_mask": visible, "position_ids": seen(prompts.columns)}
         batch = self._batch_of(ids[:, :length], rows if self._skips_finished else None) | for_blocks
         batch["mask_rate"] = seen(rates.to(module._rate_dtype()))
-        outputs = self._network.run_to(self._network.fused_head() if self._may_fuse else None, batch)
+        outputs = self._network.run(batch, None, may_fuse=self._may_fuse)
         outputs.check_shape((len(rows), length))
         return Prediction(module, batch, outputs, rows, ids.shape)
 

@@ -93,9 +93,8 @@ class MaskedDiffusionMixin(DiffusionOptions):
             nats.append(_add_up(nll.detach() * noise.weights, buckets, _BUCKETS))
         total, by_draw = outputs.over_slices(torch.stack(totals).mean(0)), outputs.over_slices(torch.stack(nats))
         # Perplexity is per token of the text. The canvas adds to its nats, but easy padding must not dilute them.
-        is_training = step is not None and step.is_training
-        tokens, draws = None if is_training else prepared.targets_in_text, by_draw if len(nats) > 1 else None
-        return self._token_term(total, by_draw.mean(0).sum(), targets, vocab_size, tokens=tokens, by_draw=draws)
+        tokens = None if step is not None and step.is_training else prepared.targets_in_text
+        return self._token_term(total, by_draw, targets, vocab_size, tokens)
 
     @runs_network
     def log_likelihood(

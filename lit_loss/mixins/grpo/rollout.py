@@ -118,10 +118,10 @@ class DrawnRollouts:
         for step, (log_probs, forced) in enumerate(zip(self._log_probs, self._is_forced, strict=True)):
             old[:, :, step], is_forced[:, step] = log_probs, forced
         found = {"old_log_probs": old.sum(0), "is_forced": is_forced}
-        if reference is None:
-            return found
-        steps = self._replay(reference).steps(passes, with_planner=has_planner(reference))
-        return found | {"reference_log_probs": steps.cpu().double().sum(0)}
+        if reference is not None:
+            steps = self._replay(reference).steps(passes, with_planner=has_planner(reference))
+            found["reference_log_probs"] = steps.cpu().double().sum(0)
+        return found
 
     def _by_token(self, reference: DiffusionOptions | None) -> dict[str, Tensor]:
         is_prompt = self._start.kept & (self._rows["reveal_step"] < 0)

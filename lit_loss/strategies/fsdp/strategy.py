@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from lightning.fabric.plugins.collectives.torch_collective import default_pg_tim
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from lit_loss.functional.options import check_whole_number
@@ -119,12 +120,11 @@ class ExactModelParallel(ExactStrategy, _Base):
         if is_new:
             self.precision_plugin.convert_module(module)
             lay_out(module, self.device_mesh, self.root_device, self._ties)
-        elif module._laid_out_on != self.device_mesh:
+        if vars(module).setdefault("_laid_out_on", self.device_mesh) != self.device_mesh:
             raise ValueError(
                 f"{type(module).__name__} was sharded by an earlier run, with another tensor_parallel_size. "
                 "Save a checkpoint, and load it into a new module."
             )
-        module._laid_out_on = self.device_mesh
         with Patches() as patches:
             patches.set(module, "configure_model", lambda: None)  # Lightning insists on one
             super().setup(trainer)
@@ -149,7 +149,7 @@ class ExactModelParallel(ExactStrategy, _Base):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(*args, **kwargs)
-        self._module.reshard()  # or weights that a hook had gathered would outlive the update
+        cast(FSDPModule, self._module).reshard()  # or weights that a hook had gathered would outlive the update
         return result
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -187,8 +187,8 @@ class ExactModelParallel(ExactStrategy, _Base):
         self._plain.load_optimizer_state_dict(self, {"optimizer_states": list(states)})
 
     @property
-    def _module(self) -> Any:
-        return self.lightning_module
+    def _module(self) -> LightningModule:
+        return cast(LightningModule, self.lightning_module)
 
     @property
     def _plain(self) -> Any:
