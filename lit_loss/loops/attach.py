@@ -23,6 +23,7 @@ def attach(engine: TrainerEngine) -> None:
     check_version(torch)
     expect(package, wrapped.USED_OF_PACKAGE)
     expect(trainer, wrapped.USED_OF_TRAINER)
+    expect(torch, wrapped.USED_OF_TORCH if trainer.world_size > 1 else ())
     run = Run(engine)
     refuse_unsupported(run)
     methods = list(wrapped.methods(run))
@@ -32,7 +33,7 @@ def attach(engine: TrainerEngine) -> None:
     run.patches.callback(delattr, trainer, _RUN_ATTRIBUTE)
     run.patches.callback(run.fillers.end_batch)
     for path, wrapper in methods:
-        run.patches.watch(*locate(trainer, path), wrapper)
+        run.patches.wrap(*locate(trainer, path), wrapper)
 
 
 def is_starting(trainer: Trainer | None, module: LightningModule) -> bool:

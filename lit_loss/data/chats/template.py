@@ -3,21 +3,23 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import product
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, UndefinedError
 
-from lit_loss.data.chats.jinja import compiled
+from lit_loss.data.chats.jinja import compiled, names_read
 from lit_loss.data.records.messages import Call, Message, as_function
 
 Written = dict[str, Any]  # a message as the template gets it
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_CLOSING_TAG = re.compile(r"</((?:\w+:)?(?:think|thinking|thought|reasoning))>")
+THINKING_SWITCHES: dict[str, Any] = {"enable_thinking": True, "thinking": True}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+_TAG_NAME = r"((?:\w+:)?(?:think|thinking|thought|reasoning))"
 
 
 def stand_in(*label: str | int) -> str:
@@ -37,6 +39,7 @@ def some_tool(name: str) -> dict[str, Any]:
 class _CallForm:
     arguments_as_text: bool = False
     needs_ids: bool = False
+    no_text_as_none: bool = False  # the content beside a call, if it is empty
 
 
 class Template:
@@ -50,9 +53,9 @@ class Template:
 
     def __init__(self, source: str, variables: Mapping[str, Any], today: datetime) -> None:
         self.source, self.variables = source, dict(variables)
-        self._fixed = {"documents": None, "strftime_now": today.strftime}
+        self._fixed = {"tools": None, "documents": None, "strftime_now": today.strftime}
         try:
-            compiled(source)
+            self.variables_read, self.keys_read = names_read(source)
         except TemplateError as error:
             raise ValueError(f"The chat template is not valid Jinja: {_one_line(error)}.") from None
 
@@ -60,11 +63,13 @@ class Template:
         self, messages: Sequence[Written], tools: list[Any], options: Mapping[str, Any], *, asks: bool = False
     ) -> str:
         """With ``asks``, the text ends in the generation prompt."""
-        chat = {"messages": list(messages), "tools": tools or None, "add_generation_prompt": asks}
+        chat = {"messages": list(messages), "add_generation_prompt": asks, **({"tools": tools} if tools else {})}
         try:
             return compiled(self.source).render({**self._fixed, **self.variables, **options, **chat})
         except Exception as error:  # a template is a program, and raises what it likes
             advice = "Change the record, or set `chat_template` to another template"
+            if isinstance(error, UndefinedError) and (unset := re.fullmatch(r"'(\w+)' is undefined", str(error))):
+                advice = f"Set `{unset[1]}` in `chat_template_kwargs`, or set `chat_template` to another template"
             raise ValueError(f"the chat template refuses it: {_one_line(error)}. {advice}") from None
 
     def written(self, messages: Sequence[Message]) -> list[Written]:
@@ -82,51 +87,74 @@ class Template:
     @cached_property
     def reasoning_tag(self) -> str | None:
         """The name of the tags between which the template expects reasoning, if it knows any."""
-        found = _CLOSING_TAG.search(self.source)
+        found = re.search(f"</{_TAG_NAME}>", self.source) or re.search(f"<{_TAG_NAME}>", self.source)
         return found and found[1]
+
+    @cached_property
+    def writes_after_chat(self) -> bool:
+        """Whether more follows the last answer than the closing that an earlier one has too."""
+        chat = [Message("user", QUESTION), Message("assistant", ANSWER)]
+        last, earlier = (self.try_out(*messages).partition(ANSWER)[2] for messages in (chat, [*chat, chat[0]]))
+        return not earlier.startswith(last)
 
     def reasoning_and_reply(self, message: Message) -> tuple[str, str]:
         """An answer's two parts, also where its content holds both."""
-        content, tag = message.content, self.reasoning_tag or "think"
+        content = message.content
+        starts_with_think = content.lstrip().startswith("<think>")  # as data has it, whatever the model's own tag is
+        tag = "think" if starts_with_think else self.reasoning_tag
         # Without a block that starts the content, a closing tag is reasoning only to a template that looks for it.
-        is_block = self.reasoning_tag is not None or content.lstrip().startswith(f"<{tag}>")
-        if message.reasoning or not is_block or f"</{tag}>" not in content:
+        if message.reasoning or not tag or f"</{tag}>" not in content:
             return message.reasoning, content
         reasoning, _, reply = content.partition(f"</{tag}>")
         return reasoning.lstrip().removeprefix(f"<{tag}>").strip("\n"), reply.lstrip("\n")
+
+    def reasoning_keys(self, reasoning: str) -> Written:
+        """Under each name that templates have for it."""
+        return dict.fromkeys(_REASONING_KEYS, reasoning) if reasoning or self._needs_reasoning_key else {}
+
+    def with_parts(self, answer: Written, reasoning: str, reply: str) -> Written:
+        """The answer with this reasoning and this reply in place of its own."""
+        answer = {key: value for key, value in answer.items() if key not in _REASONING_KEYS}
+        if reasoning and self._shows_reasoning_part:
+            return answer | {"content": _as_parts(reasoning, reply)}
+        answer |= self.reasoning_keys(reasoning)
+        is_none = not reply and "tool_calls" in answer and answer["content"] is None
+        return answer if is_none else self._with_content(answer, reply)
 
     def _written(self, messages: Sequence[Message], form: _CallForm) -> list[Written]:
         written, unanswered, calls_so_far = [], [], 0
         for message in messages:
             role = "system" if message.role == "developer" and not self._shows_developer else message.role
-            one = {**message.extras, "role": role, "content": message.content}
+            one = self._with_content({**message.extras, "role": role}, message.content)
             if role == "assistant":
-                one |= self._with_reasoning(message)
+                one = self._with_reasoning(one, message)
                 unanswered = [_written_call(call, form, calls_so_far + n) for n, call in enumerate(message.calls)]
                 calls_so_far += len(unanswered)
                 one |= {"tool_calls": unanswered} if unanswered else {}
+                one |= {"content": None} if unanswered and form.no_text_as_none and not one["content"] else {}
             elif role == "tool" and unanswered and form.needs_ids:
-                call, *unanswered = unanswered
+                call = _answered_call(one, unanswered)
+                unanswered = [other for other in unanswered if other is not call]
                 one = {"tool_call_id": call["id"], "name": call["function"]["name"]} | one
-            written.append(self._with_content(one, one["content"]))
+            written.append(one)
         return written
 
-    def _with_reasoning(self, message: Message) -> Written:
-        tag, (reasoning, reply) = self.reasoning_tag, self.reasoning_and_reply(message)
-        if not reasoning or (tag and not message.reasoning):  # it finds a block in the content by itself
-            return {}
-        if self._shows_reasoning_key:
-            return {"content": reply, **dict.fromkeys(REASONING_KEYS, reasoning)}
-        return {"content": f"<{tag}>\n{reasoning}\n</{tag}>\n\n{reply}"} if tag else {}
+    def _with_reasoning(self, answer: Written, message: Message) -> Written:
+        reasoning, reply = self.reasoning_and_reply(message)
+        # A block stays in the content if the template finds it there by itself, or has no other place for it.
+        if message.reasoning or (reply != message.content and self._wants_block_apart):
+            return self.with_parts(answer, reasoning, reply)
+        return self.reasoning_keys("") | answer
 
     def _with_content(self, message: Written, text: str) -> Written:
         return message | {"content": [{"type": "text", "text": text}] if self._needs_parts else text}
 
     def _attempt(self, messages: Sequence[Written], tools: list[Any] | None = None, **options: Any) -> str:
-        try:
-            return self.render(messages, tools or [], options)
-        except ValueError:
-            return ""
+        """A template that is made for tool use may refuse any chat without tools."""
+        for offered in [tools] if tools else [[], [as_function(some_tool("f"))]]:
+            with suppress(ValueError):
+                return self.render(messages, offered, options)
+        return ""
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -143,15 +171,43 @@ class Template:
         return RESULT in self._attempt([first, *self.written([Message("user", QUESTION)])])
 
     @cached_property
+    def _wants_block_apart(self) -> bool:
+        """Whether the template has a place for reasoning, and does not move a block in the content there by itself."""
+        if not (self._shows_reasoning_key or self._shows_reasoning_part):
+            return False
+        question = self._with_content({"role": "user"}, QUESTION)
+        inline = self._with_content({"role": "assistant"}, f"<think>{RESULT}</think>{ANSWER}")
+        as_given, apart = (
+            "".join(self._attempt([question, answer], **THINKING_SWITCHES).split())
+            for answer in (inline, self.with_parts(inline, RESULT, ANSWER))
+        )
+        return as_given != apart
+
+    @cached_property
     def _shows_reasoning_key(self) -> bool:
         """Some templates show reasoning only before a tool call, or only when thinking is switched on."""
         for answer in (Message("assistant", ANSWER), Message("assistant", "", calls=[Call("f", {})])):
             question, written = self.written([Message("user", QUESTION), answer])
-            if RESULT in self._attempt(
-                [question, written | dict.fromkeys(REASONING_KEYS, RESULT)], enable_thinking=True
-            ):
+            if RESULT in self._attempt([question, written | self.reasoning_keys(RESULT)], **THINKING_SWITCHES):
                 return True
         return False
+
+    @cached_property
+    def _shows_reasoning_part(self) -> bool:
+        """As Mistral's do. Others print a list of parts as Python would, or join its texts."""
+        answer = {"role": "assistant", "content": _as_parts(RESULT, ANSWER)}
+        text = self._attempt([self._with_content({"role": "user"}, QUESTION), answer])
+        is_marked = bool(text.partition(RESULT)[2].partition(ANSWER)[0].strip())
+        return (
+            is_marked and ANSWER in text and "type" not in text.partition(QUESTION)[2] and not self._shows_reasoning_key
+        )
+
+    @cached_property
+    def _needs_reasoning_key(self) -> bool:
+        """Whether the template refuses an answer that lacks it, even if there is no reasoning."""
+        question, answer = (self._with_content({"role": role}, ANSWER) for role in ("user", "assistant"))
+        with_keys = answer | dict.fromkeys(_REASONING_KEYS, "")
+        return not self._attempt([question, answer]) and bool(self._attempt([question, with_keys]))
 
     @cached_property
     def _needs_wrapped_tools(self) -> bool:
@@ -160,15 +216,34 @@ class Template:
 
     @cached_property
     def _call_form(self) -> _CallForm:
-        """The first form in which a call comes out whole, and not as Python would print it."""
+        """The first form in which a call comes out whole, and not as Python would print it.
+
+        Some templates know a call only by a content of None, and otherwise drop it or add an empty answer after it.
+        """
         call = Message("assistant", "", calls=[Call("f", {"x": ANSWER})])
         messages = [Message("user", QUESTION), call, Message("tool", RESULT)]
         forms = [_CallForm(as_text, needs_ids) for needs_ids, as_text in product((False, True), repeat=2)]
         for shown, form in product((messages, messages[:2]), forms):
-            text = self._attempt(self._written(shown, form), [as_function(some_tool("f"))])
-            if ANSWER in text and str(call.calls[0].arguments) not in text:
-                return replace(form, needs_ids=form.needs_ids or "tool_call_id" in self.source)
+            lengths = {}
+            for variant in (form, replace(form, no_text_as_none=True)):
+                text = self._attempt(self._written(shown, variant), [as_function(some_tool("f"))])
+                if ANSWER in text and str(call.calls[0].arguments) not in text:
+                    lengths[variant] = len(text)
+            if lengths:
+                shortest = min(lengths, key=lengths.__getitem__)
+                return replace(shortest, needs_ids=form.needs_ids or "tool_call_id" in self.source)
         return _CallForm()
+
+
+def _as_parts(reasoning: str, reply: str) -> list[dict[str, str]]:
+    return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": reply}]
+
+
+def _answered_call(result: Written, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    """The call that a result names by its id or its function, or else the first. Results may come in any order."""
+    by_id = [call for call in calls if call["id"] == result.get("tool_call_id")]
+    by_name = [call for call in calls if call["function"]["name"] == result.get("name")]
+    return (by_id or by_name or calls)[0]
 
 
 def _written_call(call: Call, form: _CallForm, number: int) -> dict[str, Any]:
