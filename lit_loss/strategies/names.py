@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from lightning_utilities.core import rank_zero
@@ -71,7 +72,8 @@ class _RegisteringLoader:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_loader"), name)
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         _register_standalone(module)
