@@ -21,13 +21,9 @@ class Ending(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Lightning may be set to save after each validation, in a run that has none."""
         saver = _saver_of(trainer)
-        if (
-            saver is not None
-            and saver.save_top_k
-            and saver.monitor is None
-            and not saver.best_model_path
-            and trainer.global_step
-        ):
+        if saver is None or saver.best_model_path or not trainer.global_step:
+            return
+        if saver.save_top_k and saver.monitor is None:  # the user wants the latest, not the best
             saver.best_model_path = _save(trainer, saver, "end")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -41,7 +37,7 @@ class Ending(Callback):
         exception.code = _SIGTERM_EXIT_CODE if trainer.local_rank == 0 else 0
 
 
-def _saver_of(trainer: Trainer) -> ModelCheckpoint | None:
+def _saver_of(trainer: Any) -> ModelCheckpoint | None:
     saver = trainer.checkpoint_callback
     if not isinstance(saver, ModelCheckpoint) or trainer.fast_dev_run:
         return None

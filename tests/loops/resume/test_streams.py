@@ -65,14 +65,20 @@ def test_a_run_moves_to_other_ranks_after_every_update(tmp_path):
     assert_same_end(train_lanes(DDP, load=checkpoint), unbroken, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("layout", [DDP, ONE_DEVICE], ids=["same_layout", "another"])
-def test_without_the_states_it_reads_again_and_warns(layout, tmp_path):
-    def interrupt(trainer, module, batch, index):
-        if index == 4:
-            raise SystemExit
+def interrupt(trainer, module, batch, index):
+    if index == 4:
+        raise SystemExit
 
+
+def test_a_checkpoint_that_an_exception_saves_has_the_states(tmp_path):
     callbacks = [LambdaCallback(on_train_batch_start=interrupt), OnExceptionCheckpoint(tmp_path, "saved")]
     train_lanes(DDP, callbacks=callbacks, enable_checkpointing=True)
+    assert_same_end(train_lanes(ONE_DEVICE, load=tmp_path / "saved.ckpt"), train_lanes(DDP), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("layout", [DDP, ONE_DEVICE], ids=["same_layout", "another"])
+def test_without_the_states_it_reads_again_and_warns(layout, tmp_path):
+    train_lanes(DDP, callbacks=[LambdaCallback(on_train_batch_start=interrupt)], save=tmp_path / "saved.ckpt")
     resumed = train_lanes(layout, load=tmp_path / "saved.ckpt")
     if layout is DDP:
         assert resumed[0].warned("unless the whole epoch has had this run's global batch")
