@@ -1,5 +1,6 @@
 """``lit-loss fit``, ``validate`` and ``test``."""
 
+import logging
 import os
 import sys
 import warnings
@@ -62,6 +63,9 @@ class TrainerCLI(LightningCLI):
         self._has_trust_flag = TRUST_FLAG in args
         args = [argument for argument in args if argument != TRUST_FLAG]
         subcommand, *given = args or [None]
+        if any(argument.startswith("--print_config") for argument in given):
+            # Parsing may import DeepSpeed, which logs to stdout, into the printed config.
+            self._patches.set(logging.getLogger("DeepSpeed"), "disabled", True)
         with reading_configs():
             if subcommand in self.subcommands():
                 self._parse_subcommand(subcommand, given)

@@ -202,6 +202,7 @@ def test_sigterm_to_one_of_two_ranks_saves_says_so_and_exits_with_the_signals_co
         "            signal.raise_signal(signal.SIGTERM)\n"
     )
     arguments = ["fit", "--config", CONFIGS / "ddp.yaml", *small, "--data.batch_size=2", "--trainer.max_steps=4"]
+    arguments += ["--trainer.accumulate_grad_batches=2"]
     (output,) = launch(["-m", "lit_loss", *arguments, "--trainer.callbacks+=signals.Signals"], exit_codes=(143,))
     assert "Received SIGTERM, so the run stops after 2 updates." in output
     resume = ["--ckpt_path", printed(output, "Checkpoint")]

@@ -25,6 +25,7 @@ from tests.harness.tasks import Attending, AttendingLM, pad, ragged_row
 
 _rng = random.Random(0)
 ROWS = [ragged_row(_rng) for _ in range(17)]
+HELD_OUT = [ragged_row(_rng) for _ in range(2)]
 
 
 class Scheduled(AttendingLM):
@@ -74,7 +75,7 @@ def with_random_scales(rows):
 
 
 def text(rows=ROWS, **options):
-    return TextDataModule(dataset=rows, val_dataset=ROWS[:2], test_fraction=0, max_length=16, **options)
+    return TextDataModule(dataset=rows, val_dataset=HELD_OUT, test_fraction=0, max_length=16, **options)
 
 
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
