@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.harness", "tests.scripts.common")
 
 from tests.harness.overhead import freeze_survivors, scan_entry_points_once  # noqa: E402
 from tests.harness.pool import ENVIRONMENT, close_pools  # noqa: E402

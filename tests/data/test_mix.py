@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.mix import ingredients_of
-from tests.data.test_splits import split
+from tests.harness.data import split
 from tests.harness.exactness import relative_error
 from tests.harness.layouts import DDP_3, ONE_DEVICE, ZERO_2, on
 from tests.harness.runs import run

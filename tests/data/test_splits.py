@@ -1,7 +1,6 @@
 """No document, or copy of one, is both trained on and held out."""
 
 import random
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -10,23 +9,7 @@ import pytest
 
 from lit_loss.data import TextDataModule, splits, streamed_corpus
 from tests.harness.chats import TEMPLATES, assistant, save_tokenizer, user
-
-
-def texts_in(loaders):
-    """In the order of an epoch."""
-    texts = []
-    for loader in loaders if isinstance(loaders, list) else [loaders]:
-        for batch in loader:
-            for row in batch["input_ids"].tolist():
-                texts += bytes(32 if token in (0, 256) else token for token in row).decode().split()
-    return texts
-
-
-def split(**options):
-    data = TextDataModule(**options)
-    with warnings.catch_warnings(action="ignore"):
-        data.setup("fit")
-        return [texts_in(loaders()) for loaders in (data.train_dataloader, data.val_dataloader, data.test_dataloader)]
+from tests.harness.data import split
 
 
 def test_a_file_that_is_listed_twice_still_holds_its_share_out():

@@ -22,6 +22,7 @@ from lit_loss.data.sources import source_of
 from lit_loss.data.streaming import StreamLoader, StreamSource, blocks, survey
 from lit_loss.data.streaming.mix import Record
 from lit_loss.data.tokenizer import Tokenizer
+from tests.harness.data import rows_of_batch
 
 MAX_LENGTH = 12
 
@@ -84,17 +85,6 @@ def loader_of(sources, shape=None, rank=0, *, epoch=0, **options):
     return loader
 
 
-def rows_of(batch):
-    """Each as a tuple of its ids and its labels. A placeholder has none."""
-    if "position_ids" in batch:
-        starts = (batch["position_ids"][0] == 0).nonzero().flatten().tolist()[1:]
-        rows = zip(*(batch[key][0].tensor_split(starts) for key in ("input_ids", "labels")), strict=True)
-    else:
-        parts = zip(batch["input_ids"], batch["labels"], batch["attention_mask"].bool(), strict=True)
-        rows = [(ids[kept], labels[kept]) for ids, labels, kept in parts]
-    return [(tuple(ids.tolist()), tuple(labels.tolist())) for ids, labels in rows if len(ids) > 1]
-
-
 def serve(sources, shape, *, states=None, batches=None, **options):
     """Each rank's microbatches, and the states that a checkpoint would hold after them."""
     served, saved = [], []
@@ -102,7 +92,7 @@ def serve(sources, shape, *, states=None, batches=None, **options):
         loader = loader_of(sources, shape, rank, **options)
         if states is not None:
             loader._load_states(states)
-        served.append([rows_of(batch) for batch in islice(loader, batches)])
+        served.append([rows_of_batch(batch) for batch in islice(loader, batches)])
         saved.append(loader.state_dict())
     torch.save(saved, file := io.BytesIO())
     return served, torch.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -144,7 +134,7 @@ def drawn_sources(rng, folder):
 @pytest.mark.filterwarnings("ignore:.*(truncated|nothing to score|split at)")
 @pytest.mark.parametrize("overlong", ["split", "truncate"])
 @pytest.mark.parametrize("shape", [Shape(), Shape(3, 5, 1, 30, True)], ids=["rows", "packs"])
-def test_a_stream_has_the_rows_of_the_cache(overlong, shape, small_blocks):
+def test_a_stream_has_the_rows_of_batch_the_cache(overlong, shape, small_blocks):
     rng = random.Random(0)
     texts = ["".join(rng.choices("abc é", k=length)) for length in range(40)]
     records = [
@@ -154,7 +144,7 @@ def test_a_stream_has_the_rows_of_the_cache(overlong, shape, small_blocks):
         *numbered(20, rng),
     ]
     data = TextDataModule(dataset=records, val_fraction=0, test_fraction=0, max_length=MAX_LENGTH, overlong=overlong)
-    cached = [row for batch in data.train_dataloader() for row in rows_of(batch)]
+    cached = [row for batch in data.train_dataloader() for row in rows_of_batch(batch)]
     assert Counter(every_row(serve([stream(records)], shape, overlong=overlong)[0])) == Counter(cached)
 
 
@@ -385,7 +375,7 @@ def test_every_microbatch_has_groups_if_one_document_has():
     records = [*({"sequences": [[n, n]]} for n in range(6)), {"sequences": [[9, 9]], "group_id": 0}]
     batches = [batch for rank in range(2) for batch in loader_of([marked(records)], Shape(2, 3, 1), rank)]
     assert all("group_id" in batch for batch in batches)
-    assert any(not rows_of(batch) for batch in batches)
+    assert any(not rows_of_batch(batch) for batch in batches)
 
 
 def warnings_of(loader, epochs=1):
@@ -461,7 +451,7 @@ def test_one_ranks_state_serves_only_that_rank():
     served, states = serve(sources, Shape(2), batches=3)
     loader = loader_of(sources, Shape(2), rank=1)
     loader.load_state_dict(states[1])
-    assert served[1] + list(map(rows_of, loader)) == serve(sources, Shape(2))[0][1]
+    assert served[1] + list(map(rows_of_batch, loader)) == serve(sources, Shape(2))[0][1]
     for other in (loader_of(sources), loader_of(sources, Shape(2)), loader_of(sources, Shape(2, 6), rank=1)):
         with pytest.raises(ValueError, match="rank 1 of 2 alone"):
             other.load_state_dict(states[1])

@@ -1,6 +1,5 @@
 """``TextDataModule(streaming=True)`` on real engines and ranks."""
 
-import json
 import pickle
 import random
 from collections import Counter
@@ -12,14 +11,12 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.streaming import blocks
-from tests.data.test_streaming import rows_of
+from tests.harness.data import rows_of_batch
 from tests.harness.exactness import assert_updates
 from tests.harness.layouts import DDP, DDP_3, FSDP, ONE_DEVICE, ZERO_2, ZERO_3, on
 from tests.harness.runs import assert_all_raise, run
 from tests.harness.tasks import VOCAB, Attending
-from tests.loops.resume.test_resuming import assert_resumes_from_anywhere
-from tests.verification.conftest import pooled  # noqa: F401
-from tests.verification.test_command import NARROW, assert_passes
+from tests.harness.unbroken import assert_resumes_from_anywhere
 
 _rng = random.Random(0)
 RECORDS = [{"input_ids": _rng.choices(range(VOCAB), k=_rng.choice([3, 4, 6, 8, 19]))} for _ in range(30)]
@@ -40,7 +37,7 @@ class Rows(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, index):
         if not module.is_filler:
-            self.by_update.setdefault(trainer.global_step, []).extend(rows_of(batch))
+            self.by_update.setdefault(trainer.global_step, []).extend(rows_of_batch(batch))
 
 
 def train(layout, options, *, task=None, records=RECORDS, load=None, save=None, **arguments):
@@ -66,7 +63,7 @@ def as_records(rows):
 
 
 def all_rows():
-    return Counter(row for batch in stream(streaming=False).train_dataloader() for row in rows_of(batch))
+    return Counter(row for batch in stream(streaming=False).train_dataloader() for row in rows_of_batch(batch))
 
 
 @on(ONE_DEVICE, DDP_3, ZERO_2, ZERO_3, FSDP)
@@ -146,19 +143,4 @@ def test_a_bad_record_that_one_rank_tokenizes_raises_on_all(layout):
 
 def test_a_loader_can_be_sent_to_a_new_process():
     loader = stream(**PACKS).train_dataloader()
-    assert list(map(rows_of, pickle.loads(pickle.dumps(loader)))) == list(map(rows_of, loader))
-
-
-@pytest.mark.usefixtures("pooled")
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["--data.batch_size=2", "--trainer.accumulate_grad_batches=2"],
-        ["--data.packing=true", "--data.global_batch_tokens=96", "--trainer.devices=2", "--trainer.strategy=exact_ddp"],
-    ],
-    ids=["rows", "packs"],
-)
-def test_verify_passes(arguments, tmp_path):
-    path = tmp_path / "texts.jsonl"
-    path.write_text("".join(json.dumps({"text": f"{n} " * (n % 7 + 1)}) + "\n" for n in range(200)))
-    assert_passes(f"--data.path={path}", "--data.streaming=true", "--data.max_length=32", *NARROW, *arguments)
+    assert list(map(rows_of_batch, pickle.loads(pickle.dumps(loader)))) == list(map(rows_of_batch, loader))

@@ -4,7 +4,7 @@ import time
 
 import lightning as L
 import pytest
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 
 from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, ZERO_2, on
 from tests.harness.runs import fit, loader_of, run
@@ -94,14 +94,6 @@ def test_model_checkpoint_keeps_the_best(layout, monitor, when, tmp_path):
     ):
         best = min(metrics[monitor] for metrics in (outcome.updates if when else outcome.validations))
         assert outcome.result == (best, *map(str, tmp_path.glob("*.ckpt")))
-
-
-@on(ONE_DEVICE, DDP, ZERO_2)
-@pytest.mark.parametrize("monitor", ["val_loss", "train_loss"])
-def test_early_stopping_stops_every_rank(layout, monitor):
-    shards, stopping = ragged_shards(layout.ranks, [3, 2]), EarlyStopping(monitor, min_delta=100, patience=2)
-    outcomes = fit(layout, Tokens(), shards, validation=shards, max_epochs=9, callbacks=[stopping])
-    assert [len(outcome.validations) for outcome in outcomes] == [3] * layout.ranks
 
 
 def test_the_progress_bar_shows_the_loss_and_the_perplexity(capsys):

@@ -4,23 +4,15 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 
 from lit_loss import LossTerm
 from tests.harness.exactness import SKIPPED, assert_updates
 from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, ZERO, ZERO_2, on
 from tests.harness.linear import Linear, LinearLoss
+from tests.harness.precision import BFLOAT16, FLOAT16, scaled_float16
 from tests.harness.reference import network_at, rows_of, windows_of
 from tests.harness.runs import evaluate, fit, loader_of, run
 from tests.harness.tasks import LM, Tokens, pad, ragged_shards, shards_with, weighted_row
-
-# Rounding alone, in the forward pass, the gradient and the stored weight. A wrong scale is 25% or more.
-BFLOAT16, FLOAT16 = 3e-2, 4e-3
-
-
-def scaled_float16(scale):
-    # "16-mixed" would become bfloat16 on a CPU.
-    return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale, backoff_factor=2.0**-20))]
 
 
 @on(*ENGINES)

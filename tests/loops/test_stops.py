@@ -1,6 +1,7 @@
 """Wherever and however a run is interrupted, it resumes to the end of an unbroken one."""
 
 import random
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,13 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, Timer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from tests.harness.exactness import assert_updates
 from tests.harness.launch import launch
 from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_2, ZERO_3, on
+from tests.harness.reference import windows_of
+from tests.harness.runs import fit, loader_of, run
 from tests.harness.stopping import ACTIONS, INSIDE_UPDATE, SAVED, SCHEDULERS, Failure, Interruption, train
+from tests.harness.tasks import LM, Tokens, pad, ragged_shards
 from tests.scripts import raises_on_one_rank
 
 REQUESTS = ("should_stop", "sigterm", "requeue")
@@ -158,3 +163,46 @@ def test_an_error_on_one_rank_ends_the_run_and_leaves_the_previous_checkpoint(ra
     assert "ValueError: a bad row" in output
     assert "did not stop all ranks at the same point" in output
     assert {path.name: torch.load(path)["global_step"] for path in Path().glob("*.ckpt")} == {"last.ckpt": 1}
+
+
+@on(ONE_DEVICE, DDP, ZERO_2)
+def test_should_stop_finishes_the_window(layout):
+    class Stops(LM):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.trainer.should_stop = batch_idx >= 2
+
+    shards = ragged_shards(layout.ranks, 6)
+    outcomes = fit(layout, Tokens(Stops), shards, accumulate_grad_batches=2)
+    assert_updates(outcomes, Tokens(), windows_of(shards, 2)[:2])
+
+
+@on(DDP, ZERO_3)
+@pytest.mark.parametrize(
+    ("hook", "signalled", "batches"),
+    [("training_step", [0], 3), ("training_step", [1], 3), ("validation_step", [0, 1], 6)],
+)
+def test_sigterm_on_any_rank_stops_all_after_the_same_batch(layout, hook, signalled, batches):
+    def script(trainer, rank):
+        module, loader = Tokens().module(), loader_of(map(pad, ragged_shards(2, 20)[rank]))
+        step = getattr(module, hook)
+
+        def signalling_step(batch, batch_idx):
+            if rank in signalled and batch_idx == rank:
+                signal.raise_signal(signal.SIGTERM)
+            return step(batch)
+
+        setattr(module, hook, signalling_step)
+        with pytest.raises(SIGTERMException):
+            trainer.fit(module, loader, loader)
+
+    outcomes = run(layout, script, accumulate_grad_batches=3, val_check_interval=6, use_distributed_sampler=False)
+    assert [outcome.hooks["on_train_batch_end"] for outcome in outcomes] == [batches] * 2
+    assert_updates(outcomes, Tokens(), windows_of(ragged_shards(2, 20), 3)[: batches // 3])
+
+
+@on(ONE_DEVICE, DDP, ZERO_2)
+@pytest.mark.parametrize("monitor", ["val_loss", "train_loss"])
+def test_early_stopping_stops_every_rank(layout, monitor):
+    shards, stopping = ragged_shards(layout.ranks, [3, 2]), EarlyStopping(monitor, min_delta=100, patience=2)
+    outcomes = fit(layout, Tokens(), shards, validation=shards, max_epochs=9, callbacks=[stopping])
+    assert [len(outcome.validations) for outcome in outcomes] == [3] * layout.ranks

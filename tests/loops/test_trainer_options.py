@@ -1,16 +1,12 @@
 """Trainer options, callbacks and hooks that change where windows begin and end."""
 
 import datetime
-import signal
 from copy import deepcopy
 from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
-from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader
 
 from tests.harness.exactness import assert_exact, assert_updates
 from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, ZERO_2, ZERO_3, on
@@ -118,17 +114,6 @@ def test_deepspeed_refuses_an_epoch_that_is_ended_inside_a_window():
 
 
 @on(*SOME)
-def test_should_stop_finishes_the_window(layout):
-    class Stops(LM):
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.trainer.should_stop = batch_idx >= 2
-
-    shards = ragged_shards(layout.ranks, 6)
-    outcomes = fit(layout, Tokens(Stops), shards, accumulate_grad_batches=2)
-    assert_updates(outcomes, Tokens(), windows_of(shards, 2)[:2])
-
-
-@on(*SOME)
 def test_transfer_hooks_run_once_per_microbatch_after_counting(layout):
     class Transferring(LM):
         def on_before_batch_transfer(self, batch, dataloader_idx):
@@ -227,21 +212,6 @@ def test_a_run_inside_a_run_is_refused_but_may_follow_in_on_fit_end(layout):
         assert outcome.result[0]["val_perplexity"] == pytest.approx(expected)
 
 
-def test_a_module_without_validation_data_is_tuned_without_complaint():
-    class HasBatchSize(LM):
-        batch_size = 2
-
-        def train_dataloader(self):
-            return DataLoader(rows_of(ragged_shards(1, 20)), self.batch_size, collate_fn=pad)
-
-    def script(trainer, rank):
-        return Tuner(trainer).scale_batch_size(Tokens(HasBatchSize).module(), max_trials=2, steps_per_trial=1)
-
-    (outcome,) = run(ONE_DEVICE, script)
-    assert outcome.result > 2
-    assert not outcome.warned("validation_step")
-
-
 def test_a_copy_that_is_taken_during_a_run_is_a_module_of_its_own():
     shards, copies = ragged_shards(1, 2), []
     fit(
@@ -290,27 +260,3 @@ def test_predict_is_left_alone(layout):
 
     (shard,) = ragged_shards(1, 3)
     assert run(layout, script, use_distributed_sampler=False)[0].result == [len(rows) for rows in shard]
-
-
-@on(DDP, ZERO_3)
-@pytest.mark.parametrize(
-    ("hook", "signalled", "batches"),
-    [("training_step", [0], 3), ("training_step", [1], 3), ("validation_step", [0, 1], 6)],
-)
-def test_sigterm_on_any_rank_stops_all_after_the_same_batch(layout, hook, signalled, batches):
-    def script(trainer, rank):
-        module, loader = Tokens().module(), loader_of(map(pad, ragged_shards(2, 20)[rank]))
-        step = getattr(module, hook)
-
-        def signalling_step(batch, batch_idx):
-            if rank in signalled and batch_idx == rank:
-                signal.raise_signal(signal.SIGTERM)
-            return step(batch)
-
-        setattr(module, hook, signalling_step)
-        with pytest.raises(SIGTERMException):
-            trainer.fit(module, loader, loader)
-
-    outcomes = run(layout, script, accumulate_grad_batches=3, val_check_interval=6, use_distributed_sampler=False)
-    assert [outcome.hooks["on_train_batch_end"] for outcome in outcomes] == [batches] * 2
-    assert_updates(outcomes, Tokens(), windows_of(ragged_shards(2, 20), 3)[: batches // 3])

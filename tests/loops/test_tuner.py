@@ -13,7 +13,7 @@ from lit_loss.data import TextDataModule
 from lit_loss.models import CausalLM
 from tests.harness.exactness import assert_updates, relative_error
 from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_0, ZERO_1, ZERO_2, ZERO_3, on, standalone
-from tests.harness.reference import network_at, sgd_update, windows_of
+from tests.harness.reference import network_at, rows_of, sgd_update, windows_of
 from tests.harness.runs import assert_all_raise, fit, flat_weights, loader_of, run
 from tests.harness.tasks import LM, Tokens, pad, ragged_row, ragged_shards
 
@@ -228,3 +228,18 @@ def test_the_learning_rate_finder_is_refused_under_zero(layout):
         Tuner(trainer).lr_find(Tokens().module(), DataLoader(ROWS, 2, collate_fn=pad))
 
     assert_all_raise(run(layout, script, may_fail=True), ValueError, '"exact_fsdp" or "exact_ddp"')
+
+
+def test_a_module_without_validation_data_is_tuned_without_complaint():
+    class HasBatchSize(LM):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return DataLoader(rows_of(ragged_shards(1, 20)), self.batch_size, collate_fn=pad)
+
+    def script(trainer, rank):
+        return Tuner(trainer).scale_batch_size(Tokens(HasBatchSize).module(), max_trials=2, steps_per_trial=1)
+
+    (outcome,) = run(ONE_DEVICE, script)
+    assert outcome.result > 2
+    assert not outcome.warned("validation_step")

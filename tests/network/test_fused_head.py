@@ -15,10 +15,10 @@ from tests.harness.exactness import assert_exact, assert_updates
 from tests.harness.heads import per_token_kernel
 from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, TENSOR, ZERO_3, on
 from tests.harness.parallel import Fused, FusedDiffusion, FusedLM, Tied, TiedLM
+from tests.harness.precision import BFLOAT16, FLOAT16, scaled_float16
 from tests.harness.reference import rows_of, windows_of
 from tests.harness.runs import assert_all_raise, fit
 from tests.harness.tasks import VOCAB, TinyLM, pad, ragged_shards, shards_with, weighted_row
-from tests.loops.test_precision import BFLOAT16, FLOAT16, scaled_float16
 
 GATHERING = (ONE_DEVICE, ZERO_3, FSDP)
 

@@ -8,6 +8,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel
 
 from lit_loss import VocabShard
 from lit_loss.functional import linear_cross_entropy, linear_log_probs, token_cross_entropy
+from tests.harness.costs import CountsCollectives
 from tests.harness.exactness import assert_exact
 from tests.harness.heads import random_case, reference_total
 from tests.harness.layouts import DATA_TENSOR, ONE_DEVICE, TENSOR, on
@@ -15,7 +16,6 @@ from tests.harness.parallel import Fused, FusedLM
 from tests.harness.pool import on_ranks
 from tests.harness.runs import evaluate, fit, loader_of, run
 from tests.harness.tasks import pad, shards_with
-from tests.window.test_cost import CountsCollectives
 
 
 def in_group(ranks, function):

@@ -1,11 +1,14 @@
-"""The data of the launched programs, and the callback that saves their outcomes."""
+"""The data of the launched programs, the callback that saves their outcomes, and the check of those."""
 
 import random
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests.harness.exactness import assert_updates
+from tests.harness.reference import network_at
 from tests.harness.runs import Outcome, Recorder
 from tests.harness.tasks import pad, ragged_row
 
@@ -30,3 +33,12 @@ class SavesOutcome(Recorder):
 
 def saved_outcomes(name="run"):
     return [Outcome(**torch.load(path, weights_only=False)) for path in sorted(Path().glob(f"{name}_?.pt"))]
+
+
+def assert_both_ranks_are_exact(name, task, *, clip=None):
+    outcomes = saved_outcomes(name)
+    assert len(outcomes) == 2
+    assert_updates(outcomes, task, WINDOWS, clip=clip)
+    perplexity = task.perplexity(network_at(task, outcomes[0].weights[-1]), ROWS)
+    assert [outcome.validations[-1]["val_perplexity"] for outcome in outcomes] == [pytest.approx(perplexity)] * 2
+    return outcomes

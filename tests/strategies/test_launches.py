@@ -7,22 +7,11 @@ import yaml
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lit_loss import ExactDDPStrategy, ExactDeepSpeedStrategy
-from tests.harness.exactness import assert_updates
 from tests.harness.launch import launch
 from tests.harness.pool import free_port
-from tests.harness.reference import network_at
 from tests.harness.tasks import Tokens
 from tests.scripts import late_threads, own_cli, train
-from tests.scripts.common import ROWS, WINDOWS, saved_outcomes
-
-
-def assert_both_ranks_are_exact(name, task, *, clip=None):
-    outcomes = saved_outcomes(name)
-    assert len(outcomes) == 2
-    assert_updates(outcomes, task, WINDOWS, clip=clip)
-    perplexity = task.perplexity(network_at(task, outcomes[0].weights[-1]), ROWS)
-    assert [outcome.validations[-1]["val_perplexity"] for outcome in outcomes] == [pytest.approx(perplexity)] * 2
-    return outcomes
+from tests.scripts.common import assert_both_ranks_are_exact
 
 
 def test_two_nodes_under_torchrun_are_exact():

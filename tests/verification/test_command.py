@@ -177,3 +177,17 @@ def test_padding_is_found_in_rows_that_are_augmented_at_random():
 def test_a_run_that_cannot_be_checked_exits_with_2(arguments, text, capsys):
     assert verify(*arguments, "--trainer.accumulate_grad_batches=2") == (2, "")
     assert text in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--data.batch_size=2", "--trainer.accumulate_grad_batches=2"],
+        ["--data.packing=true", "--data.global_batch_tokens=96", "--trainer.devices=2", "--trainer.strategy=exact_ddp"],
+    ],
+    ids=["rows", "packs"],
+)
+def test_a_stream_passes(arguments, tmp_path):
+    path = tmp_path / "texts.jsonl"
+    path.write_text("".join(json.dumps({"text": f"{n} " * (n % 7 + 1)}) + "\n" for n in range(200)))
+    assert_passes(f"--data.path={path}", "--data.streaming=true", "--data.max_length=32", *NARROW, *arguments)

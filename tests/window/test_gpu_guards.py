@@ -7,19 +7,15 @@ import torch
 import torch.distributed as dist
 
 from lit_loss import KeyedCount, LossTerm
-from lit_loss.window.counts import RankCounts, announce, window_scales
 from lit_loss.window.ranks import collective_device
-from lit_loss.window.results import PendingResults
-from lit_loss.window.step import Step
 from tests.harness.diffusion import Diffusion, packed
 from tests.harness.exactness import assert_updates
 from tests.harness.layouts import ONE_DEVICE, TWO_RANKS, on
+from tests.harness.meta import step_on_meta
 from tests.harness.parallel import Fused, FusedDiffusion
 from tests.harness.reference import rows_of, windows_of
 from tests.harness.runs import loader_of, run
 from tests.harness.tasks import LM, Tokens, each_reduction, pad, ragged_shards, weighted_row
-
-META = torch.device("meta")
 
 
 @on(ONE_DEVICE, *TWO_RANKS)
@@ -43,24 +39,6 @@ def test_training_survives_evaluation_where_lightning_would_choose_inference_mod
     outcomes = run(layout, script, use_distributed_sampler=False, **arguments)
     assert_updates(outcomes, Tokens(), windows_of(shards, 2))
     assert outcomes[0].result == {(False, False)} | ({(True, False)} if layout is ONE_DEVICE else set())
-
-
-def step_on_meta(module, batch, *, is_training):
-    """Count on the host and step on the meta device, where reading a value or mixing devices raises."""
-    scales = window_scales([RankCounts.of([announce(module, batch)])], 1, META) if is_training else None
-    planner = module._precompute_for_window([batch])
-    plan = next(planner.for_each_microbatch([planner.shared], rank=0, index=0, fillers=[]))
-    if not is_training:
-        module._steps_see_host_batch = True
-        plan = module._precompute_for_evaluation(batch, "validation_step")
-    batch = {key: values.to(META) for key, values in batch.items()}
-    module.to(META)._loss_step = step = Step(scales, precomputed=plan, inputs=list(batch.values()))
-    loss = module.training_step(batch)
-    loss.backward()
-    PendingResults().add(step)
-    assert not step.errors
-    assert loss.device == META
-    assert all(parameter.grad.device == META for parameter in module.parameters())
 
 
 @pytest.mark.parametrize("is_training", [True, False])

@@ -20,8 +20,10 @@ from lit_loss.data import TextDataModule
 from lit_loss.models import CausalLM
 from lit_loss.network.view import Network
 from lit_loss.strategies.names import register_with_standalone
+from tests.harness.balance import Replay, stored_shards
 from tests.harness.diffusion import Diffusion, assert_exact_with_noise
 from tests.harness.exactness import FLOAT32, assert_exact, assert_updates
+from tests.harness.grpo import EVERYTHING, GRPO, assert_exact_with_rollouts, prompt_shards
 from tests.harness.launch import launch
 from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, STOCK_DDP, ZERO_2, on, standalone
 from tests.harness.parallel import Fused, FusedLM
@@ -29,12 +31,9 @@ from tests.harness.porting import ported
 from tests.harness.reference import network_at, rows_of, windows_of
 from tests.harness.runs import QUIET, assert_all_raise, fit, loader_of, run
 from tests.harness.tasks import LM, Tokens, pad, ragged_shards
-from tests.loops.resume import test_resuming as resuming
-from tests.mixins.balance.tasks import Replay, stored_shards
-from tests.mixins.grpo.task import GRPO, assert_exact_with_rollouts, prompt_shards
-from tests.mixins.grpo.test_training import EVERYTHING
-from tests.scripts.common import ROWS, WINDOWS, loader
-from tests.strategies.test_launches import assert_both_ranks_are_exact
+from tests.harness.unbroken import SOURCES, Scheduled, assert_same_end
+from tests.harness.unbroken import train as train_on
+from tests.scripts.common import ROWS, WINDOWS, assert_both_ranks_are_exact, loader
 
 PL_ONE_DEVICE, PL_DDP, PL_ZERO_2 = standalone(ONE_DEVICE, DDP, ZERO_2)
 each_package = pytest.mark.parametrize(
@@ -62,9 +61,7 @@ def test_the_other_mixins_are_exact():
 
 
 def train(layout, **arguments):
-    return resuming.train(
-        layout, resuming.SOURCES["stream"], module_class=layout.own(resuming.Scheduled), max_epochs=2, **arguments
-    )
+    return train_on(layout, SOURCES["stream"], module_class=layout.own(Scheduled), max_epochs=2, **arguments)
 
 
 @on(*standalone(*ENGINES))
@@ -75,13 +72,13 @@ def test_a_run_resumes_from_inside_a_window(layout, tmp_path):
                 trainer.save_checkpoint(tmp_path / "inside.ckpt")
 
     unbroken = train(layout, callbacks=[ported(Saves)()])
-    resuming.assert_same_end(train(layout, load=tmp_path / "inside.ckpt"), unbroken)
+    assert_same_end(train(layout, load=tmp_path / "inside.ckpt"), unbroken)
 
 
 @each_package
 def test_a_checkpoint_resumes_in_the_other_package(layout, other, tmp_path):
     train(layout, max_steps=4, save=tmp_path / "saved.ckpt")
-    resuming.assert_same_end(train(other, load=tmp_path / "saved.ckpt"), train(layout))
+    assert_same_end(train(other, load=tmp_path / "saved.ckpt"), train(layout))
 
 
 @pytest.mark.fsdp
@@ -89,7 +86,7 @@ def test_fsdp_saves_one_ordinary_file(tmp_path):
     (layout,) = standalone(FSDP.with_options(save_distributed_checkpoint=False))
     train(layout, max_steps=4, save=tmp_path / "saved.ckpt")
     assert (tmp_path / "saved.ckpt").is_file()
-    resuming.assert_same_end(train(layout, load=tmp_path / "saved.ckpt"), train(layout))
+    assert_same_end(train(layout, load=tmp_path / "saved.ckpt"), train(layout))
 
 
 def test_a_datamodules_own_loader_class_in_a_combined_loader_is_sharded_without_padding():

@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 
 from tests.harness.layouts import DDP, DDP_3, ONE_DEVICE
 from tests.harness.tasks import pad
-from tests.loops.resume.test_resuming import ROWS, assert_same_end, stops_at, train
+from tests.harness.unbroken import ROWS, assert_same_end, stops_at, train
 
 
 class Lanes:

@@ -8,12 +8,12 @@ import torch
 
 from lit_loss import BalanceLossMixin, KeyedCount
 from lit_loss.functional import balance_count, subtrajectory_balance, trajectory_balance
+from tests.harness.balance import Replay, Replayer, stored_shards
+from tests.harness.balance_reference import each_weighting, padded, random_trajectories
 from tests.harness.exactness import SKIPPED, assert_updates
 from tests.harness.layouts import DDP, ONE_DEVICE, ZERO_3, on
 from tests.harness.reference import windows_of
 from tests.harness.runs import assert_all_raise, evaluate, fit
-from tests.mixins.balance.reference import each_weighting, padded, random_trajectories
-from tests.mixins.balance.tasks import Replay, Replayer, stored_shards
 
 GOOD = padded(random_trajectories(3, 1))
 

@@ -10,12 +10,12 @@ import torch
 
 from benchmarks import hypergrid as benchmark
 from examples.hypergrid import VALIDATION, HypergridSampler, Network
+from tests.harness.balance_reference import Trajectory, balance_loss
 from tests.harness.command import CONFIGS, ON_CPU, in_table, lit_loss, printed
 from tests.harness.exactness import FLOAT32, assert_exact
 from tests.harness.layouts import DDP, ONE_DEVICE, ZERO_2, ZERO_3, on
 from tests.harness.reference import network_at
 from tests.harness.tasks import Task
-from tests.mixins.balance.reference import Trajectory, balance_loss
 
 HEIGHT, EXIT = 4, 2
 SMALL = [f"--model.height={HEIGHT}", "--model.width=32", "--model.learning_rate=0.02", "--data.val_size=16"]

@@ -8,14 +8,14 @@ import torch
 
 from lit_loss import LossTerm, NormalizedLossMixin
 from lit_loss.functional import balance_count, detailed_balance
+from tests.harness.balance import Replay, Replayer, stored_row, stored_shards
+from tests.harness.balance_reference import WEIGHTINGS, each_weighting
 from tests.harness.exactness import FLOAT32, FLOAT64, assert_exact
 from tests.harness.layouts import DDP, ONE_DEVICE, ZERO_2, ZERO_3, on
+from tests.harness.meta import step_on_meta
 from tests.harness.reference import network_at, rows_of
 from tests.harness.runs import evaluate
 from tests.harness.tasks import TaskModule, pad
-from tests.mixins.balance.reference import WEIGHTINGS, each_weighting
-from tests.mixins.balance.tasks import Replay, Replayer, stored_row, stored_shards
-from tests.window.test_gpu_guards import step_on_meta
 
 
 def assert_exact_with_validation(layout, task, shards, validation, **arguments):

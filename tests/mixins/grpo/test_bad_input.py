@@ -6,9 +6,9 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from tests.harness.diffusion import Diffusion
+from tests.harness.grpo import GRPO, Policy, prompt_shards
 from tests.harness.layouts import ONE_DEVICE, SEQUENCE, ZERO_3
 from tests.harness.runs import assert_all_raise, evaluate, fit
-from tests.mixins.grpo.task import GRPO, Policy, prompt_shards
 
 IDS = torch.tensor([[1, 2, 3]])
 

@@ -9,10 +9,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_loss.data.samplers import WindowSampler
 from tests.harness.diffusion import right_padded
+from tests.harness.grpo import GRPO, prompt_shards, with_answers
 from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_3
 from tests.harness.reference import rows_of
 from tests.harness.runs import run
-from tests.mixins.grpo.task import GRPO, prompt_shards, with_answers
 
 ROWS = [row | {"sample_id": torch.tensor(i)} for i, row in enumerate(rows_of(prompt_shards(1, 5))[:5])]
 LOADERS = {

@@ -14,9 +14,9 @@ from lit_loss.window.counts import RankCounts, announce, window_scales
 from lit_loss.window.prepare import Window
 from lit_loss.window.step import Step
 from tests.harness.diffusion import MASK, right_padded
+from tests.harness.grpo import GRPO, Policy, left_padded, prompt_shards, rollouts_in, trajectories
 from tests.harness.reference import network_at, rows_of
 from tests.harness.tasks import TinyLM
-from tests.mixins.grpo.task import GRPO, Policy, left_padded, prompt_shards, rollouts_in, trajectories
 
 PROMPTS = rows_of(prompt_shards(1, 4))
 ALONE = Window(0, [False], SimpleNamespace(rank=0, gather=lambda purpose, produce: [produce()]))

@@ -9,12 +9,8 @@ from torch.utils.data import DataLoader
 
 from tests.harness.diffusion import right_padded
 from tests.harness.exactness import FLOAT64
-from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, TENSOR, ZERO_2, ZERO_3, on
-from tests.harness.parallel import FusedDenoiser
-from tests.harness.reference import network_at, rows_of
-from tests.harness.runs import evaluate, fit
-from tests.harness.tasks import REDUCTIONS
-from tests.mixins.grpo.task import (
+from tests.harness.grpo import (
+    EVERYTHING,
     GRPO,
     Policy,
     ShippedGRPO,
@@ -23,17 +19,12 @@ from tests.mixins.grpo.task import (
     prompt_shards,
     with_answers,
 )
+from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, TENSOR, ZERO_2, ZERO_3, on
+from tests.harness.parallel import FusedDenoiser
+from tests.harness.reference import network_at, rows_of
+from tests.harness.runs import evaluate, fit
+from tests.harness.tasks import REDUCTIONS
 
-EVERYTHING = {
-    "updates_per_rollout": 2,
-    "kl_coefficient": 0.3,
-    "temperature": 0.8,
-    "clip_low": 0.1,
-    "clip_high": 0.3,
-    "rollout_block_size": 3,
-    "scale_advantages": True,
-    "min_advantage": -0.9,
-}
 SURROGATE = {"likelihood": "one_pass", "prompt_mask_rate": 0.5, "kl_coefficient": 0.3, "updates_per_rollout": 2}
 
 

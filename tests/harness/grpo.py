@@ -18,6 +18,16 @@ from tests.harness.runs import fit
 from tests.harness.tasks import VOCAB, Task, TinyLM, ragged_shards, reduce_rows
 
 WEIGHTS = {"even": 2.0, "steps": 1.0, "teacher": 0.5}
+EVERYTHING = {
+    "updates_per_rollout": 2,
+    "kl_coefficient": 0.3,
+    "temperature": 0.8,
+    "clip_low": 0.1,
+    "clip_high": 0.3,
+    "rollout_block_size": 3,
+    "scale_advantages": True,
+    "min_advantage": -0.9,
+}
 _UNSPLIT_RUNS = {}
 
 

@@ -8,8 +8,7 @@ import torch
 
 from lit_loss import KeyedCount, LossTerm
 from lit_loss.functional import balance_count, detailed_balance, subtrajectory_balance, trajectory_balance
-from tests.harness.exactness import FLOAT32, FLOAT64
-from tests.mixins.balance.reference import (
+from tests.harness.balance_reference import (
     Trajectory,
     assert_same,
     balance_loss,
@@ -17,6 +16,7 @@ from tests.mixins.balance.reference import (
     padded,
     random_trajectories,
 )
+from tests.harness.exactness import FLOAT32, FLOAT64
 
 LENGTHS = (5, 1, 3, 0, 2, 5)
 GEOMETRIC = ("geometric_within", "geometric")

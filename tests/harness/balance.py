@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from lit_loss import BalanceLossMixin
+from tests.harness.balance_reference import Trajectory, balance_loss
 from tests.harness.tasks import Task, TaskModule, ragged_shards
-from tests.mixins.balance.reference import Trajectory, balance_loss
 
 
 class Replayer(BalanceLossMixin, TaskModule):

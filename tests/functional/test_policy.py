@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from lit_loss.functional import unmask_log_prob
 from lit_loss.functional.diffusion.planner import draw_log_prob
 from lit_loss.functional.policy import clipped_loss, group_advantages, kl_estimate
-from tests.mixins.grpo.task import chance_of
+from tests.harness.grpo import chance_of
 
 SETS = torch.tensor(list(itertools.product([False, True], repeat=4)))[1:]
 ALL = torch.ones_like(SETS)

@@ -8,8 +8,8 @@ from gfn.modules import DiscretePolicyEstimator, ScalarEstimator
 from torch import nn
 
 from lit_loss.functional import detailed_balance, subtrajectory_balance, trajectory_balance
+from tests.harness.balance_reference import assert_same, each_weighting
 from tests.harness.exactness import FLOAT32
-from tests.mixins.balance.reference import assert_same, each_weighting
 
 
 class Sampled:
