@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from lit_loss.data import TextDataModule
 from lit_loss.models import PretrainedCausalLM
 from tests.harness.chats import TEMPLATES, assistant, save_tokenizer, user
-from tests.harness.command import CONFIGS, ON_CPU, lit_loss, printed
+from tests.harness.command import CONFIGS, ON_CPU, in_summary, lit_loss, printed
 from tests.harness.pool import on_ranks
 from tests.harness.pretrained import CHAT_TEMPLATE, save_decoder
 from tests.harness.runs import QUIET
@@ -30,14 +30,14 @@ def sft(tmp_path):
 
 
 def test_it_shows_the_summary_and_the_scored_tokens_without_weights_or_logs(sft):
-    lines = lit_loss("preview", *sft, "--rows=1", "--trainer.devices=[0,1]", "--trainer.accelerator=gpu").splitlines()
-    assert "(ranks: 2, accumulation: 1)" in lines[5]
-    assert lines[6] == "  Steps            1 an epoch, 4 in all"
-    assert lines[-2:] == [
-        "--- Row 1: 47 tokens, 4 scored ---",
+    output = lit_loss("preview", *sft, "--rows=1", "--trainer.devices=[0,1]", "--trainer.accelerator=gpu")
+    assert "(ranks: 2, accumulation: 1)" in in_summary(output, "Tokens per step")[0]
+    assert in_summary(output, "Steps") == ["1 an epoch, 4 in all"]
+    assert output.endswith(
+        "\n--- Row 1: 47 tokens, 4 scored ---\n"
         "<|turn|>user:Q0<|end|>;<|turn|>assistant:\u27e6A<|end|>\u27e7(weight 0.5);"
-        "<|turn|>user:Q<|end|>;<|turn|>assistant:\u27e6B<|end|>\u27e7;",
-    ]
+        "<|turn|>user:Q<|end|>;<|turn|>assistant:\u27e6B<|end|>\u27e7;\n"
+    )
     assert not Path("lightning_logs").exists()
 
 

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.mix import ingredients_of
+from tests.harness.command import in_summary
 from tests.harness.data import split
 from tests.harness.exactness import relative_error
 from tests.harness.layouts import DDP_3, ONE_DEVICE, ZERO_2, on
@@ -42,12 +43,11 @@ def test_the_summary_gives_each_sources_share():
         {"dataset": [{"text": "a", "id": 1}] * 12, "weight": 1, "name": "ones"},
         {"path": "small.v2.txt", "weight": 1},
     ]
-    lines = TextDataModule(mix=mix, **NOTHING_HELD_OUT).preview(0).splitlines()
-    assert lines[1:4] + lines[-1:] == [
-        "  Documents        20",
-        "  Source           ones: 50.0% of the documents, 40.0% of the scored tokens, 1.00 passes an epoch",
-        "  Source           small: 50.0% of the documents, 60.0% of the scored tokens, 1.50 passes an epoch",
-        "  Unread keys      id",
+    summary = TextDataModule(mix=mix, **NOTHING_HELD_OUT).preview(0)
+    assert (in_summary(summary, "Documents"), in_summary(summary, "Unread keys")) == (["20"], ["id"])
+    assert in_summary(summary, "Source") == [
+        "ones: 50.0% of the documents, 40.0% of the scored tokens, 1.00 passes an epoch",
+        "small: 50.0% of the documents, 60.0% of the scored tokens, 1.50 passes an epoch",
     ]
 
 

@@ -31,3 +31,15 @@ def printed(output, label):
 
 def in_table(output, name):
     return float(re.search(rf"{name}\W+([\d.]+)", output)[1])
+
+
+def rows_of_table(output):
+    """The rows of a printed Markdown table, each a dict by the header's names."""
+    lines = [line for line in output.splitlines() if line.startswith("| ")]
+    header, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return [dict(zip(header, cells, strict=True)) for cells in rows]
+
+
+def in_summary(output, label):
+    """What each line of a data summary with this label says."""
+    return re.findall(rf"^  {label}  +(.*)$", output, re.MULTILINE)

@@ -1,27 +1,35 @@
 """A step on the meta device, where reading a value or mixing devices raises."""
 
-import torch
+from types import SimpleNamespace
 
-from lit_loss.window.counts import RankCounts, announce, window_scales
-from lit_loss.window.results import PendingResults
-from lit_loss.window.step import Step
+import lightning as L
+import torch
+import torch.distributed as dist
+
+from lit_loss.window.engine import Engine
+from lit_loss.window.life import OpenWindow, Share
+from lit_loss.window.ranks import Ranks
+from lit_loss.window.worker import Worker
+from tests.harness.runs import QUIET
 
 META = torch.device("meta")
 
 
-def step_on_meta(module, batch, *, is_training):
-    """Count on the host and step on the meta device, where reading a value or mixing devices raises."""
-    scales = window_scales([RankCounts.of([announce(module, batch)])], 1, META) if is_training else None
-    planner = module._precompute_for_window([batch])
-    plan = next(planner.for_each_microbatch([planner.shared], rank=0, index=0, fillers=[]))
-    if not is_training:
-        module._steps_see_host_batch = True
-        plan = module._precompute_for_evaluation(batch, "validation_step")
-    batch = {key: values.to(META) for key, values in batch.items()}
-    module.to(META)._loss_step = step = Step(scales, precomputed=plan, inputs=list(batch.values()))
-    loss = module.training_step(batch)
+def step_on_meta(module, batch, *, is_training, rank=0, ranks=1):
+    """Open a window on the host, and take its one step on the meta device. Returns the batch that the window made."""
+    if ranks > 1 and not dist.is_initialized():
+        dist.init_process_group("gloo")
+    module.trainer = L.Trainer(accelerator="cpu", logger=False, **QUIET)
+    worker = Worker(module, Engine(), Ranks(SimpleNamespace(world_size=ranks, global_rank=rank, root_device=META)))
+    worker.set_up()
+    step_name = "training_step" if is_training else "validation_step"
+    window = OpenWindow(worker, index=0, step_name=step_name)
+    window.open(lambda: Share([batch], has_more=False))
+    prepared = window.next_microbatch()
+    module.to(META)
+    # `training_step` in either stage, since it returns the loss.
+    loss = window.forward(module.training_step, module.transfer_batch_to_device(prepared, META, 0))
     loss.backward()
-    PendingResults().add(step)
-    assert not step.errors
     assert loss.device == META
-    assert all(parameter.grad.device == META for parameter in module.parameters())
+    assert all(parameter.grad.device == META for parameter in module.parameters() if parameter.requires_grad)
+    return prepared

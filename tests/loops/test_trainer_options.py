@@ -2,7 +2,6 @@
 
 import datetime
 from copy import deepcopy
-from functools import partial
 
 import pytest
 import torch
@@ -234,15 +233,15 @@ def test_a_trained_module_can_be_scripted():
 
 
 def test_a_trainer_is_stock_again_after_a_run():
-    def attributes(trainer):
+    def replaced_methods(trainer):
         owners = (trainer, trainer.strategy, trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.validate_loop)
-        return [{name for name, value in vars(owner).items() if isinstance(value, partial)} for owner in owners]
+        return [{name for name in vars(owner) if callable(getattr(type(owner), name, None))} for owner in owners]
 
     def script(trainer, rank):
         during = []
-        trainer.callbacks.append(LambdaCallback(on_train_end=lambda *_: during.extend(attributes(trainer))))
+        trainer.callbacks.append(LambdaCallback(on_train_end=lambda *_: during.extend(replaced_methods(trainer))))
         trainer.fit(Tokens().module(), loader_of(map(pad, ragged_shards(1, 2)[0])))
-        return during, attributes(trainer)
+        return during, replaced_methods(trainer)
 
     during, after = run(ONE_DEVICE, script)[0].result
     assert any(during)

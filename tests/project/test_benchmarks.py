@@ -25,9 +25,14 @@ from benchmarks import (
 from benchmarks.errors_reference import Fault, row_weights
 from benchmarks.errors_task import ONE_DEVICE, ragged_rows
 from lit_loss.data.files import python_manual
+from tests.harness.command import printed, rows_of_table
 from tests.harness.files import records
 from tests.harness.launch import launch
 from tests.harness.pretrained import save_decoder, save_encoder
+
+
+def figure(output, label):
+    return float(re.match(r"[\d.]*\d", printed(output, label))[0])
 
 
 def test_the_interval_is_the_sign_tests():
@@ -38,7 +43,7 @@ def test_the_interval_is_the_sign_tests():
 
 def test_the_step_time_benchmark_reports_a_ratio():
     (output,) = launch([step_time.__file__, "--pairs=6", "--rows=1", "--length=8", "--width=8"])
-    assert output.splitlines()[-1].startswith("Ratio: ")
+    assert figure(output, "Ratio") > 0
 
 
 def test_the_gradient_variance_is_summed_over_the_parameters():
@@ -50,7 +55,7 @@ def test_the_gradient_variance_is_summed_over_the_parameters():
 
 
 @pytest.fixture
-def lines_of(monkeypatch, capsys):
+def output_of(monkeypatch, capsys):
     """What a benchmark prints, run in this process on a small text."""
 
     def run(benchmark, *arguments):
@@ -60,39 +65,47 @@ def lines_of(monkeypatch, capsys):
             benchmark.main()
         finally:
             logging.disable(logging.NOTSET)
-        return capsys.readouterr().out.splitlines()
+        return capsys.readouterr().out
 
     return run
 
 
-def test_the_variance_benchmark_compares_three_estimates_of_one_bound(lines_of):
-    lines = lines_of(diffusion_variance, "text.txt", "--draws=20", f"--model={save_encoder('model')}")
-    ours, *others = (float(line.split("|")[2]) for line in lines[-3:])
+def test_the_variance_benchmark_compares_three_estimates_of_one_bound(output_of):
+    output = output_of(diffusion_variance, "text.txt", "--draws=20", f"--model={save_encoder('model')}")
+    ours, *others = (float(row["Mean loss"]) for row in rows_of_table(output))
     assert others == pytest.approx([ours] * 2, rel=0.1)
 
 
-def test_the_perplexity_benchmark_agrees_with_its_reference(lines_of):
-    lines = lines_of(perplexity, "text.txt", "--paragraphs=9", f"--model={save_decoder('model')}")
-    assert [float(line.split()[-1]) < 1e-5 for line in lines[-3:]] == [True] * 3
+def test_the_perplexity_benchmark_agrees_with_its_reference(output_of):
+    output = output_of(perplexity, "text.txt", "--paragraphs=9", f"--model={save_decoder('model')}")
+    for name in perplexity.LAYOUTS:
+        assert float(printed(output, re.escape(name)).partition("relative error")[2]) < 1e-5
 
 
-def test_the_packing_benchmarks_report(lines_of):
-    assert len(lines_of(packing, "--documents=1000")) == 6
-    assert lines_of(throughput, "text.txt", "--pairs=1", f"--model={save_decoder('model')}")[-1].startswith("Ratio: ")
+def test_the_packing_benchmarks_report(output_of):
+    rows = rows_of_table(output_of(packing, "--documents=1000"))
+    assert {row["Median length"] for row in rows} == {"100", "400", "1600"}
+    assert all(0 < float(row["Fill"].removesuffix("%")) <= 100 for row in rows)
+    assert figure(output_of(throughput, "text.txt", "--pairs=1", f"--model={save_decoder('model')}"), "Ratio") > 0
 
 
-def test_the_output_layers_memory_is_flat_and_its_peers_agree(lines_of):
-    lines = lines_of(output_layer, "--positions=512", "--hidden=2", "--vocabulary=40000", "--scored=0.02", "--rounds=6")
-    assert len({round(float(line.split()[2])) for line in lines[-3:]}) == 1
+def test_the_output_layers_memory_is_flat_and_its_peers_agree(output_of):
+    output = output_of(
+        output_layer, "--positions=512", "--hidden=2", "--vocabulary=40000", "--scored=0.02", "--rounds=6"
+    )
+    assert len({round(figure(output, f"{positions} positions")) for positions in (512, 2048, 5120)}) == 1
 
 
-def test_the_fine_tuning_benchmark_reports_each_trainer(lines_of):
-    lines = lines_of(fine_tuning, "text.txt", "--global-batch=2", f"--model={save_decoder('model')}")
-    assert [line.count("|") for line in lines[-4:]] == [4] * 4
+def test_the_fine_tuning_benchmark_reports_each_trainer(output_of):
+    output = output_of(fine_tuning, "text.txt", "--global-batch=2", f"--model={save_decoder('model')}")
+    speeds = {row["Trainer"]: float(row["Scored tokens a second"]) for row in rows_of_table(output)}
+    for name in ("lit_loss, packed and fused", "Stock Lightning, padded", "Trainer, padded", "Trainer, padding-free"):
+        assert speeds[name] > 0
 
 
-def test_on_one_device_stock_lightning_errs_everywhere_and_trainer_only_in_perplexity(lines_of):
-    table = [line.strip("| ").split(" | ") for line in lines_of(errors, "--max-ranks=1") if "One device" in line]
+def test_on_one_device_stock_lightning_errs_everywhere_and_trainer_only_in_perplexity(output_of):
+    lines = output_of(errors, "--max-ranks=1").splitlines()
+    table = [line.strip("| ").split(" | ") for line in lines if "One device" in line]
     ours, stock, trainer = (cells[2:5] for cells in table)
     assert [cells[0] for cells in table] == ["lit_loss", "Stock Lightning", "Hugging Face's Trainer"]
     assert all(float(cell) < 1e-5 for cell in ours + trainer[:2])
@@ -140,7 +153,7 @@ def test_the_containers_benchmark_writes_the_same_texts_into_each():
 
 def test_the_containers_benchmark_reports_ratios():
     (output,) = launch([containers.__file__, "--megabytes=0.01", "--pairs=1", "--only", "CSV"])
-    assert output.splitlines()[-1].startswith("| CSV | ")
+    assert re.search(r"^\| CSV \| .*\d", output, re.MULTILINE)
 
 
 def test_the_chats_benchmark_reports_ratios(tmp_path):
@@ -148,11 +161,11 @@ def test_the_chats_benchmark_reports_ratios(tmp_path):
     model = f"--model={save_decoder(tmp_path / 'model')}"
     (output,) = launch([chats.__file__, "chats.jsonl", model, "--chats=5", "--rounds=1"])
     assert "Speed over map: " in output
-    assert output.splitlines()[-1].startswith("Peak memory at 10 times the chats: ")
+    assert figure(output, "Peak memory at 10 times the chats") > 0
 
 
-def test_the_plots_of_the_manual_are_drawn_from_the_stored_curves(lines_of):
-    lines_of(plots, "--folder=.")
+def test_the_plots_of_the_manual_are_drawn_from_the_stored_curves(output_of):
+    output_of(plots, "--folder=.")
     shown = re.findall(r"!\[.*\]\((.+)\)", (plots.DOCS / "benchmarks.md").read_text("utf-8"))
     assert sorted(path.name for path in Path().glob("*.png")) == sorted(shown)
     stored = np.loadtxt(plots.CURVES / "grpo.csv", delimiter=",", skiprows=1)

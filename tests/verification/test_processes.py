@@ -1,10 +1,10 @@
 """verify's own ranks, and the harness for users' objectives that keeps them."""
 
 import os
-import pickle
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 from types import ModuleType
 
@@ -12,9 +12,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lit_loss import testing
 from lit_loss.testing import assert_exact
-from lit_loss.verification.processes import Processes, _pickled
+from lit_loss.verification.processes import Processes
 from tests.harness.launch import launch
 from tests.harness.tasks import LM, Tokens, pad
 from tests.verification.subjects import RAGGED, Stock, scaled_by
@@ -48,24 +47,23 @@ def test_a_script_without_a_main_guard_runs_once_even_in_a_cluster_job(monkeypat
     assert [path.name for path in Path().iterdir()] == ["script.py"]
 
 
-def test_a_rank_that_hangs_or_dies_is_reported():
+def test_a_rank_that_hangs_is_reported():
     processes = Processes(1, on_cpu=True)
     with pytest.raises(TimeoutError, match=r"Ranks \[0\] did not finish within 0.2 s"):
         processes.call(lambda: time.sleep(100), timeout=0.2)
     assert processes.is_closed
-    with pytest.raises(RuntimeError, match=r"(?s)Rank 0 died with status 3.*last words"):
-        Processes(1, on_cpu=True).call(lambda: (print("last words", flush=True), os._exit(3)), timeout=120)
 
 
-def test_a_test_module_that_ranks_cannot_import_is_sent_whole(monkeypatch):
+def test_a_rank_runs_a_test_module_that_it_cannot_import_and_its_death_is_reported(monkeypatch):
     module = ModuleType("loaded_by_path.test_loss")
     exec("def answer(): return 42", vars(module))
     vars(module)["@pytest_ar"] = None
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setitem(sys.modules, "loaded_by_path", ModuleType("loaded_by_path"))
-    sent = _pickled(module.answer)
-    monkeypatch.delitem(sys.modules, module.__name__)
-    assert pickle.loads(sent)() == 42
+    with closing(Processes(1, on_cpu=True)) as processes:
+        assert processes.call(module.answer, timeout=120) == [42]
+        with pytest.raises(RuntimeError, match=r"(?s)Rank 0 died with status 3.*last words"):
+            processes.call(lambda: (print("last words", flush=True), os._exit(3)), timeout=120)
 
 
 def test_what_cannot_be_sent_is_named():
@@ -78,11 +76,29 @@ def cross_entropy(module, batch):
     return F.cross_entropy(module(batch["input_ids"])[:, :-1].transpose(1, 2), batch["labels"][:, 1:])
 
 
-def test_the_harness_keeps_its_ranks_until_one_fails():
-    assert_exact(Tokens().module, RAGGED, collate_fn=pad, layout="ddp", objective=cross_entropy)
-    (ranks,) = testing._kept_ranks.values()
+def is_running(pid):
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def test_the_harness_keeps_its_ranks_until_one_fails(tmp_path):
+    def noting_ranks(module_class):
+        class Notes(module_class):
+            def on_train_start(self):
+                super().on_train_start()
+                if self.trainer.world_size > 1:
+                    (tmp_path / f"{os.getpid()}.pid").touch()
+
+        return Tokens(Notes).module
+
+    assert_exact(noting_ranks(LM), RAGGED, collate_fn=pad, layout="ddp", objective=cross_entropy)
     with pytest.raises(AssertionError, match="factor of W"):
-        assert_exact(Tokens(scaled_by(lambda _, ranks: ranks)).module, RAGGED, collate_fn=pad, layout="ddp")
+        assert_exact(noting_ranks(scaled_by(lambda _, ranks: ranks)), RAGGED, collate_fn=pad, layout="ddp")
+    pids = [int(path.stem) for path in tmp_path.glob("*.pid")]
+    assert [is_running(pid) for pid in pids] == [True, True]
 
     class FailsOnOneRank(LM):
         def on_train_start(self):
@@ -91,7 +107,7 @@ def test_the_harness_keeps_its_ranks_until_one_fails():
 
     with pytest.raises(KeyError, match=r"(?s)only here.*On rank 1"):
         assert_exact(Tokens(FailsOnOneRank).module, RAGGED, collate_fn=pad, layout="ddp")
-    assert ranks.is_closed
+    assert not any(map(is_running, pids))
 
 
 def test_the_harness_fails_a_mean_of_means_and_an_objective_that_is_not_the_one_meant():

@@ -110,11 +110,16 @@ def test_a_datamodules_own_loader_class_in_a_combined_loader_is_sharded_without_
 @pytest.mark.parametrize("owner", ["module", "datamodule", None])
 def test_transfer_hooks_are_noticed_only_where_there_are_some(owner):
     hook = {"on_after_batch_transfer": lambda self, batch, dataloader_idx: batch}
-    module = type("Module", (ported(LM),), hook if owner == "module" else {})(Tokens())
-    body = {"train_dataloader": lambda self: loader()} | (hook if owner == "datamodule" else {})
+    task = GRPO()  # which refuses these hooks
+    module = type("Module", (ported(task.module_class),), hook if owner == "module" else {})(task)
+    prompts = loader_of(map(task.collate, prompt_shards(1, 1)[0]))
+    body = {"train_dataloader": lambda self: prompts} | (hook if owner == "datamodule" else {})
     data = type("Data", (pl.LightningDataModule,), body)()
-    (outcome,) = run(PL_ONE_DEVICE, lambda trainer, _: trainer.fit(module, data), max_steps=1)
-    assert module._has_transfer_hooks == (owner is not None)
+    (outcome,) = run(PL_ONE_DEVICE, lambda trainer, _: trainer.fit(module, data), may_fail=owner is not None)
+    if owner is None:
+        assert outcome.global_step == 1
+    else:
+        assert_all_raise([outcome], ValueError, "transfer hooks")
     assert not outcome.warned("validation_step")
 
 

@@ -14,8 +14,6 @@ from lightning.pytorch.callbacks import (
 )
 
 from tests.harness.layouts import DDP, DDP_3, ENGINES, ONE_DEVICE, ZERO_2, on
-from tests.harness.runs import run
-from tests.harness.tasks import Attending
 from tests.harness.unbroken import (
     ROWS,
     SOURCES,
@@ -164,9 +162,6 @@ def test_an_epoch_that_a_hook_ended_is_not_taken_up_again():
         def on_train_batch_start(self, batch, index):
             return -1 if index == 2 else None
 
-    def script(trainer, _):
-        trainer.fit(Attending(Skips).module(), SOURCES["shuffled"](0))
-        return trainer.fit_loop.state_dict()["lit_loss"]["position"]
-
-    position = run(ONE_DEVICE, script, accumulate_grad_batches=2)[0].result
-    assert (position["epoch"], position["batches"]) == (1, 0)
+    arguments = {"layout": ONE_DEVICE, "source": SOURCES["shuffled"], "module_class": Skips}
+    train(**arguments, max_epochs=3, save="saved.ckpt")
+    assert_same_end(train(**arguments, max_epochs=6, load="saved.ckpt"), train(**arguments, max_epochs=6))

@@ -12,7 +12,7 @@ import torch
 from benchmarks import grpo, sums
 from lit_loss import step_penalty
 from lit_loss.models import DiffusionGRPOLM, DiffusionLM
-from tests.harness.command import CONFIGS, ON_CPU, lit_loss, printed
+from tests.harness.command import CONFIGS, ON_CPU, lit_loss, printed, rows_of_table
 from tests.harness.pool import on_ranks
 from tests.harness.pretrained import save_decoder
 from tests.harness.runs import QUIET, flat_weights, loader_of
@@ -99,6 +99,9 @@ def test_the_benchmark_reports_a_curve_and_each_decoding(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["grpo", "--seeds", "1", "--prompts=2", *SMALL, *short])
     monkeypatch.setattr(grpo, "THRESHOLDS", (0, 0.9))
     grpo.main()
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[1].startswith("  1: 0.000 / ")
-    assert [line.split(" | ")[2] for line in lines[4:]] == ["9.00"] + ["1.00"] * 4
+    output = capsys.readouterr().out
+    assert printed(output, "  1").startswith("0.000 / ")
+    passes = {row["Decoding"].partition(", tuned threshold")[0]: row["Passes"] for row in rows_of_table(output)}
+    assert passes["denoiser, one token a pass"] == "9.00"
+    for name in ("denoiser", "denoiser, in blocks", "denoiser, in blocks, greedy", "after GRPO"):
+        assert passes[name] == "1.00"

@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 from lit_loss import Rollouts, step_penalty
 from lit_loss.models import TeacherReward
-from lit_loss.window.counts import RankCounts, announce, window_scales
 from lit_loss.window.prepare import Window
-from lit_loss.window.step import Step
 from tests.harness.diffusion import MASK, right_padded
 from tests.harness.grpo import GRPO, Policy, left_padded, prompt_shards, rollouts_in, trajectories
+from tests.harness.meta import step_on_meta
+from tests.harness.pool import on_ranks
 from tests.harness.reference import network_at, rows_of
 from tests.harness.tasks import TinyLM
 
@@ -164,17 +164,15 @@ def test_under_autocast_the_steps_gradients_add_up_in_float32():
     ids=str,
 )
 def test_the_step_reads_no_value_from_the_device(options):
-    module, meta = GRPO(options | {"kl_coefficient": 0.1}).module(), torch.device("meta")
-    (record,) = module.prepare_window([right_padded(PROMPTS)], ALONE)
-    scales = window_scales([RankCounts.of([announce(module, record)])], 1, meta)
-    plan = next(
-        module._precompute_for_window([record]).for_each_microbatch([[9]], rank=0, index=0, fillers=[])
-    )  # as if another rank took 9 passes
-    module.to(meta)._loss_step = Step(scales, precomputed=plan)
-    loss = module.training_step(module.transfer_batch_to_device(record, meta, 0))
-    loss.backward()
-    assert loss.device == meta
-    assert module.net.head.weight.grad.device == meta
+    def passes_on(rank):
+        module = GRPO(options | {"kl_coefficient": 0.1, "max_new_tokens": 24 if rank else 2}).module()
+        module.net.planner.requires_grad_(module.likelihood == "trajectory")  # the surrogate does not use it
+        record = step_on_meta(module, right_padded(PROMPTS), is_training=True, rank=rank, ranks=2)
+        assert module.net.head.weight.grad.is_meta
+        return int(record["reveal_step"].max())
+
+    fewer, more = on_ranks(2, passes_on)
+    assert fewer < more, "The first rank should have to make idle passes."
 
 
 def test_the_included_rewards():
