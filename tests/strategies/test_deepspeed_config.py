@@ -70,6 +70,7 @@ def test_the_configs_own_optimizer_and_scheduler_step_once_per_update():
         ({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}, {"accumulate_grad_batches": 4}, "conflicts"),
         ({"train_batch_size": 7}, {}, '"train_batch_size" of 7'),
         ({"gradient_clipping": 0}, {"gradient_clip_val": 1.0}, "Set it in one place only"),
+        ({"gradient_clipping": 0.3}, {"gradient_clip_val": 1.0}, ("gradient_clip_val=1.0", "0.3", "one place only")),
         ({"bf16": {"enabled": False}}, {"precision": "bf16-mixed"}, "Set it in one place only"),
         ({"tensor_parallel": {"autotp_size": 2}}, {}, "would not be exact"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}, {}, '"auto" in its "optimizer"'),
@@ -77,7 +78,7 @@ def test_the_configs_own_optimizer_and_scheduler_step_once_per_update():
 )
 def test_a_config_that_conflicts_is_refused(config, arguments, text):
     outcomes = fit(deepspeed_config(STAGE_2 | config), Tokens(), SHARDS, may_fail=True, **arguments)
-    assert_all_raise(outcomes, ValueError, text)
+    assert_all_raise(outcomes, ValueError, *([text] if isinstance(text, str) else text))
 
 
 def test_clipping_that_deepspeed_would_ignore_is_refused():

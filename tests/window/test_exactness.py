@@ -35,7 +35,9 @@ from tests.harness.tasks import (
 @on(*EVERY_LAYOUT)
 @pytest.mark.parametrize("clip", [None, 0.1])
 def test_ragged_rows_with_a_short_last_window_are_exact(layout, clip):
-    assert_exact(layout, Tokens(), ragged_shards(layout.ranks, 6), 4, clip=clip, epochs=2)
+    for outcome in assert_exact(layout, Tokens(), ragged_shards(layout.ranks, 6), 4, clip=clip, epochs=2):
+        assert outcome.global_step == 4  # so no window mixes two epochs
+        assert outcome.engine_steps == (4 if layout.is_deepspeed else None)
 
 
 @on(ONE_DEVICE, DDP, DDP_3)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.harness.exactness import SKIPPED, assert_exact, assert_updates, relative_error
-from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, TWO_RANKS, ZERO, ZERO_2, deepspeed_config, on
+from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, TWO_RANKS, ZERO, ZERO_2, on
 from tests.harness.linear import Linear, LinearLoss, gradients, one_slot_per_token
 from tests.harness.reference import windows_of
 from tests.harness.runs import Unsized, assert_all_raise, claiming, evaluate, fit, flatten, loader_of, run
@@ -69,12 +69,6 @@ def test_the_accumulation_does_not_change_the_update(layout):
     assert max(relative_error(change, changes[0]) for change in changes) <= 1e-5
 
 
-@on(*ZERO)
-def test_no_window_mixes_epochs_and_the_engine_counts_as_lightning_does(layout):
-    for outcome in assert_exact(layout, Tokens(), ragged_shards(2, 6), 4, epochs=2):
-        assert outcome.engine_steps == outcome.global_step == 4
-
-
 @on(*ENGINES)
 def test_optimizer_hooks_and_the_scheduler_fire_once_per_update(layout):
     class Scheduled(LM):
@@ -113,12 +107,6 @@ def test_clipping_sees_the_true_norm(layout):
     for outcome in fit(layout, Linear(2), shards, accumulate_grad_batches=2, gradient_clip_val=1.0):
         assert outcome.updates[0]["train_grad_norm"] == pytest.approx(5)
         assert gradients(outcome) == [pytest.approx([0.6, 0.8], rel=1e-5)]
-
-
-def test_clipping_in_both_the_trainer_and_the_json_is_refused():
-    layout = deepspeed_config({"zero_optimization": {"stage": 2}, "gradient_clipping": 0.3})
-    outcomes = fit(layout, Linear(), [[[(0, 1.0)]]] * 2, gradient_clip_val=1.0, may_fail=True)
-    assert_all_raise(outcomes, ValueError, "gradient_clip_val=1.0", "0.3", "one place only")
 
 
 @on(*TWO_RANKS)
