@@ -52,6 +52,11 @@ def trainer_of(module: LightningModule | None) -> Trainer | None:
     return require(module, "_trainer")
 
 
+def use_running_ranks(trainer: Trainer) -> None:
+    """Keep the Trainer from starting processes of its own."""
+    trainer.strategy._launcher = None
+
+
 def current_run(trainer: Trainer | None) -> Run | None:
     return getattr(trainer, _RUN_ATTRIBUTE, None)
 

@@ -194,6 +194,8 @@ USED_OF_TRAINER = (
     f"{_EPOCH_LOOP}._should_check_val_epoch()",
     # `tuner` keeps a finder's checkpoint from replacing the one that the run resumes.
     "_checkpoint_connector._ckpt_path",
+    # `verify` starts its ranks itself.
+    "strategy._launcher",
     # The strategies evaluate without `inference_mode`, in which an engine would gather weights that cannot be trained.
     "predict_loop.inference_mode",
 )

@@ -94,7 +94,8 @@ def attach_for_mixin(trainer: Trainer | None, module: LightningModule) -> None:
     if trainer.world_size > 1 or not is_plain:
         advice = f'strategy="exact_ddp" ("exact_ddp_notebook" in a notebook), or {ours}.ExactDDPStrategy(...)'
         if is_deepspeed:
-            advice = f'strategy="exact_deepspeed_stage_2" (or another stage), or {ours}.ExactDeepSpeedStrategy(...)'
+            stage = 3 if getattr(strategy, "zero_stage_3", False) else 2
+            advice = f'strategy="exact_deepspeed_stage_{stage}" or another stage, or {ours}.ExactDeepSpeedStrategy(...)'
         elif isinstance(strategy, stock.FSDPStrategy | stock.ModelParallelStrategy):
             advice = f'strategy="exact_fsdp", or {ours}.ExactModelParallelStrategy(...)'
         raise ValueError(

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lit_loss.data import TextDataModule
+from lit_loss.loops.attach import use_running_ranks
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.verification.controls import undisturbed
 
@@ -75,7 +76,7 @@ class Subject:
         }
         trainer = package_of(module).Trainer(**arguments | _OVERRIDES)
         trainer.save_checkpoint = lambda *args, **kwargs: None
-        trainer.strategy._launcher = None  # the ranks are running already
+        use_running_ranks(trainer)
         own_callbacks = module.configure_callbacks
         vars(module)["configure_callbacks"] = lambda: self._kept(own_callbacks())
         return trainer

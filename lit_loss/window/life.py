@@ -4,26 +4,32 @@ The aim is the gradient of one big batch, in which each term of the loss is Σ t
 microbatches on all ranks. With K the accumulation, W the number of ranks and M the number of real microbatches, a
 microbatch's total passes through four factors, whose product is 1 / Σ count:
 
-    M / Σ count    in the mixin's ``normalized_loss``, from the counts that `open` has added up
+    M / Σ count    in the mixin's ``normalized_loss``; the M keeps the loss at the size of a mean, which suits float16
     1 / K          in the training loop, which divides every loss by the accumulation
-    K · W / M      in `backward`, which undoes the other two divisions, however short the window is
-    1 / W          in the engine, which averages the ranks' gradients
+    K · W / M      in `backward`, which cancels the M, the 1 / K and the 1 / W, however short the window is
+    1 / W          in the engine (DDP, DeepSpeed or FSDP2), which averages the ranks' gradients
 
 Every rank must make equally many forward and backward passes, since engines communicate in them. So a rank that runs
 out of data goes on with fillers: copies of a real microbatch, whose factor is 0 and whose results are not reported.
+A rank that has no microbatch at all in a window borrows one from another rank, and copies that.
 
 The caller is ``loops/training.py``, but any loop will do::
 
-    window = OpenWindow(worker, index=0, accumulation=K)
-    window.open(lambda: Share(own_microbatches, has_more=False))
+    window = OpenWindow(Worker(module, engine, ranks), index=0, accumulation=K)
+    if not window.open(lambda: Share(own_microbatches, has_more=False)):
+        return  # no rank has data left
     while window.waiting:
         loss = window.forward(module.training_step, window.next_microbatch())
         window.backward(loss / K, torch.Tensor.backward)
     window.close()
     if window.should_step():
         optimizer.step()
+    optimizer.zero_grad()
 
-Evaluation reads a few batches at a time through the same code. It needs no counts, backward pass or verdict.
+To prepare is to call the module's optional ``prepare_window`` hook, which may change the microbatches before they are
+counted. The hook gets a `Window`, the small public view of an `OpenWindow`.
+
+Evaluation reads a few batches at a time through the same code, without counts, backward pass or `should_step`.
 """
 
 import copy
@@ -104,7 +110,7 @@ class OpenWindow:
         self.values: dict[str, Tensor] = {}  # the loss and each term of the whole window, from `should_step`
         self._announced: list[dict[str, TermSums]] = []
         self._scales: Scales | None = None
-        self._precomputation = Precomputation([])
+        self._precomputation = Precomputation([])  # what the objective works out on the host, such as its noise
         self._precomputed: Iterator[Any] = iter(())
         self._step = Step(None)
         self._losses: list[Tensor] = []
@@ -115,8 +121,9 @@ class OpenWindow:
     def open(
         self, fetch: Callable[[], Share], *, pad_to: int = 0, obey: Callable[[frozenset[str]], None] = lambda _: None
     ) -> bool:
-        """Get the microbatches ready, with fillers up to ``pad_to`` at least. False if no rank has any.
+        """Get the microbatches ready. False if no rank has any.
 
+        Fillers bring every rank up to the longest rank's length, or up to ``pad_to`` if that is more.
         ``obey`` gets the requests of all ranks, and may raise. This is between two updates, so it may also save.
         """
         worker, ranks = self._worker, self._worker.ranks
@@ -130,7 +137,7 @@ class OpenWindow:
             counts = None if must_prepare else self._count(share.batches)
             return _Opening(len(share.batches), share.has_more, share.order, share.requests, counts)
 
-        opened = ranks.gather("opening a window", fetch_and_count, shared=lambda: share.batches)
+        opened = ranks.gather("opening a window", fetch_and_count, replicated=lambda: share.batches)
         lengths, has_more, orders, requests, counts = map(list, zip(*opened, strict=True))
         obey(frozenset().union(*requests))
         _check_same_order(orders)
@@ -140,7 +147,7 @@ class OpenWindow:
         is_new = share.fillers is None
         batches = share.batches + (make_fillers(share.batches, lengths, ranks) if is_new else share.fillers or [])
 
-        # `prepare_window` may change what is scored, so the counts have to wait for it, and take a second collective.
+        # `prepare_window` may change what is scored, so the counts have to follow it, in a collective of their own.
         def prepare_and_count() -> RankCounts:
             if is_new:
                 is_filler = [position >= self.local_real for position in range(len(batches))]
@@ -148,7 +155,7 @@ class OpenWindow:
             return self._count(batches[: self.local_real])
 
         if must_prepare:
-            counts = ranks.gather("counting a window", prepare_and_count, shared=lambda: batches)
+            counts = ranks.gather("counting a window", prepare_and_count, replicated=lambda: batches)
         batches += [copy.deepcopy(batches[-1]) for _ in range(pad_to - len(batches))]
         self.waiting, self.length = deque(batches), len(batches)
         self._precomputed = self._precomputation.for_each_microbatch(
@@ -191,7 +198,7 @@ class OpenWindow:
         return self.waiting.popleft()
 
     def forward(self, step_method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call the module's step. Its ``normalized_loss`` finds the window's scales in the `Step`, and leaves terms."""
+        """Call the step, whose ``normalized_loss`` reads the scales from a `Step`, and notes the terms in it."""
         worker = self._worker
         announced = self._announced[self.position] if self.position < len(self._announced) else None
         is_empty = self.is_training and all(term.is_empty for term in (announced or {}).values())
@@ -201,7 +208,7 @@ class OpenWindow:
         output = worker.call_step(step, step_method, *args, **kwargs)
         if self.is_training and worker.objective is not None and (output is None or not step.terms):
             self._refuse_other_loss()
-            if output is None:  # the other ranks are waiting in their backward pass
+            if output is None:  # the other ranks wait in their backward pass, so run one on a zero
                 totals = [term.total for terms in step.terms for term in terms.values()]
                 output = attached_zero(totals or worker.module.parameters())
         if not self.on_filler:
@@ -228,7 +235,7 @@ class OpenWindow:
             raise error
         self.results.fail(error)  # this rank keeps in step with the others, and all raise in `close`
 
-    # 3. Close: read the results from the device once, share them, and reach the same verdict on every rank.
+    # 3. Close: read the results from the device once, share them, and decide alike on every rank whether to step.
 
     def close(self) -> list[RankSums]:
         """Every rank's sums. If a step on any rank has found something wrong, this raises on all."""
@@ -254,12 +261,12 @@ class OpenWindow:
         self._reports = self._worker.ranks.gather("closing a window", report, compare=compare_replicas)
         self.is_closed = True
         if self.is_training:
-            engine.reconcile([report.engine for report in self._reports])
+            engine.reconcile([report.engine for report in self._reports])  # such as on parameters that no rank used
         return [report.sums for report in self._reports]
 
     @property
     def gradient_norm(self) -> float | None:
-        """That of the closed window, or None under an engine that finds it only in its own step."""
+        """The norm of the closed window's gradient, or None under an engine that finds it only in its own step."""
         return self._reports[0].gradient_norm
 
     @property

@@ -82,20 +82,20 @@ class Ranks:
         purpose: str,
         produce: Callable[[], T],
         *,
-        shared: Callable[[], Any] = tuple,
+        replicated: Callable[[], Any] = tuple,
         compare: Callable[[T, T], None] | None = None,
     ) -> list[T]:
         """Call ``produce`` and return every rank's result. If it raises on any rank, this raises on all.
 
         Python numbers travel as they are, so counts never round, and ranks need not know each other's term names.
-        ``shared`` is called afterwards, for batches that the replicas must have in common. ``compare`` gets the first
+        ``replicated`` is called afterwards, for batches that the replicas must have in common. ``compare`` gets the first
         replica's result and another's, and raises if they disagree.
         """
         if self.is_alone:
             return [produce()]
         own_error = None
         try:
-            message = pickle.dumps((purpose, None, produce(), self._digest(shared)))
+            message = pickle.dumps((purpose, None, produce(), self._digest(replicated)))
         except Exception as error:
             if hasattr(error, _RAISED_EVERYWHERE):  # by a collective inside `produce`: no rank is listening now
                 raise
@@ -132,9 +132,9 @@ class Ranks:
         dist.broadcast(data, lender * self.replicas)
         return torch.load(io.BytesIO(data.cpu().numpy().tobytes()), map_location="cpu", weights_only=False)
 
-    def _digest(self, shared: Callable[[], Any]) -> int:
+    def _digest(self, replicated: Callable[[], Any]) -> int:
         digest = 0
-        for values in tensors_in(shared()) if self.replicas > 1 else ():
+        for values in tensors_in(replicated()) if self.replicas > 1 else ():
             flat = values.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format).view(-1)
             data = flat.view(torch.uint8).numpy().data
             digest = zlib.crc32(data, zlib.crc32(str(values.shape).encode(), digest))

@@ -88,6 +88,12 @@ class ExactDeepSpeed(ExactStrategy, _Base):
         expect(self.model, OF_ENGINE)
         self._wrapped_trainable = self._trainable()
 
+    def teardown(self) -> None:
+        # ZeRO leaves its hooks on the parameters, where they would take the gradients of the module's next fit.
+        for hook in getattr(getattr(self.model, "optimizer", None), "_grad_acc_hooks", ()):
+            hook.remove()
+        super().teardown()
+
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
         if (self.config or {}).get("checkpoint", {}).get("writer"):  # it may still be writing when the call returns
