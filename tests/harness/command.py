@@ -35,7 +35,7 @@ def in_table(output, name):
 
 def rows_of_table(output):
     """The rows of a printed Markdown table, each a dict by the header's names."""
-    lines = [line for line in output.splitlines() if line.startswith("| ")]
+    lines = [line for line in output.splitlines() if line.startswith("| ") and not line.startswith("| ---")]
     header, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     return [dict(zip(header, cells, strict=True)) for cells in rows]
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks import hypergrid as benchmark
 from examples.hypergrid import VALIDATION, HypergridSampler, Network
 from tests.harness.balance_reference import Trajectory, balance_loss
-from tests.harness.command import CONFIGS, ON_CPU, in_table, lit_loss, printed
+from tests.harness.command import CONFIGS, ON_CPU, in_table, lit_loss, printed, rows_of_table
 from tests.harness.exactness import FLOAT32, assert_exact
 from tests.harness.layouts import DDP, ONE_DEVICE, ZERO_2, ZERO_3, on
 from tests.harness.reference import network_at
@@ -141,4 +141,4 @@ def test_the_benchmark_finds_that_a_small_grid_is_learned(monkeypatch, capsys):
         benchmark.main()
     finally:
         logging.disable(logging.NOTSET)
-    assert float(capsys.readouterr().out.split("|")[-3]) <= 0.25
+    assert float(rows_of_table(capsys.readouterr().out)[0]["End / start"]) <= 0.25
