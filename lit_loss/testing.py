@@ -54,16 +54,16 @@ def assert_exact(
 
     Args:
         make_module: Builds the LightningModule. It is called several times.
-        dataset: The rows to draw from, for training and validation. Make them ragged.
+        dataset: The rows to draw from, for training and validation. They should differ in length.
         collate_fn: Makes a batch of rows, as for a DataLoader.
-        layout: One of :data:`LAYOUTS`.
+        layout: The devices and the engine to test on: one of :data:`LAYOUTS`.
         objective: Takes the module and one batch, and returns the loss that you mean, written in plain PyTorch. Without
             it, the reference is the module's own ``training_step`` on one batch.
-        splits: How many to try.
-        seed: Decides the first split, and counts up.
+        splits: The number of random splits to try.
+        seed: The seed of the first split. Each further split takes the next number.
         tolerance: The largest relative error that passes. By default it follows the precision.
         timeout: The seconds that the ranks may take for one split.
-        **trainer_arguments: Others of the Trainer. The accelerator is the CPU unless it is given.
+        **trainer_arguments: Further arguments of the Trainer. The accelerator is the CPU unless it is given.
     """
     __tracebackhide__ = True
     if layout not in (*_STRATEGIES, *_ZERO_STAGES):

@@ -11,10 +11,12 @@ from lit_loss.functional.cross_entropy import IGNORE_INDEX
 
 
 def collate_packed(documents: Sequence[Any]) -> dict[str, Tensor]:
-    """One row of all the documents, whose ``position_ids`` restart at each. It has no padding and no mask.
+    """Join documents into one row, whose ``position_ids`` restart at each document. It has no padding and no mask.
 
-    A document is a list or tensor of token ids, or a mapping with ``input_ids``. Its other numbers, one per token or
-    one for all, become one per token. Strings are left out, and so are tokens that an ``attention_mask`` hides.
+    Args:
+        documents: Each is a list or tensor of token ids, or a mapping with ``input_ids``. A mapping's other numbers,
+            one per token or one for the document, become one per token. Strings are left out, and so are tokens that an
+            ``attention_mask`` hides.
 
     >>> batch = collate_packed([[7, 8, 9], {"input_ids": [4, 5], "labels": [-100, 5]}])
     >>> batch["position_ids"].tolist(), batch["labels"].tolist()
@@ -25,7 +27,10 @@ def collate_packed(documents: Sequence[Any]) -> dict[str, Tensor]:
 
 
 def collate_padded(documents: Sequence[Any]) -> dict[str, Tensor]:
-    """One row for each document, padded on the right, with an ``attention_mask``. See :func:`collate_packed`."""
+    """One row for each document, padded on the right, with an ``attention_mask``.
+
+    The arguments are those of :func:`collate_packed`.
+    """
     rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} for row in _rows(documents)]
     return {
         key: pad_sequence([row[key] for row in rows], True, IGNORE_INDEX if key.endswith("labels") else 0)

@@ -63,7 +63,11 @@ class WindowSampler(Sampler[list[int]]):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order. A Trainer does this for you."""
+        """Select the epoch whose order the next pass follows. A Trainer does this for you.
+
+        Args:
+            epoch: The epoch's index, from 0.
+        """
         self.epoch = epoch
 
     def __len__(self) -> int:
@@ -166,7 +170,7 @@ class PackedBatchSampler(WindowSampler):
         lengths: Each document's number of tokens.
         max_tokens: The most tokens in a microbatch.
         num_replicas: The number of ranks. By default, that of the Trainer or of ``torch.distributed``.
-        rank: This rank, with the same default.
+        rank: This process's rank. By default, that of the Trainer or of ``torch.distributed``.
         seed: Decides the packs and their order. It must be the same on every rank.
         shuffle: False gives every epoch the same order.
 
@@ -196,7 +200,7 @@ class PackedBatchSampler(WindowSampler):
 
     @property
     def fill(self) -> float:
-        """The share of the packs' room that holds tokens."""
+        """The share of the packs' capacity, ``max_tokens`` each, that holds tokens."""
         tokens = self._lengths.sum() - self._lengths[self._withheld].sum()
         return float(tokens / max(self._batching().items * self.max_tokens, 1))
 

@@ -52,29 +52,34 @@ class TextDataModule(LightningDataModule):
         test_path: The test files. By default, another share is held out.
         dataset: In place of ``path``: a Hugging Face dataset, its name or ``load_dataset``'s arguments, a torch dataset
             or a list.
-        val_dataset: In place of ``val_path``.
-        test_dataset: In place of ``test_path``.
+        val_dataset: A validation dataset, given like ``dataset``, in place of ``val_path``.
+        test_dataset: A test dataset, given like ``dataset``, in place of ``test_path``.
         mix: In place of ``path``: several sources, each a mapping with ``path`` or ``dataset``, and optionally its
             ``weight`` among the documents, a ``name``, ``columns`` and held-out data of its own.
-        columns: Your own key for some of ours, such as ``{"prompt": "question", "completion": "answer"}``.
+        columns: Maps the field names that we expect to those of your records, such as ``{"prompt": "question",
+            "completion": "answer"}``.
         streaming: Tokenize the training data while it is trained on, with no cache.
         tokenizer_name: A Hugging Face tokenizer's name or folder. By default a token is a byte.
         chat_template: Jinja text, a file, or another tokenizer's name. By default, the tokenizer's own.
         chat_template_kwargs: Variables for the template, such as ``{"enable_thinking": False}``.
         scored_turns: Whether all of a chat's answers are scored, or the last alone.
-        parse_special_tokens: Whether special tokens that a text, prompt or completion spells out are read as such.
+        parse_special_tokens: Whether a special token that is written out in a text, prompt or completion becomes that
+            token, or stays plain text.
         add_end_token: Whether a text or completion is followed by the tokenizer's end token.
         val_fraction: The share held out for validation, where no validation data is given.
         test_fraction: The share held out for testing, where no test data is given.
         max_length: The most tokens of one document in a row.
         overlong: Whether a longer document is split into several rows, or truncated.
-        batch_size: The most rows in one microbatch on one rank. With ``packing``, only for ``global_batch_size``.
-            Sequence-parallel ranks pool theirs, so with 2 of them 0.5 is one row over both.
+        batch_size: The most rows in one microbatch on one rank. With ``packing``, it is used only if
+            ``global_batch_size`` is set. Sequence-parallel ranks add theirs up, so with 2 of them, 0.5 means that they
+            share one row.
         packing: Join a microbatch's rows into one, with no padding.
-        max_tokens: With ``packing``, the most tokens in one microbatch, before any slicing. By default ``max_length``.
+        max_tokens: With ``packing``, the most tokens in one microbatch, before sequence parallelism splits it. By
+            default ``max_length``.
         global_batch_size: The rows in one update, over all ranks. The Trainer's accumulation is derived from it.
-        global_batch_tokens: Or, with ``packing``, the most tokens in one update: a multiple of ``max_tokens``.
-        seed: Decides the order. By default, that of ``seed_everything``, or 0.
+        global_batch_tokens: With ``packing``, the most tokens in one update, in place of ``global_batch_size``. It must
+            be a multiple of ``max_tokens``.
+        seed: Decides the order of the rows. By default, that of ``seed_everything``, or 0.
         cache_dir: Where tokens are kept. By default ``$LIT_LOSS_CACHE``, or ``~/.cache/lit_loss``.
         num_workers: The worker processes of each loader.
     """
@@ -139,7 +144,7 @@ class TextDataModule(LightningDataModule):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """Has ``encode(text)``, ``decode(ids)``, ``start_id`` and ``end_id``."""
+        """The tokenizer in use. It has ``encode(text)``, ``decode(ids)``, ``start_id`` and ``end_id``."""
         return tokenizer_of(self.tokenizer_name)
 
     def setup(self, stage: str) -> None:
@@ -168,7 +173,11 @@ class TextDataModule(LightningDataModule):
         return self._held_out_loaders("test")
 
     def preview(self, rows: int = 3) -> str:
-        """The summary, and the first rows of each source as the model will see them, with the scored tokens marked."""
+        """A summary of the data, and its first rows as the model will see them, with the scored tokens marked.
+
+        Args:
+            rows: How many rows of each source to show.
+        """
         check_whole_number("rows", rows, 0)
         self._check_options()
         self._read(_SPLITS_OF_STAGE["fit"])

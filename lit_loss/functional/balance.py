@@ -28,7 +28,10 @@ def trajectory_balance(
 ) -> LossTerm:
     """The mean over trajectories of ``(log Z + Σ log P_F - Σ log P_B - log R)²`` (Malkin et al. 2022).
 
-    ``log_z`` is one number, or ``[rows]`` for a conditional sampler. The rest is as in :func:`subtrajectory_balance`.
+    The other arguments are those of :func:`subtrajectory_balance`.
+
+    Args:
+        log_z: The estimate of log Z: one number, or ``[rows]`` for a conditional sampler.
 
     >>> log_pf = torch.tensor([[-1.0, -2.0], [-1.0, torch.nan]])
     >>> trajectory_balance(log_pf, None, torch.tensor(4.0), torch.zeros(2), torch.tensor([2, 1])).local_value()
@@ -43,7 +46,9 @@ def trajectory_balance(
 def detailed_balance(
     log_pf: Tensor, log_pb: Tensor | None, log_flows: Tensor, log_rewards: Tensor, lengths: Tensor
 ) -> LossTerm:
-    """The mean of δ² over transitions (Bengio et al. 2021). The arguments are those of :func:`subtrajectory_balance`.
+    """The mean squared balance error δ² over single transitions (Bengio et al. 2021).
+
+    The arguments are those of :func:`subtrajectory_balance`.
 
     >>> log_pf, log_flows = torch.tensor([[-1.0, -2.0]]), torch.tensor([[4.0, 2.0]])
     >>> detailed_balance(log_pf, None, log_flows, torch.zeros(1), torch.tensor([2])).local_value()
@@ -62,7 +67,7 @@ def subtrajectory_balance(
     weighting: Weighting = "geometric_within",
     lamda: float = 0.9,
 ) -> LossTerm:
-    """A weighted mean of δ² over the pieces of the trajectories (Madan et al. 2023), in float32 or wider.
+    """A weighted mean of the squared balance error δ² over sub-trajectories (Madan et al. 2023), in float32 or wider.
 
     Column t describes the transition from s_t to s_t+1. Columns from a row's length on are padding: they may hold
     anything, and get no gradient. A row of length 0 is padding as a whole.
@@ -71,12 +76,14 @@ def subtrajectory_balance(
         log_pf: ``[rows, steps]``, log P_F(s_t+1 | s_t).
         log_pb: ``[rows, steps]``, log P_B(s_t | s_t+1), which is 0 for an exit. None if each state has one parent.
         log_flows: ``[rows, steps]``, log F(s_t).
-        log_rewards: ``[rows]``.
-        lengths: ``[rows]`` integers from 0 to ``steps``: the transitions, an exit included. One outside that range is
-            an error on the host. On another device, or compiled, it makes the total NaN, since a check would stall.
-        weighting: Which pieces count, and how much. Those ending in ``_within`` weigh all trajectories equally, and so
-            do ``"TB"`` and ``"ModifiedDB"``.
-        lamda: In the two geometric weightings, what one more transition multiplies a piece's weight by.
+        log_rewards: ``[rows]``, the logarithm of each trajectory's reward.
+        lengths: ``[rows]`` integers from 0 to ``steps``: each trajectory's number of transitions, an exit included. A
+            length outside that range is an error on the host. On another device, or in compiled code, it makes the
+            total NaN, since a check would make the host wait.
+        weighting: Which sub-trajectories count, and how much. The weightings that end in ``_within`` weigh all
+            trajectories equally, and so do ``"TB"`` and ``"ModifiedDB"``.
+        lamda: In the two geometric weightings, a sub-trajectory's weight is multiplied by this for each further
+            transition.
 
     Returns:
         A term for ``normalized_loss``. Its ``local_value()`` is the loss of these rows alone.
@@ -109,6 +116,11 @@ def balance_count(
     """The count of a balance term, for ``loss_counts``. It reads the lengths, so call it on the host.
 
     :func:`trajectory_balance` has the weighting ``"TB"``, and :func:`detailed_balance` has ``"DB"``.
+
+    Args:
+        lengths: ``[rows]`` integers: each trajectory's number of transitions, and 0 for a row of padding.
+        weighting: The weighting that the loss is given.
+        lamda: The ``lamda`` that the loss is given.
 
     >>> balance_count(torch.tensor([3, 1, 0]), weighting="equal")
     tensor(7)

@@ -31,8 +31,12 @@ def token_cross_entropy(
     Smoothing follows Szegedy et al. 2016, and z-loss follows Chowdhery et al. 2022 (PaLM).
 
     Args:
-        logits: ``[..., columns]``. Columns from ``vocab_size`` on are padding: they get no probability or gradient.
-        targets: ``[...]``. Both results are 0 where the target is -100.
+        logits: ``[..., columns]``, with the vocabulary last.
+        targets: ``[...]`` token ids. Both results are 0 where the target is -100.
+        vocab_size: The number of token ids. Any further columns are padding, and get no probability or gradient. By
+            default, all columns are ids.
+        label_smoothing: The share of the target's probability that is spread over the vocabulary.
+        z_loss: The coefficient of each token's squared log-normalizer, which is the logsumexp of its logits.
         shard: A ``lit_loss.VocabShard``, if the logits are this rank's part of the columns. They are never gathered.
 
     Returns:

@@ -31,24 +31,29 @@ def linear_cross_entropy(
     chunk_size: int | None = None,
     kernel: Kernel | None = None,
 ) -> Tensor:
-    """Σ token_weights · loss over the targets that are not -100, in float32 or wider.
+    """The weighted sum of the tokens' cross-entropies, computed from hidden states in chunks, in float32 or wider.
 
     The loss is that of :func:`token_cross_entropy` on ``hidden @ weight.T + bias``. The gradients are made in the same
     pass, which takes three matrix products where recomputing takes four. There are no second derivatives.
 
     Args:
-        hidden: ``[..., H]``.
-        weight: ``[columns, H]``.
-        targets: ``[...]``. They are read on the host, so leave them there to spare a GPU the wait.
-        token_weights: ``[...]``, or a shape that broadcasts to it, of either sign.
-        vocab_size: Columns from this one on are padding: they get no probability or gradient.
-        bias: ``[columns]``.
+        hidden: ``[..., H]``, the inputs of the output layer.
+        weight: ``[columns, H]``, the output layer's weight.
+        targets: ``[...]`` token ids, with -100 where nothing is scored. They are read on the host, so leaving them
+            there saves a wait for the GPU.
+        token_weights: A factor of either sign for each token's loss, as ``[...]`` or a shape that broadcasts to it. By
+            default 1.
+        vocab_size: The number of token ids. Any further columns are padding, and get no probability or gradient. By
+            default, all columns are ids.
+        bias: ``[columns]``, the output layer's bias.
         softcap: Turns each logit x into ``softcap · tanh(x / softcap)``, as in Gemma 2.
+        label_smoothing: The share of the target's probability that is spread over the vocabulary.
+        z_loss: The coefficient of each token's squared log-normalizer, which is the logsumexp of its logits.
         shard: A ``lit_loss.VocabShard``, if ``weight`` and ``bias`` are this rank's part of the columns.
         chunk_size: The most rows whose logits exist at once. By default 512 on a CPU and 2,048 elsewhere for 50,000
             columns, and fewer for more.
-        kernel: ``kernel(hidden, weight, targets)`` gives the scored rows' negative log-likelihoods in our place. It
-            also gets ``bias`` and ``softcap`` by name, where there are any.
+        kernel: A function to use in place of ours: ``kernel(hidden, weight, targets)`` returns the scored rows'
+            negative log-likelihoods. It also gets ``bias`` and ``softcap`` by name, where there are any.
 
     >>> hidden, weight, targets = torch.ones(3, 4), torch.zeros(16, 4), torch.tensor([3, -100, 7])
     >>> (linear_cross_entropy(hidden, weight, targets, vocab_size=10) / 2).exp().round().item()
@@ -81,9 +86,9 @@ def linear_log_probs(
     chunk_size: int | None = None,
     kernel: Kernel | None = None,
 ) -> Tensor:
-    """``[...]``: each target's log-probability, and 0 where it is -100. For losses that are not linear in them.
+    """Each target's log-probability, and 0 where it is -100. Use it for a loss that is not a weighted sum of them.
 
-    It takes the arguments of :func:`linear_cross_entropy`. The backward pass makes each chunk's logits again.
+    The arguments are those of :func:`linear_cross_entropy`. The backward pass recomputes each chunk's logits.
 
     >>> linear_log_probs(torch.ones(2, 4), torch.zeros(4, 4), torch.tensor([3, -100])).exp().tolist()
     [0.25, 1.0]

@@ -13,13 +13,18 @@ from lit_loss.functional.floats import at_least_float32, reciprocal_or_zero, wid
 
 @dataclass(frozen=True, eq=False)
 class KeyedCount:
-    """The count of a keyed term, whose value is the weighted mean of Σtotal / Σcount over its non-empty keys.
+    """The count of a term whose items are grouped by key. The term is a weighted mean over keys of Σtotal / Σcount.
+
+    A key whose count is 0 is left out of the mean.
 
     Args:
-        keys: ``[n]`` integers. A key may repeat, and may turn up in other microbatches and on other ranks.
-        counts: ``[n]``, not negative.
-        weights: ``[n]``, each entry's key's weight in the mean; the same wherever that key occurs. Default 1.
-        log_weights: ``[n]``, finite. Multiplies the weights by ``exp(log_weights)``, which may be beyond any float.
+        keys: ``[n]`` integers that name each entry's group. A key may repeat, and may turn up in other microbatches and
+            on other ranks.
+        counts: ``[n]``, the number of items in each entry, not negative.
+        weights: ``[n]``, the weight of each entry's key in the mean. It must be the same wherever that key occurs. By
+            default 1.
+        log_weights: ``[n]``, finite. The weights are multiplied by ``exp(log_weights)``, even where that would overflow
+            or underflow a float.
     """
 
     keys: Tensor
@@ -69,6 +74,11 @@ class LossTerm:
         """Turn a mean over ``count`` things, such as ``outputs.loss``, into a term.
 
         At count 0 the value and the gradient are zero, although the mean itself is NaN.
+
+        Args:
+            mean: The loss averaged over this microbatch, as a scalar.
+            count: The number of things that it was averaged over.
+            coefficient: The term's weight in the objective.
         """
         if not isinstance(count, Tensor) and count > 0:
             return cls(at_least_float32(mean) * count, count, coefficient)

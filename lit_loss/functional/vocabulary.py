@@ -22,9 +22,14 @@ class Shard(Protocol):
 
 
 def padded_vocab_size(vocab_size: int, *, shards: int = 1, multiple: int = 64) -> int:
-    """The fewest columns that hold the vocabulary and give each of ``shards`` ranks a ``multiple`` of them.
+    """Round a vocabulary's size up, so that each of ``shards`` ranks gets a whole ``multiple`` of columns.
 
     Matrix products are fastest on such sizes. Give the true ``vocab_size`` to the loss, which leaves the rest out.
+
+    Args:
+        vocab_size: The number of token ids.
+        shards: The number of ranks that the output layer's columns are split over.
+        multiple: Each rank's number of columns is a multiple of this.
 
     >>> padded_vocab_size(50257), padded_vocab_size(50257, shards=8)
     (50304, 50688)

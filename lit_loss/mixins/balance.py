@@ -32,7 +32,8 @@ class BalanceLossMixin(NormalizedLossMixin):
     Args:
         weighting: ``"TB"`` is trajectory balance, ``"DB"`` is detailed balance, and the others are sub-trajectory
             balance: see :func:`lit_loss.functional.subtrajectory_balance`.
-        lamda: In the two geometric weightings, what one more transition multiplies a piece's weight by.
+        lamda: In the two geometric weightings, a sub-trajectory's weight is multiplied by this for each further
+            transition.
     """
 
     weighting: balance.Weighting = "geometric_within"
@@ -43,15 +44,21 @@ class BalanceLossMixin(NormalizedLossMixin):
 
         They are the arguments of :func:`lit_loss.functional.subtrajectory_balance`. With the weighting ``"TB"``,
         ``log_z`` may take the place of ``log_flows``.
+
+        Args:
+            batch: One microbatch of trajectories, as a step gets it.
         """
         raise NotImplementedError(
             f"{type(self).__name__} must define `balance_inputs(batch)`: log_pf, log_pb, log_flows and log_rewards."
         )
 
     def balance_lengths(self, batch: Any) -> Tensor:
-        """``[rows]``: each trajectory's transitions. By default, ``batch["lengths"]``.
+        """The number of transitions in each trajectory, as ``[rows]``. By default, ``batch["lengths"]``.
 
         It is called both on the host and in the step, so it must neither run the model nor change the batch.
+
+        Args:
+            batch: One microbatch of trajectories.
         """
         if not isinstance(batch, Mapping) or "lengths" not in batch:
             found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"

@@ -30,8 +30,9 @@ class NormalizedLossMixin(Objective, WrappingMixin):
     Write :meth:`loss_counts` and :meth:`loss_terms`. The steps, the scaling and the logging are provided.
 
     Args:
-        on_nonfinite: What all ranks do when a window's loss or gradient is NaN or infinite.
-        full_precision_keys: Batch keys, or positions in a tuple, whose floats escape the cast to half precision.
+        on_nonfinite: When a window's loss or gradient is NaN or infinite, all ranks raise an error, or skip the update
+            with a warning.
+        full_precision_keys: Batch keys, or positions in a tuple, whose floats are not cast to half precision.
 
     Attributes:
         prepares_evaluation_batches: Set it to True in a class whose :meth:`prepare_window` is for validation and
@@ -53,36 +54,55 @@ class NormalizedLossMixin(Objective, WrappingMixin):
         super().__init_subclass__(**kwargs)
 
     def loss_counts(self, batch: Any) -> Mapping[str, Count]:
-        """Each term's count for this batch, without a forward pass.
+        """Return, by the name of each term, the number of items that it will score. Don't run the model.
 
         It sees the batch on the host, after :meth:`prepare_window` and before Lightning's transfer hooks.
+
+        Args:
+            batch: One microbatch, still on the host.
         """
         raise NotImplementedError(f"{type(self).__name__} must define `loss_counts(batch)`: each term's count by name.")
 
     def loss_terms(self, batch: Any) -> Mapping[str, LossTerm]:
-        """Run the model, and return each term by name."""
+        """Run the model, and return each term by name.
+
+        Args:
+            batch: One microbatch, as a step gets it.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `loss_terms(batch)`: each LossTerm by name.")
 
     def prepare_window(self, microbatches: list[Any], window: Window) -> Sequence[Any]:
-        """Change a window's microbatches before they are counted, and return as many.
+        """Change a window's microbatches before they are counted, and return the same number of them.
 
         It runs on every rank, fillers included, without gradients, under the step's precision and through the engine's
         forward. The microbatches are still on the host. In evaluation a window is just a few batches that were read
         together, so what is done to a row there must not depend on the others.
+
+        Args:
+            microbatches: This rank's microbatches of the window, still on the host.
+            window: Says which microbatches are fillers, and combines values over the ranks.
         """
         return microbatches
 
     prepare_window.is_default = True  # type: ignore[attr-defined]
 
     def log_name(self, stage: str, metric: str) -> str | None:
-        """The name that a metric of ``"train"``, ``"val"`` or ``"test"`` is logged under, or None to silence it."""
+        """The name that a metric is logged under, or None to leave it out of the logs.
+
+        Args:
+            stage: ``"train"``, ``"val"`` or ``"test"``.
+            metric: The name of the metric without its stage, such as ``"loss"``.
+        """
         return f"{stage}_{metric}"
 
     def normalized_loss(self, terms: Mapping[str, LossTerm]) -> Tensor:
-        """Record the terms, and return what a step should return.
+        """Record the terms for logging, and return the loss that a step of your own should return.
 
         In training the result is scaled so that its mean over the window's microbatches is the objective: don't log
         it. In evaluation, and outside a Trainer, it is the objective of this batch alone.
+
+        Args:
+            terms: This microbatch's terms by name, as :meth:`loss_terms` returns them.
         """
         if not isinstance(terms, Mapping) or not all(isinstance(term, LossTerm) for term in terms.values()):
             raise TypeError('`normalized_loss` takes LossTerms by name, such as {"mse": LossTerm(total, count)}.')

@@ -71,18 +71,20 @@ class TokenLossMixin(TokenBatchMixin):
         sample_id: Tensor | None = None,
         **inputs: Any,
     ) -> Tensor:
-        """Continue each row from left to right, and return it whole. There is no key-value cache.
+        """Continue each row from left to right, and return it with its prompt. There is no key-value cache.
 
         Args:
             input_ids: ``[rows, length]`` prompts.
             max_new_tokens: How many tokens to add.
-            attention_mask: 0 at padding.
-            temperature: Divides the logits. At 0 the likeliest token is taken.
-            top_p: Draws from the fewest likeliest tokens that hold this much probability.
-            end_token_id: A row that draws this repeats it, and the call returns once all have.
+            attention_mask: ``[rows, length]``, with 0 at padding.
+            temperature: The logits are divided by it. At 0 the likeliest token is taken.
+            top_p: Sample from the smallest set of likeliest tokens that holds this much probability.
+            end_token_id: A row that draws this token is filled up with it, and the call returns once every row has
+                drawn it.
             seed: The same seed gives the same text.
-            sample_id: ``[rows]`` integers that key each row's noise. By default, its index.
-            **inputs: Further keys of the batch.
+            sample_id: ``[rows]`` integers that seed each row's random draws, together with ``seed``. By default, the
+                row's index.
+            **inputs: Further inputs of the network, which are added to the batch.
         """
         if not self.shift:
             raise ValueError("`generate` needs a model that predicts the next token, but shift is False.")

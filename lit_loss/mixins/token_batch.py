@@ -69,7 +69,8 @@ class TokenBatchMixin(TokenBatchOptions):
     """The base of the mixins whose one term, ``tokens``, is made of cross-entropies.
 
     Args:
-        vocab_size: Columns of the logits from this one on are padding, and are left out of the softmax.
+        vocab_size: The number of token ids. Any further columns of the logits are padding, and are left out of the
+            softmax.
     """
 
     vocab_size: int | None
@@ -92,6 +93,9 @@ class TokenBatchMixin(TokenBatchOptions):
 
         By default this calls the module with every key of the batch that ``forward`` names. Without a ``forward``, it
         puts ``hidden_states`` through ``output_head``.
+
+        Args:
+            batch: The network's inputs by name, such as ``input_ids``.
         """
         return Network(self).logits(batch)
 
@@ -99,6 +103,9 @@ class TokenBatchMixin(TokenBatchOptions):
         """The batch as a mapping. Override it for a batch that ``batch_keys`` cannot describe.
 
         It is called both on the host and in the step, so it must leave the batch as it is.
+
+        Args:
+            batch: One microbatch, as the loader gave it.
         """
         if self.batch_keys is None or isinstance(batch, Mapping):
             return batch

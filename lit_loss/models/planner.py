@@ -7,6 +7,9 @@ class PlannerHead(nn.Module):
     """From ``[rows, length, width]`` hidden states to ``[rows, length]`` logits, by a two-layer perceptron.
 
     The hidden states have attended to the whole row, so each position is judged on its own.
+
+    Args:
+        width: The size of the hidden states.
     """
 
     def __init__(self, width: int) -> None:

@@ -93,7 +93,12 @@ class PretrainedModule(LightningModule):
     def save_pretrained(self, folder: str | Path, *, merge_lora: bool = True) -> None:
         """Write the model and its tokenizer for ``from_pretrained``, with the dropout that the model came with.
 
-        Call it on one rank. With ``merge_lora=False``, only the adapters are written, for PEFT.
+        Call it on one rank.
+
+        Args:
+            folder: The folder to write to.
+            merge_lora: Merge any LoRA adapters into the written weights. With False, only the adapters are written, for
+                PEFT.
         """
         if is_sharded(self):
             raise RuntimeError(

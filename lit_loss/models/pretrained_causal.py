@@ -76,7 +76,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         return as_given(output.logits)
 
     def prepare_window(self, microbatches: list[Any], window: Window) -> list[Any]:
-        """For the router's loss, find each expert's load over the whole window. That takes a forward pass more."""
+        """For the router's loss, find each expert's load over the whole window. That takes an extra forward pass."""
         if not self.router_loss_weight:
             return microbatches
         loads = []

@@ -61,7 +61,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, _Encoder):
 
 
 class PretrainedMaskedLM(TokenLossMixin, _Encoder):
-    """Trains one of the same encoders on batches that a collator has masked, with the clean tokens as ``labels``.
+    """Trains an encoder that ``PretrainedDiffusionLM`` takes on a collator's masked batches, with clean ``labels``.
 
     Args:
         model_name: The model's name or folder, which must also hold its tokenizer.

@@ -16,13 +16,13 @@ from lit_loss.parallel.vocabulary import all_columns
 
 
 class TeacherReward:
-    """The mean log-probability of each row's generated tokens under a causal model with the same token ids.
+    """A reward: the mean log-probability of a row's generated tokens under a causal model with the same token ids.
 
     Args:
         model: A Hugging Face model's name or folder, which is loaded at first use. Or a module from ``input_ids`` to
             logits; engines shard it if it is part of your LightningModule.
         vocab_size: The teacher's columns from this one on are padding. By default its own ``vocab_size``, or none.
-        end_token_id: Tokens after a row's first generated one of these are not scored.
+        end_token_id: The end-of-text id. Tokens after the first one that a row generated are not scored.
     """
 
     def __init__(self, model: str | nn.Module, *, vocab_size: int | None = None, end_token_id: int | None = None):

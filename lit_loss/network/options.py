@@ -15,10 +15,11 @@ class HeadOptions:
 
     Args:
         label_smoothing: The share of the target's probability that is spread over the vocabulary.
-        z_loss: The coefficient of each token's squared log-normalizer.
-        fused_head: False scores full logits, even where the module has ``hidden_states`` and ``output_head``.
-        head_softcap: The c of a model that turns its head's output x into the logits c · tanh(x / c).
-        head_kernel: Takes the place of our fused cross-entropy: the ``kernel`` of ``linear_cross_entropy``.
+        z_loss: The coefficient of each token's squared log-normalizer, which is the logsumexp of its logits.
+        fused_head: Set it to False to compute the full logits, even if the module has ``hidden_states`` and
+            ``output_head``.
+        head_softcap: For a model that caps its logits, the c in c · tanh(x / c), where x is the head's output.
+        head_kernel: A function to use in place of our fused cross-entropy. See ``kernel`` in ``linear_cross_entropy``.
     """
 
     label_smoothing: float = 0.0

@@ -16,14 +16,23 @@ from lit_loss.window.objective import step_of
 
 
 class FrozenReference:
-    """Holds a model that requires no gradient, such as a teacher. It stays out of checkpoints and optimizers."""
+    """Holds a model that requires no gradient, such as a teacher. It stays out of checkpoints and optimizers.
+
+    Args:
+        model: The model. None of its parameters may require a gradient.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         check_frozen(model)
         self._model = model
 
     def run(self, batch: Mapping[str, Any], *, beside: LightningModule) -> NetworkOutput:
-        """:func:`run_network` without gradients or dropout, on the device and in the precision of ``beside``."""
+        """Run the model as :func:`run_network` does, without gradients or dropout.
+
+        Args:
+            batch: The network's inputs by name.
+            beside: The module that is being trained. The model runs on its device and in its precision.
+        """
         place_beside(self._model, beside)
         with evaluating(self._model):
             outputs = Network(self._model).run(batch, None)

@@ -18,23 +18,32 @@ from lit_loss.window.step import Step
 
 
 class NetworkOutput:
-    """What one forward pass gave. Its methods apply the output layer, wherever an engine keeps the weight.
-
-    ``targets`` are ``[rows, length]`` ids, each at the position that predicts it, with -100 where nothing is scored.
-    """
+    """The result of one forward pass. Its methods apply the output layer, also if an engine has sharded its weight."""
 
     def __init__(self, outputs: Outputs, step: Step | None, *, is_frozen: bool = False) -> None:
         self._outputs, self._step, self._is_frozen = outputs, step, is_frozen
 
     def log_probs(self, targets: Tensor) -> Tensor:
-        """``[rows, length]``: each target's log-probability, and 0 where it is -100."""
+        """Each target's log-probability as ``[rows, length]``, and 0 where the target is -100.
+
+        Args:
+            targets: ``[rows, length]`` token ids, each at the position that predicts it, with -100 where nothing is
+                scored.
+        """
         plain = replace(self._outputs.softmax, label_smoothing=0.0, z_loss=0.0)
         places, losses = self._score(replace(self._outputs, softmax=plain), targets, None)
         own = losses.new_zeros(targets.numel()).index_put((places,), -losses)
         return self._outputs.over_slices(own).view(targets.shape)
 
     def cross_entropy(self, targets: Tensor, *, token_weights: Tensor | None = None) -> Tensor:
-        """Σ weight · loss over the targets, with the module's ``label_smoothing`` and ``z_loss``."""
+        """The weighted sum of the targets' cross-entropies, with the module's ``label_smoothing`` and ``z_loss``.
+
+        Args:
+            targets: ``[rows, length]`` token ids, each at the position that predicts it, with -100 where nothing is
+                scored.
+            token_weights: A factor for each token's loss, in a shape that broadcasts to that of ``targets``. By default
+                1.
+        """
         weights = targets.new_ones(()) if token_weights is None else token_weights
         return self._outputs.over_slices(self._score(self._outputs, targets, weights.expand_as(targets))[1])
 
@@ -52,7 +61,12 @@ class NetworkOutput:
 
 
 def run_network(module: nn.Module, batch: Mapping[str, Any]) -> NetworkOutput:
-    """Run a module as the token losses do: up to its head if it has ``hidden_states`` and ``output_head``, and
-    otherwise through ``forward``, with the keys of the batch that it takes."""
+    """Run a module's forward pass as the token losses do, and return an object that scores targets.
+
+    Args:
+        module: The module to run. If it has ``hidden_states`` and ``output_head``, it is run up to its head, and
+            otherwise through ``forward``.
+        batch: The network's inputs by name. ``forward`` gets the keys that it takes.
+    """
     step = step_of(module)
     return NetworkOutput(Network(module).run(batch, step), step)

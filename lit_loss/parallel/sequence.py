@@ -23,10 +23,15 @@ class SequenceSlice:
 
     Attributes:
         whole: The batch before it was split, from which attention takes its mask.
-        length: The length of its rows.
-        start: The slice's first position in them.
+        length: The length of the whole rows.
+        start: The slice's first position in the whole rows.
         width: The slice's length.
     """
+
+    whole: Mapping[str, Any]
+    length: int
+    start: int
+    width: int
 
     def __init__(self, whole: Mapping[str, Any], mesh: DeviceMesh) -> None:
         if not isinstance(ids := whole.get("input_ids"), Tensor) or ids.ndim != 2:
@@ -37,21 +42,29 @@ class SequenceSlice:
         self._has_exchanged = False
 
     @property
-    def group(self) -> Any:
+    def group(self) -> dist.ProcessGroup:
         """The process group that shares the rows, for an attention engine of your own."""
         self._has_exchanged = True
         return self._mesh.get_group()
 
     def take(self, values: Tensor, *, fill: float = 0) -> Tensor:
-        """``[rows, width, ...]`` of ``[rows, length, ...]``."""
+        """Cut this rank's slice, ``[rows, width, ...]``, out of a tensor that covers the whole rows.
+
+        Args:
+            values: A tensor of shape ``[rows, length, ...]``.
+            fill: The value for positions of the slice that lie beyond the end of the rows.
+        """
         return _padded(values[:, self.start : self.start + self.width], 1, self.width, fill)
 
     def attend(self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention across the slices, for which each rank takes some heads of the whole rows (Jacobs et al. 2023).
 
         Args:
-            attention: Takes the three as ``[rows, fewer heads, length, head_width]``, and returns that shape.
-            query: ``[rows, heads, width, head_width]``, as are ``key``, ``value`` and the result.
+            attention: Takes the query, key and value as ``[rows, fewer heads, length, head_width]``, and returns that
+                shape.
+            query: This slice's queries, ``[rows, heads, width, head_width]``. The result has that shape too.
+            key: This slice's keys, ``[rows, heads, width, head_width]``.
+            value: This slice's values, ``[rows, heads, width, head_width]``.
         """
         ranks = self._mesh.size()
         for part in (query, key, value):
@@ -67,7 +80,11 @@ class SequenceSlice:
         return self._moved(_padded(attended, 2, ranks * self.width, 0), 1, 2)
 
     def sum(self, values: Tensor) -> Tensor:
-        """The differentiable sum over the slices, for a total in the loss. Every slice must go on with it alike."""
+        """The differentiable sum over the slices, for a total in the loss. Every rank must use the result alike.
+
+        Args:
+            values: This slice's part of the sum.
+        """
         return _SumOverSlices.apply(values, self._mesh.get_group())
 
     def _moved(self, values: Tensor, split: int, to: int) -> Tensor:

@@ -1,7 +1,6 @@
 """A vocabulary whose columns are split over ranks."""
 
 import math
-from typing import Any
 
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -23,10 +22,13 @@ class VocabShard:
 
     Attributes:
         start: This rank's first column.
-        width: Its number of columns.
+        width: This rank's number of columns.
     """
 
-    def __init__(self, columns: int, group: Any = None) -> None:
+    start: int
+    width: int
+
+    def __init__(self, columns: int, group: dist.ProcessGroup | None = None) -> None:
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         widest = math.ceil(columns / ranks)
         if widest * (ranks - 1) >= columns:

@@ -38,7 +38,7 @@ class ExactStrategy(_Base):
 
     @property
     def is_filler(self) -> bool:
-        """Whether the current batch is a filler; for modules and callbacks without a mixin."""
+        """Whether the current batch only keeps this rank in step with the others. It is for code without a mixin."""
         run = current_run(trainer_of(self.lightning_module)) if self.lightning_module is not None else None
         return run is not None and run.fillers.is_filler
 

@@ -32,25 +32,25 @@ def verify(
     timeout: float = TIMEOUT_SECONDS,
     **trainer_arguments: Any,
 ) -> Report:
-    """Train on a full window and a short one in this layout, and compare with the same rows as one batch.
+    """Train on a full window and a short one with these settings, and compare with the same rows as one batch.
 
     It compares the update that reaches the weights under a large SGD step with dropout off, and the validation values.
     Several devices get processes of their own, so it can be called from a script, a notebook or a test.
 
     Args:
         make_module: Builds the LightningModule, with or without a mixin. It is called several times.
-        dataset: The rows, of which it takes two windows' worth.
+        dataset: The training rows, of which it takes two windows' worth.
         collate_fn: Makes a batch of rows, as for a DataLoader.
-        batch_size: The rows in a microbatch.
-        accumulate_grad_batches: As for the Trainer.
-        devices: As for the Trainer.
-        strategy: As for the Trainer: any name or object.
+        batch_size: The number of rows in a microbatch.
+        accumulate_grad_batches: The number of microbatches in a window on each rank, as for the Trainer.
+        devices: The devices to train on, as for the Trainer.
+        strategy: Any strategy's name or object, as for the Trainer.
         val_dataset: The rows to validate on. By default, those of ``dataset``.
         metrics: The validation values to compare. By default, all that are logged.
         tolerance: The largest relative error that passes. By default it follows the precision.
         seed: Decides the weights and the rows.
         timeout: The seconds that the ranks may take.
-        **trainer_arguments: Others of the Trainer, such as ``accelerator``, ``precision`` and ``callbacks``.
+        **trainer_arguments: Further arguments of the Trainer, such as ``accelerator``, ``precision`` and ``callbacks``.
     """
     check_whole_number("batch_size", batch_size, 1)
     check_whole_number("accumulate_grad_batches", accumulate_grad_batches, 1)

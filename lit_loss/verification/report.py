@@ -22,17 +22,18 @@ class ParameterError:
 
 @dataclass(frozen=True)
 class Check:
-    """One update or validation value, in the layout against one batch.
+    """The comparison of one update or validation value with that of the same rows as one batch.
 
     Attributes:
         name: ``"full window"``, ``"short window"``, ``"clipped window"``, or the name of a logged value.
-        verdict: ``"void"`` where one batch is no valid reference.
-        rows: The distinct rows, over all ranks.
+        verdict: The outcome. It is ``"void"`` if one batch is no valid reference for the module, so that nothing is
+            proven.
+        rows: The number of distinct rows, over all ranks.
         relative_error: ‖layout - one batch‖ / ‖one batch‖.
         norm_ratio: ‖layout‖ / ‖one batch‖.
         tolerance: The largest relative error that passes.
         diagnoses: What the numbers show: an explanation by name, such as ``"mean of means"``.
-        worst_parameters: Those that add most to the error.
+        worst_parameters: The parameters that add most to the error.
     """
 
     name: str
@@ -51,7 +52,7 @@ class Report:
 
     Attributes:
         layout: The strategy, the ranks, the accumulation and the precision.
-        checks: The updates, then the validation values.
+        checks: The checks of the updates, then those of the validation values.
         notes: What was not checked.
     """
 
@@ -61,24 +62,24 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether every check passed. A void one has not."""
+        """Whether every check passed. A void check does not count as passed."""
         return all(check.verdict == "ok" for check in self.checks)
 
     @property
     def relative_error(self) -> float:
-        """The largest of the checks'."""
+        """The largest relative error of any check."""
         return max(check.relative_error for check in self.checks)
 
     @property
     def diagnoses(self) -> dict[str, str]:
-        """Those of all checks, each as first found."""
+        """The diagnoses of all checks by name, each with the explanation from the first check that has it."""
         found: dict[str, str] = {}
         for check in self.checks:
             found = found | check.diagnoses | found
         return found
 
     def to_json(self) -> str:
-        """Every field and property. A number that is not finite becomes null."""
+        """Every field and property, as JSON. A number that is not finite becomes null."""
         summary = {"ok": self.ok, "relative_error": self.relative_error, "diagnoses": self.diagnoses}
         return json.dumps(_finite(summary | asdict(self)), indent=2)
 

@@ -24,6 +24,11 @@ class Window:
         is_training: False for evaluation batches, which come only if the module has ``prepares_evaluation_batches``.
     """
 
+    index: int
+    rank: int
+    is_filler: tuple[bool, ...]
+    is_training: bool
+
     def __init__(self, index: int, is_filler: Sequence[bool], ranks: Ranks, *, is_training: bool = True) -> None:
         self.index = index
         self.is_training = is_training
@@ -32,17 +37,28 @@ class Window:
         self._ranks = ranks
 
     def sum(self, value: Number) -> Number:
-        """The sum over the data-parallel ranks, elementwise for a tensor."""
+        """The sum over the data-parallel ranks, elementwise for a tensor.
+
+        Args:
+            value: This rank's number or tensor.
+        """
         return self._reduce("window.sum", value, lambda a, b: a + b)
 
     def max(self, value: Number) -> Number:
-        """The maximum over the data-parallel ranks, elementwise for a tensor."""
+        """The maximum over the data-parallel ranks, elementwise for a tensor.
+
+        Args:
+            value: This rank's number or tensor.
+        """
         return self._reduce("window.max", value, torch.maximum if isinstance(value, Tensor) else max)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. Any picklable value will do, and shapes may differ.
+        """Every rank's value, in rank order.
 
         A tensor comes back on the device it was given on; tensors inside other values come back on the host.
+
+        Args:
+            value: This rank's value. Anything that can be pickled will do, and shapes may differ between ranks.
         """
         return self._gather("window.gather", value)
 

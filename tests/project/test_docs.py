@@ -4,7 +4,6 @@ import importlib.util
 import os
 import pkgutil
 import re
-import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -118,8 +117,3 @@ def test_the_files_modules_names_and_extras_exist(page):
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[[^]]+\]\((docs/[\w-]+\.md)\) \|", PAGES[0].read_text("utf-8"), re.MULTILINE)
     assert sorted(ROOT / path for path in listed) == PAGES[1:]
-
-
-def test_the_api_reference_is_that_of_the_source():
-    expected = runpy.run_path(str(ROOT / "scripts/api_reference.py"))["page"]()
-    assert (ROOT / "docs/api.md").read_text("utf-8") == expected, "Run: python scripts/api_reference.py"

@@ -12,7 +12,9 @@ from lit_loss.functional.floats import at_least_float32
 
 
 def unmask_log_prob(planner_logits: Tensor, eligible: Tensor, revealed: Tensor) -> Tensor:
-    """``[rows]``: the log-probability of one step's revealed set U among the eligible E, in float32 or wider::
+    """The log-probability that a planner reveals the set U of the eligible positions E in one step, as ``[rows]``.
+
+    With z the planner's logits, it is this sum, in float32 or wider::
 
         Σ logsigmoid(z) over U  +  Σ logsigmoid(-z) over the rest of E
 
@@ -20,9 +22,10 @@ def unmask_log_prob(planner_logits: Tensor, eligible: Tensor, revealed: Tensor) 
     the probabilities of the non-empty sets add up to 1. An empty E gives 0; otherwise an empty U gives -inf.
 
     Args:
-        planner_logits: ``[rows, length]``. Those outside E, even NaN, touch neither the value nor the gradient.
-        eligible: ``[rows, length]``, boolean.
-        revealed: ``[rows, length]``, boolean. Only its eligible positions are read.
+        planner_logits: ``[rows, length]`` logits of revealing each position. Those outside E affect neither the value
+            nor the gradient, even if they are NaN.
+        eligible: ``[rows, length]``, True at the positions that the step could reveal.
+        revealed: ``[rows, length]``, True at the positions that it did reveal. Only the eligible positions are read.
 
     >>> eligible, revealed = torch.ones(3, 2, dtype=torch.bool), torch.tensor([[1, 0], [0, 1], [1, 1]]).bool()
     >>> unmask_log_prob(torch.zeros(3, 2), eligible, revealed).exp().tolist()

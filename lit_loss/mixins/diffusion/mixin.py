@@ -59,8 +59,9 @@ class MaskedDiffusionMixin(DiffusionOptions):
         By default this is :meth:`token_logits` on the noised ids, with ``mask_rate`` if ``forward`` names it.
 
         Args:
-            noised_ids: ``[rows, length]``. With ``block_size``, each noised row is followed by its clean copy.
-            mask_rate: ``[rows, length]`` in (0, 1], the same throughout a document or block.
+            noised_ids: ``[rows, length]`` ids, some of them masked. With ``block_size``, each noised row is followed by
+                its clean copy.
+            mask_rate: ``[rows, length]`` masking rates in (0, 1], the same throughout a document or block.
             batch: The clean batch, in the shape of ``noised_ids``. Its ``input_ids`` hold the answers.
         """
         methods = Network(self).methods
@@ -114,10 +115,10 @@ class MaskedDiffusionMixin(DiffusionOptions):
         Args:
             input_ids: ``[rows, length]`` clean tokens.
             labels: The same tokens, with -100 at the prompt. By default every token is scored.
-            attention_mask: 0 at padding.
+            attention_mask: ``[rows, length]``, with 0 at padding.
             draws: The number of forward passes. A document or block of L targets is enumerated, and so exact, from
                 2 · (2^L - 1) draws on. ``"exact"`` takes as many as that needs. One draw has no standard error.
-            seed: Keys the noise. By default, the module's.
+            seed: The seed of the noise. By default, the module's.
             **inputs: Further keys of the batch, such as ``position_ids`` or ``sample_id``.
 
         Returns:
@@ -169,18 +170,20 @@ class MaskedDiffusionMixin(DiffusionOptions):
         Args:
             input_ids: ``[rows, length]`` prompts. Mask ids in them are filled in.
             max_new_tokens: How many positions to add. By default ``canvas_length``, or none.
-            attention_mask: 0 at padding.
+            attention_mask: ``[rows, length]``, with 0 at padding.
             sampler: ``"ancestral"`` samples the model's own distribution. ``"confidence"`` reveals the likeliest draws
-                first. ``"threshold"`` reveals all draws that are likely enough at once.
+                first. ``"threshold"`` reveals all draws that are likely enough at once. ``"planner"`` lets the module's
+                ``planner_logits`` choose.
             steps: The most forward passes for a block. By default, one for each token.
             threshold: The probability at which ``"threshold"`` reveals a draw. By default 0.9.
             block_size: Finish this many positions before the next. By default the module's, or all at once.
-            temperature: Divides the logits. At 0 the likeliest token is taken.
-            top_p: Draws from the fewest likeliest tokens that hold this much probability.
+            temperature: The logits are divided by it. At 0 the likeliest token is taken.
+            top_p: Sample from the smallest set of likeliest tokens that holds this much probability.
             seed: The same seed gives the same text. By default, the module's.
-            sample_id: ``[rows]`` integers that key each row's noise. By default, its index.
+            sample_id: ``[rows]`` integers that seed each row's random draws, together with ``seed``. By default, the
+                row's index.
             on_step: Called with the ids after each forward pass.
-            **inputs: Further keys of the batch.
+            **inputs: Further inputs of the network, which are added to the batch.
         """
         self._check_options()
         if max_new_tokens is None and self.canvas_length is None and not (input_ids.long() == self.mask_token_id).any():

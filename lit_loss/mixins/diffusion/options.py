@@ -18,18 +18,22 @@ class DiffusionOptions(TokenBatchMixin):
 
     Args:
         mask_token_id: The id that hides a token. It may lie inside or beyond ``vocab_size``, and is never predicted.
-        seed: Keys all noise, together with the update's index and the sample.
-        estimator: How training estimates the bound. Evaluation always takes the count form.
+        seed: The seed of all noise, which also depends on the update's index and on the sample.
+        estimator: How training estimates the bound. Evaluation always uses ``"count"``.
         schedule: The masking rate over time: a name, or a function of a tensor that rises from 0 to 1.
         schedule_power: The exponent of ``schedule="polynomial"``.
         time_steps: The number of steps of ``estimator="discrete"``.
         block_size: Denoise blocks of this many tokens, each given the clean blocks before it.
-        eval_draws: The forward passes for each batch in validation and testing. A standard error needs 2.
+        eval_draws: The number of forward passes for each batch in validation and testing. A standard error needs at
+            least 2.
         shift_logits: The network predicts each token one position earlier, as an autoregressive model does.
         canvas_length: Pad each answer to this many scored tokens with ``end_token_id``.
-        end_token_id: The end-of-text id for the canvas. With ``block_size`` alone, it fills a document's last block.
-        biased_rate_range: Train on the masking rates between these two only, which is no longer the bound.
-        biased_flat_weights: Train with weight 1 on each masked token, which is no longer the bound.
+        end_token_id: The end-of-text id that pads answers to ``canvas_length``. With ``block_size`` alone, it fills up
+            a document's last block.
+        biased_rate_range: Train only on masking rates between these two. The loss is then no longer the likelihood
+            bound.
+        biased_flat_weights: Give each masked token the weight 1 in training. The loss is then no longer the likelihood
+            bound.
     """
 
     mask_token_id: int

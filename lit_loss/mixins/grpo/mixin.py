@@ -63,7 +63,11 @@ class DiffusionGRPOMixin(GRPOOptions):
         return StepRecord(batch, passes_of(batch)).counts(self)
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
-        """The terms of prepared rollouts. Prompts, as in evaluation, get one rollout each and minus its reward."""
+        """The loss terms of rollouts. Prompts, as in evaluation, get one rollout each, whose loss is minus its reward.
+
+        Args:
+            batch: A microbatch of rollouts from :meth:`prepare_window`, or of prompts.
+        """
         prepared = None if (step := step_of(self)) is None else step.precomputed
         if not _is_record(batch):
             return self._evaluation_terms(batch, prepared if isinstance(prepared, PromptRows) else None)
@@ -74,7 +78,13 @@ class DiffusionGRPOMixin(GRPOOptions):
 
     @runs_network
     def rollout(self, batch: Any, *, copies: int = 1, seed: int | None = None) -> Rollouts:
-        """Draw as training does. A row's rollouts depend on ``seed`` and on its ``sample_id`` or tokens alone."""
+        """Sample rollouts as training does. A row's depend only on ``seed`` and on its ``sample_id`` or its tokens.
+
+        Args:
+            batch: A batch of prompts.
+            copies: The number of rollouts of each prompt.
+            seed: The seed of the random draws. By default, the module's.
+        """
         self._check_options()
         check_whole_number("copies", copies, 1)
         prompts, seed = self._prompts(batch), self.seed if seed is None else seed
@@ -83,7 +93,11 @@ class DiffusionGRPOMixin(GRPOOptions):
 
     @runs_network
     def trajectory_log_prob(self, rollouts: Rollouts) -> Tensor:
-        """``[n]``: the log-probability that the planner and the tokens take these very steps, with its gradient."""
+        """The log-probability of each rollout's revealed positions and tokens, as ``[n]``, with its gradient.
+
+        Args:
+            rollouts: The n rollouts to score, as :meth:`rollout` returns them.
+        """
         check_planner(self)
         if self.rollout_sampler != "planner":
             raise ValueError(
@@ -94,7 +108,11 @@ class DiffusionGRPOMixin(GRPOOptions):
         return replay.steps(passes_of(record)).sum((0, 2))
 
     def generate(self, input_ids: Tensor, **options: Any) -> Tensor:
-        """``MaskedDiffusionMixin.generate``, by default with the rollouts' sampler, length, blocks and temperature."""
+        """``MaskedDiffusionMixin.generate``, by default with the rollouts' sampler, length, blocks and temperature.
+
+        Args:
+            **options: The keyword arguments of ``MaskedDiffusionMixin.generate``.
+        """
         own = {"sampler": self.rollout_sampler, "block_size": self.rollout_block_size, "temperature": self.temperature}
         options = {**own, "max_new_tokens": self.max_new_tokens, **options}
         return super().generate(input_ids, **options)

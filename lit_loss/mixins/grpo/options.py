@@ -23,25 +23,26 @@ class GRPOOptions(MaskedDiffusionMixin):
     """Holds the options of ``DiffusionGRPOMixin``.
 
     Args:
-        rewards: Each reward by name. It takes ``Rollouts``, and returns a number for each row.
-        reward_weights: The factors of the rewards that don't count once.
-        max_new_tokens: The positions that follow each prompt. By default ``canvas_length``. Mask ids in a prompt are
-            filled in too.
-        group_size: The rollouts of each prompt.
-        rollout_sampler: Chooses what each pass reveals, as in ``generate``.
+        rewards: The reward functions by name, of which there must be at least one. Each takes ``Rollouts``, and returns
+            a number for each row.
+        reward_weights: Each reward's weight in their sum, by name. A reward that is not named has the weight 1.
+        max_new_tokens: How many tokens to generate after each prompt. By default ``canvas_length``. Mask ids in a
+            prompt are filled in too.
+        group_size: The number of rollouts of each prompt.
+        rollout_sampler: Chooses the positions that each forward pass reveals, as ``sampler`` does in ``generate``.
         rollout_block_size: Finish this many positions before the next. By default ``block_size``, or all at once.
-        temperature: Tokens are drawn and scored at it.
-        likelihood: ``"trajectory"`` is exact, with a ratio for each step. ``"one_pass"`` is diffu-GRPO's surrogate,
-            with one for each token.
+        temperature: The temperature for sampling tokens, and for their log-probabilities in the loss.
+        likelihood: ``"trajectory"`` is the exact probability of a rollout, with a policy ratio for each step.
+            ``"one_pass"`` is diffu-GRPO's surrogate, with a ratio for each token.
         prompt_mask_rate: The share of the prompt that ``"one_pass"`` hides.
         scale_advantages: Divide each group's advantages by their standard deviation.
-        min_advantage: Advantages below this become 0. Their rows stay in the count.
-        clip_low: A ratio below 1 - this gains nothing more.
-        clip_high: Nor does one above 1 + this.
+        min_advantage: Advantages below this become 0. Their rollouts still count in the denominator.
+        clip_low: The policy ratio is clipped from below at 1 - ``clip_low``.
+        clip_high: The policy ratio is clipped from above at 1 + ``clip_high``.
         kl_coefficient: The weight of the KL divergence from ``reference_model()``.
-        updates_per_rollout: The optimizer steps on each window's rollouts.
-        warm_start_steps: In this many first updates, the planner only learns to imitate the threshold sampler.
-        warm_start_threshold: That sampler's threshold.
+        updates_per_rollout: The number of optimizer steps on each window's rollouts.
+        warm_start_steps: For this many updates at the start, the planner only learns to imitate the threshold sampler.
+        warm_start_threshold: The threshold of the sampler that the planner imitates during the warm start.
     """
 
     rewards: dict[str, Reward] = field(default_factory=dict)

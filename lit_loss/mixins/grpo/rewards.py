@@ -11,12 +11,12 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Rollouts:
-    """n finished rows, on the host. The copies of a prompt are neighbours.
+    """The n finished rows that a reward function scores, on the host. The rollouts of one prompt are adjacent.
 
     Attributes:
         input_ids: ``[n, length]``: each prompt, then its new tokens, then padding.
         attention_mask: ``[n, length]``, 0 at padding.
-        reveal_step: ``[n, length]``: the forward pass that revealed each position, from 0, and -1 where none did.
+        reveal_step: ``[n, length]``: the index of the forward pass that revealed each position, or -1 where none did.
         answers: The tokens that the batch's ``labels`` marked in each row, which the model has not seen.
         batch: The batch's other tensors and lists, with an entry for each of the n rows.
         device: Where the module is, for a reward that runs a model.
@@ -36,7 +36,7 @@ class Rollouts:
 
     @property
     def passes(self) -> Tensor:
-        """``[n]``: the forward passes that each row took."""
+        """The number of forward passes that each row took, as ``[n]``."""
         return self.reveal_step.amax(1) + 1
 
 
@@ -44,7 +44,11 @@ Reward = Callable[[Rollouts], Any]
 
 
 def step_penalty(rollouts: Rollouts) -> Tensor:
-    """Minus the forward passes for each generated token: -1 for one token a pass, and near 0 for all at once."""
+    """A reward for speed: minus the forward passes per token, so -1 for one token a pass and near 0 for all at once.
+
+    Args:
+        rollouts: The rollouts to score.
+    """
     return -rollouts.passes.double() / (rollouts.reveal_step >= 0).sum(1)
 
 

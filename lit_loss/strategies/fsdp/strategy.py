@@ -227,10 +227,10 @@ class ExactModelParallelStrategy(ExactModelParallel, ModelParallelStrategy):
     ranks. Ranks that are tensor or sequence parallel get the same rows, which count once.
 
     Args:
-        data_parallel_size: The number of ranks that get different rows. By default, all that are left.
+        data_parallel_size: The number of groups of ranks that get different rows. By default, all that are left.
         tensor_parallel_size: The number of ranks that share each layer. ``"auto"`` takes the rest of a node.
         save_distributed_checkpoint: Whether a checkpoint is a folder of shards, or one ordinary file.
-        process_group_backend: By default, NCCL on CUDA and gloo on a CPU.
+        process_group_backend: The backend of ``torch.distributed``. By default, NCCL on CUDA and gloo on a CPU.
         timeout: How long a collective may take.
         sequence_parallel_size: The number of ranks that each hold a slice of the same rows.
     """
