@@ -28,8 +28,8 @@ MODULES = (
 )
 INTRODUCTION = """# API reference
 
-Every public name, with the type, default and meaning of each argument. An option or method that several classes share is
-described once, and the others link to it. A class passes its `*args` and `**kwargs` on to its base classes.
+Every public name, with the type, default and meaning of each argument. An option or method that several classes share
+is described once, and the others link to it. A class passes its `*args` and `**kwargs` on to its base classes.
 "The host" is the CPU, and a [window](how-it-works.md) is every microbatch, on every rank, between two optimizer steps.
 
 `lit_loss.pytorch_lightning` has the three strategy classes for a Trainer of `pytorch_lightning`, with equal arguments.
@@ -126,7 +126,7 @@ def type_name(hint):
     if isinstance(hint, list):
         return f"[{', '.join(map(type_name, hint))}]"
     if not parts:
-        return _SPECIAL_TYPES[hint] if hint in _SPECIAL_TYPES else hint.__name__
+        return _SPECIAL_TYPES.get(hint, getattr(hint, "__name__", ""))
     if origin in (Literal, Union, UnionType, None):
         return " | ".join(map(literal if origin is Literal else type_name, parts))
     return origin.__name__ + type_name(list(parts))

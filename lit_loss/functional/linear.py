@@ -86,7 +86,7 @@ def linear_log_probs(
     chunk_size: int | None = None,
     kernel: Kernel | None = None,
 ) -> Tensor:
-    """Each target's log-probability, and 0 where it is -100. Use it for a loss that is not a weighted sum of them.
+    """Each target's log-probability as ``[...]``, and 0 where it is -100. For a loss that is not a weighted sum.
 
     The arguments are those of :func:`linear_cross_entropy`. The backward pass recomputes each chunk's logits.
 

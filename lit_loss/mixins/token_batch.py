@@ -105,7 +105,7 @@ class TokenBatchMixin(TokenBatchOptions):
         It is called both on the host and in the step, so it must leave the batch as it is.
 
         Args:
-            batch: One microbatch, as the loader gave it.
+            batch: One microbatch, in whatever form your collator makes.
         """
         if self.batch_keys is None or isinstance(batch, Mapping):
             return batch

@@ -61,10 +61,11 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, _Encoder):
 
 
 class PretrainedMaskedLM(TokenLossMixin, _Encoder):
-    """Trains an encoder that ``PretrainedDiffusionLM`` takes on a collator's masked batches, with clean ``labels``.
+    """Fine-tunes an encoder on batches that a collator has masked, with the clean tokens as ``labels``.
 
     Args:
-        model_name: The model's name or folder, which must also hold its tokenizer.
+        model_name: The model's name or folder, which must also hold its tokenizer. The architectures are those of
+            ``PretrainedDiffusionLM``.
     """
 
     def __init__(self, model_name: str, **kwargs: Any) -> None:

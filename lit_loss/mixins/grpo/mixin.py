@@ -78,7 +78,7 @@ class DiffusionGRPOMixin(GRPOOptions):
 
     @runs_network
     def rollout(self, batch: Any, *, copies: int = 1, seed: int | None = None) -> Rollouts:
-        """Sample rollouts as training does. A row's depend only on ``seed`` and on its ``sample_id`` or its tokens.
+        """Sample as training does. A row's rollouts depend only on ``seed`` and on its ``sample_id`` or its tokens.
 
         Args:
             batch: A batch of prompts.
