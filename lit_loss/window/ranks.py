@@ -88,8 +88,8 @@ class Ranks:
         """Call ``produce`` and return every rank's result. If it raises on any rank, this raises on all.
 
         Python numbers travel as they are, so counts never round, and ranks need not know each other's term names.
-        ``replicated`` is called afterwards, for batches that the replicas must have in common. ``compare`` gets the first
-        replica's result and another's, and raises if they disagree.
+        ``replicated`` is called afterwards, for batches that the replicas must have in common. ``compare`` gets the
+        first replica's result and another's, and raises if they disagree.
         """
         if self.is_alone:
             return [produce()]
