@@ -119,7 +119,7 @@ def record_names():
         }
         foreign = next(base for base in thing.__mro__ if not interface.is_ours(base))
         found["bases"] += [f"{foreign.__module__}.{foreign.__name__}"] * (foreign is not object)
-        if not found["attributes"]:  # users are handed the others, and don't build them
+        if thing.__name__ not in reference["ATTRIBUTES"]:  # users are handed the others, and don't build them
             found["parameters"], found["options"] = interface.arguments(thing)
         return found
 
