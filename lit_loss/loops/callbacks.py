@@ -53,9 +53,8 @@ def _refusal(run: Run, callback: Callback) -> str | None:
     trainer, package, stage = run.trainer, package_of(run.trainer), _zero_stage(run)
     stock = package.callbacks
     is_sharded = stage == 3 or isinstance(trainer.strategy, package.strategies.ModelParallelStrategy)
-    if isinstance(callback, stock.BatchSizeFinder) and isinstance(
-        trainer.strategy, package.strategies.ParallelStrategy
-    ):
+    is_distributed = isinstance(trainer.strategy, package.strategies.ParallelStrategy)
+    if isinstance(callback, stock.BatchSizeFinder) and is_distributed:
         return (
             "cannot run under a distributed strategy, where a rank that is out of memory leaves the others waiting. "
             'Find the batch size with strategy="auto" and devices=1, and then set it yourself.'

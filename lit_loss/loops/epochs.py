@@ -8,7 +8,7 @@ from typing import Any
 from lit_loss.loops.loaders import set_up_data
 from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.resume.randomness import random_state, set_random_state
-from lit_loss.loops.reuse import Reuse, interval_unchecked, uses_of
+from lit_loss.loops.reuse import Reuse, uses_of
 from lit_loss.loops.run import Run
 from lit_loss.loops.stops import Stops
 from lit_loss.loops.training import WindowReader, window_of
@@ -24,7 +24,10 @@ class Epochs:
 
     def set_up_data(self, original: Callable[[], None]) -> None:
         run, trainer, fit_loop = self._run, self._trainer, self._fit_loop
-        with interval_unchecked(run):
+        with Patches() as patches:
+            if uses_of(trainer) > 1 and isinstance(getattr(trainer, "val_check_interval", None), int):
+                # Lightning would check the interval against the loader's length, before reuse lengthens the epoch.
+                patches.set(trainer, "check_val_every_n_epoch", None)
             lengths = set_up_data(run, fit_loop, original)
         if lengths:
             if trainer.num_training_batches:

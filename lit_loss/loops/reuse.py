@@ -4,13 +4,10 @@ To Lightning each use is a window like any other, so its counters, hooks and sch
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from lit_loss.loops.run import Run
-from lit_loss.patches import Patches
 from lit_loss.window.objective import updates_per_window
 
 
@@ -24,16 +21,6 @@ def served_batches(loader_batches: float, accumulation: int, uses: int) -> float
     if uses == 1 or loader_batches == math.inf:
         return loader_batches
     return math.ceil(loader_batches / accumulation) * accumulation * uses
-
-
-@contextmanager
-def interval_unchecked(run: Run) -> Iterator[None]:
-    """Lightning would hold ``val_check_interval`` against the loader's length, before the epoch is lengthened."""
-    trainer = run.trainer
-    with Patches() as patches:
-        if uses_of(trainer) > 1 and isinstance(getattr(trainer, "val_check_interval", None), int):
-            patches.set(trainer, "check_val_every_n_epoch", None)
-        yield
 
 
 @dataclass(frozen=True)

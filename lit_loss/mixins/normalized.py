@@ -18,7 +18,7 @@ from lit_loss.network.view import Network, has_head_methods
 from lit_loss.patches import unexpected
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.batches import tensors_under
-from lit_loss.window.objective import Objective, is_on_filler, step_of
+from lit_loss.window.objective import Objective, step_of
 from lit_loss.window.prepare import Window
 from lit_loss.window.step import attached_zero
 
@@ -138,7 +138,7 @@ class NormalizedLossMixin(Objective, WrappingMixin):
     @torch.jit.unused
     def is_filler(self) -> bool:
         """Whether the current batch only keeps this rank in step with the others, and must not be counted."""
-        return is_on_filler(self)
+        return self._on_filler
 
     @property
     def trainer(self) -> Trainer:

@@ -233,7 +233,7 @@ class OpenWindow:
         )
         if self._worker.ranks.is_alone:
             raise error
-        self.results.fail(error)  # this rank keeps in step with the others, and all raise in `close`
+        self.results.errors.append(error)  # this rank keeps in step with the others, and all raise in `close`
 
     # 3. Close: read the results from the device once, share them, and decide alike on every rank whether to step.
 

@@ -81,10 +81,6 @@ def step_of(module: object) -> Step | None:
     return module._loss_step if isinstance(module, Objective) else None
 
 
-def is_on_filler(objective: Objective) -> bool:
-    return objective._on_filler
-
-
 def updates_per_window(module: object) -> int:
     """How many updates each prepared window serves."""
     return getattr(module, "_window_uses", 1)

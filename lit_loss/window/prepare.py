@@ -1,6 +1,7 @@
 """The view of a window that the ``prepare_window`` hook gets."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -42,7 +43,7 @@ class Window:
         Args:
             value: This rank's number or tensor.
         """
-        return self._reduce("window.sum", value, lambda a, b: a + b)
+        return reduce(operator.add, self._gather("window.sum", value))
 
     def max(self, value: Number) -> Number:
         """The maximum over the data-parallel ranks, elementwise for a tensor.
@@ -50,7 +51,7 @@ class Window:
         Args:
             value: This rank's number or tensor.
         """
-        return self._reduce("window.max", value, torch.maximum if isinstance(value, Tensor) else max)
+        return reduce(torch.maximum if isinstance(value, Tensor) else max, self._gather("window.max", value))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order.
@@ -61,9 +62,6 @@ class Window:
             value: This rank's value. Anything that can be pickled will do, and shapes may differ between ranks.
         """
         return self._gather("window.gather", value)
-
-    def _reduce(self, purpose: str, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-        return reduce(combine, self._gather(purpose, value))
 
     def _gather(self, purpose: str, value: Any) -> list[Any]:
         # A copy, because pickling a view would send all of its storage.

@@ -38,7 +38,7 @@ class PendingResults:
     def __init__(self) -> None:
         self._calls: list[tuple[Callable[..., None], int]] = []  # each with its number of arguments
         self._arguments: list[Any] = []
-        self._errors: list[Exception] = []
+        self.errors: list[Exception] = []  # `read` raises the first
         self._sums = RankSums()
         self._terms_by_microbatch: list[dict[str, TermSums]] = []
 
@@ -47,13 +47,9 @@ class PendingResults:
         self._calls.append((function, len(arguments)))
         self._arguments += [value.detach() if isinstance(value, Tensor) else value for value in arguments]
 
-    def fail(self, error: Exception) -> None:
-        """Make :meth:`read` raise."""
-        self._errors.append(error)
-
     def add(self, step: Step, announced: dict[str, TermSums] | None = None) -> None:
         """Note a real microbatch's step. With ``announced``, its counts will be checked against that."""
-        self._errors += step.errors
+        self.errors += step.errors
         if not step.terms:
             return
         for check, arguments in step.checks:
@@ -68,8 +64,8 @@ class PendingResults:
 
     def read(self, *others: Any) -> tuple[RankSums, list[Any]]:
         """Check and add up what was noted. ``others`` are moved to the host in the same transfer."""
-        if self._errors:
-            raise self._errors[0]
+        if self.errors:
+            raise self.errors[0]
         on_host = iter(to_host([*self._arguments, *others]))
         for function, count in self._calls:
             function(*islice(on_host, count))

@@ -22,12 +22,12 @@ class Worker:
     def __init__(self, module: nn.Module, engine: Engine, ranks: Ranks) -> None:
         self.module, self.engine, self.ranks = module, engine, ranks
         self.objective = module if isinstance(module, Objective) else None
+        self._hooks = Objective() if self.objective is None else self.objective  # the base class's hooks do nothing
         self.fillers = FillerGuard(module)
         self.window_totals = Totals()  # kept between windows, since metrics are slow to build
 
     def set_up(self) -> None:
-        if self.objective is not None:
-            self.objective._set_up_loss()
+        self._hooks._set_up_loss()
 
     def prepares(self, *, is_training: bool) -> bool:
         """Whether the module has a ``prepare_window`` of its own for this stage. It needs no mixin for that."""
@@ -62,16 +62,12 @@ class Worker:
         return output
 
     def full_precision_tensors(self, batch: Any) -> list[Tensor]:
-        return [] if self.objective is None else self.objective._full_precision_tensors(batch)
+        return self._hooks._full_precision_tensors(batch)
 
     def update_metrics(self, seconds: float | None) -> dict[str, Tensor]:
         """What the objective reports of the last window beside its terms. Call it once, since it may keep count."""
-        return (
-            {} if self.objective is None else self.objective._metrics_of_window(self.window_totals.statistics, seconds)
-        )
+        return self._hooks._metrics_of_window(self.window_totals.statistics, seconds)
 
     def evaluation_metrics(self, totals: Totals) -> dict[str, Tensor]:
         """The terms of an evaluation set, and what the objective reports beside them."""
-        return totals.values() | (
-            {} if self.objective is None else self.objective._metrics_of_evaluation_set(totals.statistics)
-        )
+        return totals.values() | self._hooks._metrics_of_evaluation_set(totals.statistics)

@@ -72,12 +72,9 @@ class Bookmark:
     def enter_epoch(self, original: Callable[[], None]) -> None:
         """Move on to the position's batch. By now the epoch's hooks have set the accumulation."""
         original()
-        saved, epoch_loop = self._progress.loaded, self._trainer.fit_loop.epoch_loop
-        if saved is None:
-            return
-        epoch_loop.batch_progress.current.increment_by(
-            self.resumed.settle(self._trainer.accumulate_grad_batches).served
-        )
+        if self.resumed.is_pending:
+            place = self.resumed.settle(self._trainer.accumulate_grad_batches)
+            self._trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(place.served)
 
     def leave_epoch(self, original: Callable[[], None]) -> None:
         """An epoch can also end without an update: when it is empty, or when a hook returns -1."""

@@ -49,6 +49,7 @@ class PlaceFinder:
         then = self._saved_batching(now)
         if self.has_all_states:
             return self._where_the_states_lead(then)
+        place = None
         if then == now and self._has_same_counts:
             place = self._as_saved(now)
             if place is not None and self.takes_all_states:
@@ -56,8 +57,6 @@ class PlaceFinder:
         elif then is not None and now.continues(then) and not any(r["has_dropped"] for r in saved["ranks"] or ()):
             legs = [*saved["legs"], then.leg_of(self._batches_used - saved["first_batch"])]
             place = self._after(legs, now) or self._by_dropping(legs, now)
-        else:
-            place = None
         return place or self._guess(now)
 
     @property
@@ -65,11 +64,8 @@ class PlaceFinder:
         saved, reuse = self.saved, self.reuse
         if (reuse.uses > 1 or self.takes_all_states) and saved["accumulation"] != reuse.accumulation:
             return False
-        return (saved["world_size"], saved["loader_length"], saved["uses"]) == (
-            self.world_size,
-            self.length,
-            reuse.uses,
-        )
+        then = saved["world_size"], saved["loader_length"], saved["uses"]
+        return then == (self.world_size, self.length, reuse.uses)
 
     @property
     def _saved_reuse(self) -> Reuse:

@@ -105,9 +105,8 @@ class EqualPasses(Precomputation):
         self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
     ) -> Iterator[StepRecord]:
         for place, record in enumerate([*self._records, *fillers]):
-            yield StepRecord(
-                record, max((passes[place] for passes in shared_by_rank if place < len(passes)), default=1)
-            )
+            side_by_side = [passes[place] for passes in shared_by_rank if place < len(passes)]
+            yield StepRecord(record, max(side_by_side, default=1))
 
 
 def statistics(record: Mapping[str, Any], dtype: torch.dtype, *, is_objective: bool = False) -> dict[str, LossTerm]:
