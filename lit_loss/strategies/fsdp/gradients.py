@@ -10,7 +10,9 @@ from itertools import islice
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lit_loss.loops.engine import total_norm
 
@@ -46,16 +48,17 @@ def share_overflow(parameters: list[Tensor], norm: Tensor) -> None:
 
 
 @torch.no_grad()
-def clip_by_norm(parameters: list[Tensor], limit: float, device: torch.device) -> None:
+def clip_by_norm(strategy: Strategy, optimizer: Optimizer, limit: float) -> None:
+    parameters, device = list(strategy.precision_plugin.main_params(optimizer)), strategy.root_device
     factor = (limit / (global_norm(parameters, device) + 1e-6)).clamp(max=1)  # as torch.nn.utils.clip_grad_norm_
     if shards := [gradient.to_local() for gradient in _gradients(parameters)]:
         torch._foreach_mul_(shards, factor.to(shards[0].device, torch.promote_types(shards[0].dtype, torch.float32)))
 
 
 @torch.no_grad()
-def clip_by_value(parameters: list[Tensor], limit: float) -> None:
-    for gradient in _gradients(parameters):
-        gradient.to_local().clamp_(-limit, limit)
+def clip_by_value(strategy: Strategy, optimizer: Optimizer, clip_val: float) -> None:
+    for gradient in _gradients(strategy.precision_plugin.main_params(optimizer)):
+        gradient.to_local().clamp_(-clip_val, clip_val)
 
 
 def _gradients(parameters: Iterable[Tensor]) -> list:

@@ -37,7 +37,7 @@ from lit_loss.strategies.fsdp.sharding import (
 )
 from lit_loss.strategies.fsdp.tensor_parallel import ties_of
 from lit_loss.window.objective import can_slice_rows
-from lit_loss.window.ranks import replicas_of
+from lit_loss.window.ranks import Ranks, replicas_of
 
 if TYPE_CHECKING:
     _Base = ModelParallelStrategy
@@ -82,13 +82,8 @@ class ExactModelParallel(ExactStrategy, _Base):
         return max(ranks // self.sequence_parallel_size, 1)
 
     @property
-    def _replicas(self) -> int:
-        """The number of neighbouring ranks that get the same rows."""
-        return replicas_of(self)
-
-    @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.world_size // self._replicas, "rank": self.global_rank // self._replicas}
+        return {"num_replicas": Ranks(self).size, "rank": Ranks(self).rank}
 
     @property
     def lightning_restore_optimizer(self) -> bool:
@@ -111,7 +106,7 @@ class ExactModelParallel(ExactStrategy, _Base):
         tensor, sequence = self.tensor_parallel_size, self.sequence_parallel_size
         self._device_mesh = mesh(data_parallel=self.world_size // tensor, tensor_parallel=tensor)
         if sequence > 1:
-            self._sequence_mesh = mesh(rows=self.world_size // self._replicas, slices=sequence, layers=tensor)["slices"]
+            self._sequence_mesh = mesh(rows=Ranks(self).size, slices=sequence, layers=tensor)["slices"]
         self._module._device_mesh = self._device_mesh
         self._ties = ties_of(self._module)  # before `configure_model` can undo them
 
@@ -132,8 +127,8 @@ class ExactModelParallel(ExactStrategy, _Base):
             align_replicas(module, self.device_mesh["tensor_parallel"], self.root_device)
         self._align_randomness()
         if (run := current_run(trainer)) is not None:
-            run.patches.set(self.precision_plugin, "clip_grad_by_norm", self._clip_by_norm)
-            run.patches.set(self.precision_plugin, "clip_grad_by_value", self._clip_by_value)
+            run.patches.set(self.precision_plugin, "clip_grad_by_norm", partial(gradients.clip_by_norm, self))
+            run.patches.set(self.precision_plugin, "clip_grad_by_value", partial(gradients.clip_by_value, self))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return step_gathered(self._module, super().training_step, *args, **kwargs)
@@ -197,8 +192,8 @@ class ExactModelParallel(ExactStrategy, _Base):
 
     def _configure_launcher(self) -> None:
         """The Trainer calls this when it is built, so wrong sizes launch no rank."""
-        data, ranks = self._data_parallel_size, self.world_size
-        if ranks % self._replicas or data not in ("auto", ranks // self._replicas):
+        data, ranks, replicas = self._data_parallel_size, self.world_size, replicas_of(self)
+        if ranks % replicas or data not in ("auto", ranks // replicas):
             raise ValueError(
                 f"data_parallel_size={data!r}, tensor_parallel_size={self.tensor_parallel_size} and "
                 f"sequence_parallel_size={self.sequence_parallel_size} must multiply to the number of ranks, "
@@ -208,16 +203,10 @@ class ExactModelParallel(ExactStrategy, _Base):
 
     def _align_randomness(self) -> None:
         """Replicas must draw the same shuffles, augmentations and dropout, also in a run without a seed."""
-        if self._replicas > 1:
+        if (replicas := replicas_of(self)) > 1:
             states: list[Any] = [None] * self.world_size
             dist.all_gather_object(states, random_state(self.root_device))
-            set_random_state(states[self.global_rank - self.global_rank % self._replicas], self.root_device)
-
-    def _clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
-        gradients.clip_by_norm(list(self.precision_plugin.main_params(optimizer)), limit, self.root_device)
-
-    def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        gradients.clip_by_value(list(self.precision_plugin.main_params(optimizer)), clip_val)
+            set_random_state(states[self.global_rank - self.global_rank % replicas], self.root_device)
 
 
 class ExactModelParallelStrategy(ExactModelParallel, ModelParallelStrategy):
