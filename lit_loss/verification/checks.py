@@ -27,12 +27,11 @@ _WORST_PARAMETERS = 3
 
 def _compared(name: str, found: Weights, expected: Weights, *, rows: int, tolerance: float) -> Check:
     error = _relative_error(found, expected)
-    by_share = sorted(expected, key=lambda name: -_or_infinite(distance({name: found[name]}, expected)))
-    worst = [
-        ParameterError(name, _relative_error(*pair), _norm_ratio(*pair))
-        for name in by_share[:_WORST_PARAMETERS]
-        for pair in [({name: found[name]}, {name: expected[name]})]
-    ]
+    worst_first = sorted(expected, key=lambda key: -_or_infinite(distance({key: found[key]}, expected)))
+    worst = []
+    for key in worst_first[:_WORST_PARAMETERS]:
+        own, right = {key: found[key]}, {key: expected[key]}
+        worst.append(ParameterError(key, _relative_error(own, right), _norm_ratio(own, right)))
     verdict: Verdict = "ok" if error <= tolerance else "failed"
     return Check(name, verdict, rows, error, _norm_ratio(found, expected), tolerance, worst_parameters=tuple(worst))
 
@@ -86,9 +85,8 @@ class Judge:
 
     def objective(self, meant: Weights, *, rows: int) -> Check:
         found = self._references.one_batch.update
-        check = _compared(
-            "objective", found, {name: meant[name] for name in found}, rows=rows, tolerance=self.tolerance
-        )
+        expected = {name: meant[name] for name in found}
+        check = _compared("objective", found, expected, rows=rows, tolerance=self.tolerance)
         return check if check.verdict == "ok" else _with(check, diagnoses.OTHER_OBJECTIVE)
 
     def validation(self, name: str) -> Check:
@@ -101,14 +99,11 @@ class Judge:
         if expected is None or not values:
             return Check(name, "failed", rows, math.inf, math.nan, tolerance, diagnoses.NOT_LOGGED)
 
-        def error_of(value: float) -> float:
-            return _relative_error(_number(value), _number(expected))
+        def error_of(value: float, reference: float = expected) -> float:
+            return _relative_error(_number(value), _number(reference))
 
         def value_in(outcome: Outcome) -> float:
             return outcome.validation.get(name, math.nan)
-
-        def differ(first: float, second: float) -> bool:
-            return _relative_error(_number(first), _number(second)) > tolerance
 
         found = max(values, key=error_of)
         check = _compared(name, _number(found), _number(expected), rows=rows, tolerance=tolerance)
@@ -122,15 +117,14 @@ class Judge:
         if not math.isfinite(found):
             return _with(check, diagnoses.NOT_FINITE | faults)
         as_served = value_in(self._references.with_duplicates) if faults else expected
-        averaged, is_apart = value_in(self._references.mean_of_means), any(differ(value, found) for value in values)
+        averaged = value_in(self._references.mean_of_means)
+        is_apart = any(error_of(value, found) > tolerance for value in values)
         if is_apart:
             faults = diagnoses.RANKS_LOG_APART | faults
-        if differ(averaged, as_served) and (is_apart or abs(averaged - found) < abs(as_served - found)):
+        if error_of(averaged, as_served) > tolerance and (is_apart or abs(averaged - found) < abs(as_served - found)):
             faults = diagnoses.LOGGED_MEAN_OF_MEANS | faults
         if not faults and expected and found / expected > 0:
-            faults = diagnoses.factor(
-                found / expected, result.first.accumulation, result.ranks, tolerance, is_any=False
-            )
+            faults = diagnoses.factor(found / expected, *result.split, tolerance, only_known=True)
         return _with(check, faults)
 
     def _hidden_factor(self, found: Weights, expected: Weights) -> Diagnosis:
@@ -157,13 +151,12 @@ class Judge:
         faults = self._fit(found)
         if self.scale is None:
             return diagnoses.SHORT_WINDOW_DIFFERS if is_short and full_scale == 1 and not is_explained else {}
-        sizes = result.first.accumulation, result.ranks
         shared_scale = full_scale if is_short and full_scale else self.scale
         if not math.isclose(shared_scale, 1, abs_tol=self._scale_tolerance):
-            faults = faults | diagnoses.factor(shared_scale, *sizes, self._scale_tolerance)
+            faults = faults | diagnoses.factor(shared_scale, *result.split, self._scale_tolerance)
         if not math.isclose(self.scale, shared_scale, rel_tol=self._scale_tolerance):
             microbatches = max(len(pooled.microbatches) for pooled in result.window.values())
-            faults = faults | diagnoses.short_window(self.scale / shared_scale, microbatches, math.prod(sizes))
+            faults = faults | diagnoses.short_window(self.scale / shared_scale, microbatches, math.prod(result.split))
         return faults
 
     def _fit(self, found: Weights) -> Diagnosis:

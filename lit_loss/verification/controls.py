@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lit_loss.patches import Patches
 from lit_loss.strategies.deepspeed.engine import inner_optimizers
@@ -147,9 +148,7 @@ def _settings_in(holder: Any, depth: int = _CONFIG_DEPTH) -> Iterator[MutableMap
 
 def training_batch_norms(module: nn.Module) -> list[str]:
     """The layers that normalize by the statistics of their batch."""
-    layers = (
-        (name, part) for name, part in module.named_modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)
-    )
+    layers = ((name, part) for name, part in module.named_modules() if isinstance(part, _BatchNorm))
     return [name for name, layer in layers if layer.training or layer.running_mean is None]
 
 

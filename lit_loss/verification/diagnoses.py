@@ -68,13 +68,13 @@ def short_window(ratio: float, microbatches: int, of: int) -> Diagnosis:
     }
 
 
-def factor(ratio: float, accumulation: int, ranks: int, tolerance: float, *, is_any: bool = True) -> Diagnosis:
-    """Named after K or W where it equals one. Unless it ``is_any``, no other counts."""
+def factor(ratio: float, accumulation: int, ranks: int, tolerance: float, *, only_known: bool = False) -> Diagnosis:
+    """A wrong factor, named after K or W if it equals one of them. With ``only_known``, any other is ignored."""
     sizes = {"K": accumulation, "W": ranks} | ({"K*W": accumulation * ranks} if min(accumulation, ranks) > 1 else {})
     known = {name: float(size) for name, size in sizes.items() if size > 1}
     known |= {f"1/({name})" if "*" in name else f"1/{name}": 1 / size for name, size in known.items()}
     names = [name for name, value in known.items() if math.isclose(ratio, value, rel_tol=tolerance)]
-    if not (names or is_any):
+    if only_known and not names:
         return {}
     cause = (
         f"Something divides by the accumulation K = {accumulation} or the ranks W = {ranks} once too often or too "

@@ -61,6 +61,7 @@ class LayoutResult:
         self.validations = [result.outcome.validation for result in by_rank]
         rows = {result.outcome.data_rank: result.outcome.rows for result in reversed(by_rank)}  # of one replica each
         self.ranks = len(rows)
+        self.split = self.first.accumulation, self.ranks  # K and W
         self.lead: dict[tuple[str, int], Pooled] = {}  # the window at rate 0
         self.window: dict[tuple[str, int], Pooled] = {}
         self.validation: dict[tuple[str, int], Pooled] = {}

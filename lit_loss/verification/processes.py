@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import IO, Any, TypeVar
@@ -111,10 +111,8 @@ class Processes:
 
 
 def on_new_ranks(function: Callable[[], T], size: int, on_cpu: bool, timeout: float) -> list[T]:
-    processes = Processes(size, on_cpu=on_cpu)
-    results = processes.call(function, timeout)
-    processes.close()
-    return results
+    with closing(Processes(size, on_cpu=on_cpu)) as processes:
+        return processes.call(function, timeout)
 
 
 @contextmanager

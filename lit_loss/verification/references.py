@@ -21,11 +21,7 @@ class References:
         self._build, self._result = build, result
         rows, first = self._rows("distinct"), result.first
         self._trial = replace(
-            result.trial,
-            rows=rows,
-            start=first.start,
-            split=(first.accumulation, result.ranks),
-            with_mesh=first.needs_mesh,
+            result.trial, rows=rows, start=first.start, split=result.split, with_mesh=first.needs_mesh
         )
 
     @cached_property

@@ -4,7 +4,9 @@ import json
 import math
 import textwrap
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+from lightning_utilities.core.apply_func import apply_to_collection
 
 Verdict = Literal["ok", "failed", "void"]
 
@@ -81,7 +83,8 @@ class Report:
     def to_json(self) -> str:
         """Every field and property, as JSON. A number that is not finite becomes null."""
         summary = {"ok": self.ok, "relative_error": self.relative_error, "diagnoses": self.diagnoses}
-        return json.dumps(_finite(summary | asdict(self)), indent=2)
+        values = apply_to_collection(summary | asdict(self), float, lambda x: x if math.isfinite(x) else None)
+        return json.dumps(values, indent=2)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -89,7 +92,8 @@ class Report:
     def __repr__(self) -> str:
         failures = [check for check in self.checks if check.verdict == "failed"]
         worst = max((c for c in failures if c.worst_parameters), key=lambda c: c.relative_error, default=None)
-        parts = [self.layout, _table(["", "rows", "relative error", "norm ratio", "tolerance", ""], self._cells())]
+        header = ["", "rows", "relative error", "norm ratio", "tolerance", ""]
+        parts = [self.layout, _table(header, [_cells(check) for check in self.checks])]
         if worst is not None:
             cells = [[p.name, f"{p.relative_error:.1e}", f"{p.norm_ratio:.4f}", ""] for p in worst.worst_parameters]
             parts.append(_table([f"worst parameters, {worst.name}", "relative error", "norm ratio", ""], cells))
@@ -103,15 +107,11 @@ class Report:
             parts.append("VOID: one batch is no valid reference for this module, so nothing is proven.")
         return "\n\n".join(filter(None, parts))
 
-    def _cells(self) -> list[list[str]]:
-        return [
-            [
-                *(check.name, str(check.rows)),
-                *(f"{check.relative_error:.1e}", f"{check.norm_ratio:.4f}", f"{check.tolerance:.0e}"),
-                check.verdict + (f": {', '.join(check.diagnoses)}" if check.diagnoses else ""),
-            ]
-            for check in self.checks
-        ]
+
+def _cells(check: Check) -> list[str]:
+    numbers = f"{check.relative_error:.1e}", f"{check.norm_ratio:.4f}", f"{check.tolerance:.0e}"
+    outcome = f"{check.verdict}: {', '.join(check.diagnoses)}" if check.diagnoses else check.verdict
+    return [check.name, str(check.rows), *numbers, outcome]
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -119,11 +119,3 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     first, *widths, _ = (max(map(len, column)) for column in zip(header, *rows, strict=True))
     lines = [[name.ljust(first), *map(str.rjust, numbers, widths), text] for name, *numbers, text in (header, *rows)]
     return "\n".join("  ".join(line).rstrip() for line in lines)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(inner) for inner in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -80,11 +80,9 @@ class Served:
 
 def drops_rows(loader: Any) -> bool:
     batches = getattr(loader, "batch_sampler", None)
-    return (
-        type(batches) is BatchSampler
-        and batches.drop_last
-        and bool((sized_len(batches.sampler) or 0) % batches.batch_size)
-    )
+    if type(batches) is not BatchSampler or not batches.drop_last:
+        return False
+    return (sized_len(batches.sampler) or 0) % batches.batch_size != 0
 
 
 def _collator_of(loader: Any) -> Callable[[list[Any]], Any]:

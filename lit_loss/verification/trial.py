@@ -23,14 +23,7 @@ from lit_loss.patches import Patches
 from lit_loss.verification import controls
 from lit_loss.verification.rows import Microbatch, Served, copied, drops_rows, excerpt, short_length, validation_length
 from lit_loss.verification.subject import Builder
-from lit_loss.verification.weights import (
-    Weights,
-    read_weights,
-    restore_weights,
-    take_gradients,
-    trainable_names,
-    write_weights,
-)
+from lit_loss.verification.weights import Weights, read_weights, take_gradients, trainable_names, write_weights
 
 Rows = dict[tuple[str, int], list[Microbatch]]  # by "train" or "val", and the loader's index
 
@@ -156,7 +149,9 @@ class _Probe:
         controls.switch_tf32_off(self._patches)
         self.outcome.start = read_weights(trainer.strategy)
         if trainer.world_size == 1 and trainer.strategy.model is module and not self._trial.with_mesh:
-            self._patches.callback(restore_weights, module, self.outcome.start)  # hooks may have attached the user's
+            # Undo the step afterwards, since a hook may have attached weights that the user still holds.
+            self._patches.callback(module.zero_grad)
+            self._patches.callback(write_weights, module, self.outcome.start)
         if self._trial.start is not None:
             write_weights(module, self._trial.start)
             self.outcome.start = read_weights(trainer.strategy)

@@ -45,11 +45,6 @@ def write_weights(module: nn.Module, weights: Weights) -> None:
             )
 
 
-def restore_weights(module: nn.Module, weights: Weights) -> None:
-    write_weights(module, weights)
-    module.zero_grad()
-
-
 def take_gradients(module: nn.Module, trained: list[Tensor]) -> Weights:
     """On the host, and 0 for a parameter that is not among these. The module is left without any."""
     is_trained, gradients = set(map(id, trained)), {}
