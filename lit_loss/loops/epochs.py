@@ -39,7 +39,7 @@ class Epochs:
                 trainer.val_check_batch = math.inf  # validate after the last batch, wherever `len()` says that is
         # Lightning forgets to, if `estimated_stepping_batches` built the loaders before the checkpoint was read.
         fit_loop._load_combined_loader_states()
-        self._bookmark.resumed.foresee()
+        self._bookmark.resumed.find_place_early()
 
     def is_over(self, original: Callable[[], bool]) -> bool:
         if window_of(self._run) is None and not self._bookmark.resumed.is_pending:

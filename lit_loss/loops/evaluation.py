@@ -60,7 +60,7 @@ class _EvaluationReader(Reader):
         members = self._loaders.flattened
         if self._loaders._mode != "sequential":
             length = (min if self._loaders._mode == "min_size" else max)(planned)
-            yield from self._read(_started_late(self._loaders), members, length, index=0, of=1, suffix="")
+            yield from self._read(_lazy_batches_of(self._loaders), members, length, index=0, of=1, suffix="")
             return
         # The sources of a mix are reported by name, and as one set too.
         names = [getattr(loader, "source_name", None) for loader in members]
@@ -108,6 +108,6 @@ class _EvaluationReader(Reader):
         evaluation.logs.log_evaluation(values, suffix)
 
 
-def _started_late(loaders: CombinedLoader) -> Iterator[Any]:
-    """At the first fetch, where an error reaches the other ranks."""
+def _lazy_batches_of(loaders: CombinedLoader) -> Iterator[Any]:
+    """Start the loaders only at the first fetch, which is inside a collective, so that an error reaches all ranks."""
     yield from batches_of(loaders)

@@ -11,7 +11,7 @@ from lit_loss.loops.reuse import served_batches, uses_of
 class Plan:
     """The updates of a run that is never resumed. A number that is unknown, or has no limit, is infinite."""
 
-    per_epoch: dict[int, float]  # by the epoch from which on it holds
+    per_epoch: dict[int, float]  # updates per epoch, keyed by the first epoch that has this number
     max_epochs: float
     max_steps: float
     is_scheduled: bool  # whether a callback sets each epoch's accumulation
@@ -61,7 +61,7 @@ def plan_of(trainer: Any) -> Plan:
 
 
 def accumulation_in(trainer: Any, epoch: int) -> int:
-    """As far as it can be known before that epoch's hooks have run."""
+    """The accumulation in that epoch, as far as it can be known before the epoch's hooks have run."""
     scheduler = _accumulation_scheduler(trainer)
     return trainer.accumulate_grad_batches if scheduler is None else scheduler.get_accumulate_grad_batches(epoch)
 

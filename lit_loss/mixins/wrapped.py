@@ -94,7 +94,7 @@ def _refuse_clashes(kind: type, names: Iterable[str], finding: str) -> None:
 
 
 def _arguments(bases: Iterable[type]) -> dict[str, inspect.Parameter]:
-    """Those that the first ``__init__`` names, and the next for as long as one passes its keywords on."""
+    """The named parameters of each ``__init__`` in turn, up to and including the first without ``**kwargs``."""
     found: dict[str, inspect.Parameter] = {}
     for init in filter(inspect.isfunction, (vars(base).get("__init__") for base in bases)):
         parameters = list(inspect.signature(init).parameters.values())[1:]

@@ -145,7 +145,7 @@ def overrides(module: nn.Module, *names: str) -> bool:
 
 
 def _can_fuse(kind: type) -> bool:
-    """Not where a subclass has changed the logits without changing ``hidden_states``, which would bypass it."""
+    """False if a subclass changes the logits but not ``hidden_states``, since fusing would bypass its change."""
     for base in kind.__mro__:
         if "hidden_states" in vars(base):
             return True

@@ -17,11 +17,11 @@ from lit_loss.verification.weights import Weights, distance, dot, norm
 
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 5e-2}
 
-_SCALE_TOLERANCE = 8e-3  # rounding turns an update far more than it stretches it
+_SCALE_TOLERANCE = 8e-3  # tighter, since rounding changes an update's direction far more than its norm
 _LOGGED_TOLERANCE = 1e-6  # Lightning keeps logged values in float32
-_MOST_ROUNDING = 100  # times the tolerance
+_MAX_LOOSENING = 100  # measured rounding error may loosen the default tolerance by at most this factor
 _ROUNDING_MARGIN = 3
-_PARAMETER_TOLERANCE, _FEWEST_VALUES = 0.1, 8
+_PARAMETER_TOLERANCE, _MIN_ELEMENTS = 0.1, 8
 _WORST_PARAMETERS = 3
 
 
@@ -44,10 +44,10 @@ class Judge:
     ) -> None:
         self._result, self._references, self._accumulates_manually = result, references, accumulates_manually
         dtypes = result.first.dtype, references.one_batch.dtype
-        self._may_widen = tolerance is None and min(dtype.itemsize for dtype in dtypes) >= 4
+        self._may_loosen = tolerance is None and min(dtype.itemsize for dtype in dtypes) >= 4
         self.tolerance = max(_TOLERANCES[dtype] for dtype in dtypes) if tolerance is None else tolerance
         self._scale_tolerance = min(self.tolerance, _SCALE_TOLERANCE) if tolerance is None else tolerance
-        self.scale: float | None = None  # of the update, where nothing else is wrong with it but known faults
+        self.scale: float | None = None  # the factor between the update and a reference that it matches
 
     def update(self, name: str, *, full_scale: float | None = None) -> Check:
         """``full_scale`` is the full window's :attr:`scale`, for the short one."""
@@ -55,9 +55,9 @@ class Judge:
         found = {name: result.first.update.get(name, 0 * change) for name, change in expected.items()}
         rows = sum(len(pooled.distinct) for pooled in result.window.values())
         check = _compared(name, found, expected, rows=rows, tolerance=self.tolerance)
-        if self._may_widen and self.tolerance < check.relative_error <= _MOST_ROUNDING * self.tolerance:
+        if self._may_loosen and self.tolerance < check.relative_error <= _MAX_LOOSENING * self.tolerance:
             rounding = _ROUNDING_MARGIN * _relative_error(self._references.other_rounding.update, expected)
-            self.tolerance = min(max(self.tolerance, rounding), _MOST_ROUNDING * self.tolerance)
+            self.tolerance = min(max(self.tolerance, rounding), _MAX_LOOSENING * self.tolerance)
             self._scale_tolerance = self.tolerance
             check = _compared(name, found, expected, rows=rows, tolerance=self.tolerance)
         if abs(check.norm_ratio - 1) > self._scale_tolerance:
@@ -68,32 +68,32 @@ class Judge:
         if norm(own) < math.inf and any(_relative_error(other, own) > self.tolerance for other in others):
             faults |= diagnoses.RANKS_DIVERGE
         if result.first.has_overflowed or self._references.one_batch.has_overflowed:
-            return _with(check, diagnoses.OVERFLOW | faults, void=True)
+            return _diagnosed(check, diagnoses.OVERFLOW | faults, void=True)
         if self._accumulates_manually:
-            return _with(check, diagnoses.MANUAL_ACCUMULATION | faults, void=True)
+            return _diagnosed(check, diagnoses.MANUAL_ACCUMULATION | faults, void=True)
         is_empty_too = result.trial.is_short and check.verdict == "ok"  # an epoch may end on rows without targets
         if not (0 < norm(expected) < math.inf or is_empty_too):
-            return _with(check, diagnoses.NO_REFERENCE | faults, void=True)
+            return _diagnosed(check, diagnoses.NO_REFERENCE | faults, void=True)
         if check.verdict == "ok":
             faults = self._hidden_factor(found, expected) | faults
             self.scale = 1.0
-        elif void := self._void(_relative_error(self._references.other_seed.update, expected)):
-            return _with(check, void | faults, void=True)
+        elif void := self._reasons_to_void(_relative_error(self._references.other_seed.update, expected)):
+            return _diagnosed(check, void | faults, void=True)
         else:
             faults = self._explain_update(found, full_scale, is_explained=bool(faults)) | faults
-        return _with(check, faults)
+        return _diagnosed(check, faults)
 
-    def objective(self, meant: Weights, *, rows: int) -> Check:
+    def objective(self, intended: Weights, *, rows: int) -> Check:
         found = self._references.one_batch.update
-        expected = {name: meant[name] for name in found}
+        expected = {name: intended[name] for name in found}
         check = _compared("objective", found, expected, rows=rows, tolerance=self.tolerance)
-        return check if check.verdict == "ok" else _with(check, diagnoses.OTHER_OBJECTIVE)
+        return check if check.verdict == "ok" else _diagnosed(check, diagnoses.OTHER_OBJECTIVE)
 
     def validation(self, name: str) -> Check:
         result, expected = self._result, self._references.one_batch.validation.get(name)
         rows = sum(len(pooled.distinct) for pooled in result.validation.values())
         tolerance = max(self.tolerance, _LOGGED_TOLERANCE)
-        if self._may_widen and expected is not None and math.e < expected < math.inf:
+        if self._may_loosen and expected is not None and math.e < expected < math.inf:
             tolerance *= math.log(expected)  # a perplexity has its loss's rounding, times that loss
         values = [logged[name] for logged in result.validations if name in logged]
         if expected is None or not values:
@@ -109,13 +109,13 @@ class Judge:
         check = _compared(name, _number(found), _number(expected), rows=rows, tolerance=tolerance)
         check, faults = replace(check, worst_parameters=()), _duplicates(result.validation.values())
         if not math.isfinite(expected):
-            return _with(check, diagnoses.NO_REFERENCE | faults, void=True)
+            return _diagnosed(check, diagnoses.NO_REFERENCE | faults, void=True)
         if check.verdict == "ok":
-            return _with(check, faults)
-        if void := self._void(error_of(value_in(self._references.other_seed)), tolerance):
-            return _with(check, void | faults, void=True)
+            return _diagnosed(check, faults)
+        if void := self._reasons_to_void(error_of(value_in(self._references.other_seed)), tolerance):
+            return _diagnosed(check, void | faults, void=True)
         if not math.isfinite(found):
-            return _with(check, diagnoses.NOT_FINITE | faults)
+            return _diagnosed(check, diagnoses.NOT_FINITE | faults)
         as_served = value_in(self._references.with_duplicates) if faults else expected
         averaged = value_in(self._references.mean_of_means)
         is_apart = any(error_of(value, found) > tolerance for value in values)
@@ -125,19 +125,22 @@ class Judge:
             faults = diagnoses.LOGGED_MEAN_OF_MEANS | faults
         if not faults and expected and found / expected > 0:
             faults = diagnoses.factor(found / expected, *result.split, tolerance, only_known=True)
-        return _with(check, faults)
+        return _diagnosed(check, faults)
 
     def _hidden_factor(self, found: Weights, expected: Weights) -> Diagnosis:
-        """In a parameter too small for the whole update to show it. Mere rounding would point anywhere."""
+        """A wrong factor in one parameter that is too small to show in the whole update.
+
+        That parameter's update must have the right direction, since rounding error would point anywhere.
+        """
         for name, change in expected.items():
             own, right = {name: found[name]}, {name: change}
             ratio = _norm_ratio(own, right)
-            is_off = change.numel() >= _FEWEST_VALUES and max(_PARAMETER_TOLERANCE, self.tolerance) < abs(ratio - 1)
+            is_off = change.numel() >= _MIN_ELEMENTS and max(_PARAMETER_TOLERANCE, self.tolerance) < abs(ratio - 1)
             if is_off and distance(own, right, ratio) < _PARAMETER_TOLERANCE * norm(own):
                 return diagnoses.parameter_factor(name, ratio)
         return {}
 
-    def _void(self, error_under_other_seed: float, tolerance: float | None = None) -> Diagnosis:
+    def _reasons_to_void(self, error_under_other_seed: float, tolerance: float | None = None) -> Diagnosis:
         layers = self._result.first.batch_norms
         is_random = error_under_other_seed > (tolerance or self.tolerance)
         return (diagnoses.batch_norm(layers) if layers else {}) | (diagnoses.RANDOMNESS if is_random else {})
@@ -148,7 +151,7 @@ class Judge:
             return diagnoses.NOT_FINITE
         if not norm(found):
             return diagnoses.SHORT_WINDOW_LOST if is_short and full_scale else diagnoses.NO_UPDATE
-        faults = self._fit(found)
+        faults = self._match_scale(found)
         if self.scale is None:
             return diagnoses.SHORT_WINDOW_DIFFERS if is_short and full_scale == 1 and not is_explained else {}
         shared_scale = full_scale if is_short and full_scale else self.scale
@@ -159,7 +162,7 @@ class Judge:
             faults = faults | diagnoses.short_window(self.scale / shared_scale, microbatches, math.prod(result.split))
         return faults
 
-    def _fit(self, found: Weights) -> Diagnosis:
+    def _match_scale(self, found: Weights) -> Diagnosis:
         """Set :attr:`scale` if the update is a multiple of the right one, or of that of a known fault."""
         has_duplicates = any(pooled.duplicates for pooled in self._result.window.values())
         for name in ("one_batch", *["with_duplicates"] * has_duplicates, "mean_of_means"):
@@ -171,7 +174,7 @@ class Judge:
         return {}
 
 
-def _with(check: Check, faults: Diagnosis, *, void: bool = False) -> Check:
+def _diagnosed(check: Check, faults: Diagnosis, *, void: bool = False) -> Check:
     return replace(check, verdict="void" if void else "failed" if faults else check.verdict, diagnoses=dict(faults))
 
 

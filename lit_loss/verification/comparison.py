@@ -82,7 +82,7 @@ class Comparison:
             if name == FULL:
                 full_scale = judge.scale
             if name == FULL and self.objective is not None:
-                updates.append(judge.objective(references.meant(self.objective), rows=updates[0].rows))
+                updates.append(judge.objective(references.intended_update(self.objective), rows=updates[0].rows))
             if name == SHORT:
                 logged = list(references.one_batch.validation | result.first.validation)
                 if missing := [metric for metric in self.metrics or () if metric not in logged]:

@@ -1,4 +1,4 @@
-"""What would hide an error or feign one, and is switched off: the optimizer's rule, clipping, dropout, ..."""
+"""Switching off what would hide an error or look like one, such as the optimizer's rule, clipping and dropout."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ _SPLIT_SIZES = {
     "ranks": re.compile("world_size|num_gpus|num_devices"),
 }
 _CONFIG_DEPTH = 2
-_INSTEAD_OF_ZEROS = 0.02
+_NOISE_SCALE = 0.02
 _DROPOUT_LAYER = re.compile(r"Dropout|StochasticDepth")
 
 
@@ -67,7 +67,7 @@ class PlainSGD:
 
 
 def switch_dropout_off(module: nn.Module, patches: Patches) -> None:
-    """Not by ``eval()``, which would change what else the module does in training."""
+    """Set the dropout rates to 0. ``eval()`` would also change what else the module does in training."""
     parts = list(module.modules())
     configs = [part.config for part in parts if hasattr(vars(part).get("config"), "__dict__")]
     for owner in {id(owner): owner for owner in (*parts, *configs)}.values():
@@ -88,7 +88,7 @@ def switch_dropout_off(module: nn.Module, patches: Patches) -> None:
 
 
 def switch_clipping_off(module: LightningModule, patches: Patches, on_attempt: Callable[[], None]) -> None:
-    """Also where the module's hooks clip by themselves."""
+    """Call ``on_attempt`` instead of clipping, also where the module's hooks clip by themselves."""
 
     def clip_gradients(optimizer: Any, gradient_clip_val: Any = None, *args: Any, **kwargs: Any) -> None:
         if gradient_clip_val:
@@ -125,10 +125,10 @@ def replace_zeros(module: nn.Module) -> None:
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} is lazy, so it has no weights to compare. Run the module once where it is made.")
         if parameter.requires_grad and type(parameter) is nn.Parameter and not (parameter.is_meta or parameter.any()):
-            parameter.copy_(_INSTEAD_OF_ZEROS * torch.randn(parameter.shape, generator=generator, device="cpu"))
+            parameter.copy_(_NOISE_SCALE * torch.randn(parameter.shape, generator=generator, device="cpu"))
 
 
-def tell_it_is_unsplit(module: LightningModule, patches: Patches, **sizes: int) -> None:
+def set_split_sizes_to_one(module: LightningModule, patches: Patches, **sizes: int) -> None:
     """A module that was given K or W as an argument would divide one batch by it too, and so hide its factor."""
     for settings in (*_settings_in(vars(module)), *_settings_in(module.hparams)):
         for name, value in list(settings.items()):
@@ -159,7 +159,7 @@ def seed_generators(seed: int) -> None:
 
 
 def reseed(module: nn.Module, seed: int) -> None:
-    """The global generators, and those that the module holds."""
+    """Seed the global generators, and those that the module holds."""
     seed_generators(seed)
     for value in (value for part in module.modules() for value in vars(part).values()):
         if isinstance(value, torch.Generator):

@@ -30,7 +30,7 @@ def independent(make_module: Callable[[], nn.Module]) -> Callable[[], LightningM
 
 
 def sampled_rows(dataset: Any, count: int, seed: int) -> list[Any]:
-    """At random, since neighbours in a sorted dataset are alike. A small dataset is gone through several times."""
+    """Rows drawn at random, since neighbours in a sorted dataset are alike. A small dataset's rows are repeated."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
         raise ValueError(f"The dataset must have rows that can be indexed, as a list has, but is {dataset!r:.80}.")
     rng, indices = random.Random(seed), list[int]()

@@ -13,7 +13,7 @@ from lit_loss.verification.weights import norm
 FULL, SHORT, CLIPPED = "full window", "short window", "clipped window"
 
 _STEP_SHARE = (0.3, 30.0)  # of the weights' norm: large, so that rounding the weights hides nothing, even in bfloat16
-_ATTEMPTS, _MOST_GROWTH = 3, 1000
+_ATTEMPTS, _MAX_RATE_GROWTH = 3, 1000
 
 
 @dataclass
@@ -24,7 +24,7 @@ class RankResult:
 
 
 def run_layout(build: Builder, seed: int) -> dict[str, RankResult]:
-    """On every rank."""
+    """Run each trial in the user's layout. Every rank must call this."""
     trial, full = _with_large_step(build, Trial(seed))
     short = replace(trial, is_short=True)
     results = {FULL: _result(trial, full), SHORT: _result(short, run_trial(build, short))}
@@ -42,7 +42,7 @@ def _with_large_step(build: Builder, trial: Trial) -> tuple[Trial, Outcome]:
         share = gathered(norm(outcome.update) / (norm({name: outcome.start[name] for name in outcome.update}) or 1))[0]
         if not attempts_left or not math.isfinite(share) or _STEP_SHARE[0] <= share <= _STEP_SHARE[1]:
             break
-        trial = replace(trial, learning_rate=trial.learning_rate / (share or 1 / _MOST_GROWTH))
+        trial = replace(trial, learning_rate=trial.learning_rate / (share or 1 / _MAX_RATE_GROWTH))
     return trial, outcome
 
 
@@ -62,7 +62,7 @@ class LayoutResult:
         rows = {result.outcome.data_rank: result.outcome.rows for result in reversed(by_rank)}  # of one replica each
         self.ranks = len(rows)
         self.split = self.first.accumulation, self.ranks  # K and W
-        self.lead: dict[tuple[str, int], Pooled] = {}  # the window at rate 0
+        self.warm_up: dict[tuple[str, int], Pooled] = {}  # the full window before a short one, at rate 0
         self.window: dict[tuple[str, int], Pooled] = {}
         self.validation: dict[tuple[str, int], Pooled] = {}
         for key in self.first.rows:
@@ -70,6 +70,6 @@ class LayoutResult:
             if key[0] == "val":
                 self.validation[key] = pool(shards)[0]
             elif self.trial.is_short:
-                self.lead[key], self.window[key] = pool(shards, head=self.first.accumulation)
+                self.warm_up[key], self.window[key] = pool(shards, head=self.first.accumulation)
             else:
                 self.window[key] = pool(shards)[0]

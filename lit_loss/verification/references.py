@@ -52,15 +52,15 @@ class References:
         rows = {key: pooled.microbatches for key, pooled in (self._result.window | self._result.validation).items()}
         return self._run(rows=rows, is_short=False, averages=True)
 
-    def meant(self, objective: Callable[[Any, Any], Tensor]) -> Weights:
-        return self._run(objective=objective).meant_update
+    def intended_update(self, objective: Callable[[Any, Any], Tensor]) -> Weights:
+        return self._run(objective=objective).intended_update
 
     def _run(self, **changes: Any) -> Outcome:
         return run_trial(self._build, replace(self._trial, **changes))
 
     def _rows(self, which: str) -> Rows:
         rows: Rows = {}
-        for part in (self._result.lead, self._result.window, self._result.validation):
+        for part in (self._result.warm_up, self._result.window, self._result.validation):
             for key, pooled in part.items():
                 rows.setdefault(key, []).extend(filter(None, [getattr(pooled, which)]))
         return rows

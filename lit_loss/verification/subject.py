@@ -100,7 +100,7 @@ Builder = Callable[[], Subject]
 
 
 def devices_of(trainer_arguments: dict[str, Any]) -> list[Any]:
-    """Asked of a Trainer with Lightning's own choice of strategy, which it can build in a notebook too."""
+    """The devices that Lightning would choose. The strategy is left out, since a notebook would refuse some."""
     given = {name: value for name, value in trainer_arguments.items() if name in ("accelerator", "devices")}
     if not isinstance(accelerator := given.get("accelerator", "auto"), str):
         given["accelerator"] = accelerator.name()  # the object may be of the other Lightning package
@@ -111,7 +111,7 @@ def devices_of(trainer_arguments: dict[str, Any]) -> list[Any]:
 
 
 def accumulation_of(trainer_arguments: dict[str, Any]) -> int:
-    """Under a GradientAccumulationScheduler, its largest."""
+    """The Trainer's accumulation or, with a GradientAccumulationScheduler, the largest that it schedules."""
     schedulers = [c for c in _listed(trainer_arguments.get("callbacks")) if hasattr(c, "get_accumulate_grad_batches")]
     return max(schedulers[0].scheduling.values()) if schedulers else trainer_arguments["accumulate_grad_batches"]
 

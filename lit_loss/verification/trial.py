@@ -56,7 +56,7 @@ class Outcome:
 
     start: Weights = field(default_factory=dict)
     update: Weights = field(default_factory=dict)
-    meant_update: Weights = field(default_factory=dict)  # by the trial's objective
+    intended_update: Weights = field(default_factory=dict)  # by the trial's objective
     validation: dict[str, float] = field(default_factory=dict)
     rows: Rows = field(default_factory=dict)
     strategy: str = ""
@@ -73,7 +73,7 @@ class Outcome:
 
 
 def run_trial(build: Builder, trial: Trial) -> Outcome:
-    """On every rank. A float16 step that overflows is skipped, so it is tried again at a lower loss scale."""
+    """Every rank must call this. A float16 step that overflows is skipped, so it is retried at a lower loss scale."""
     for power in _LOSS_SCALE_POWERS:
         if not (outcome := _fit(build, trial, power)).has_overflowed:
             break
@@ -97,7 +97,7 @@ def _fit(build: Builder, trial: Trial, loss_scale_power: int) -> Outcome:
         subject = build()
         if trial.rows is not None:
             subject = subject.on_one_device(with_mesh=trial.with_mesh)
-            controls.tell_it_is_unsplit(subject.module, patches, accumulation=trial.split[0], ranks=trial.split[1])
+            controls.set_split_sizes_to_one(subject.module, patches, accumulation=trial.split[0], ranks=trial.split[1])
         controls.replace_zeros(subject.module)
         probe = type("Probe", (_Probe, package_of(subject.module).Callback), {})(trial, patches)
         trainer = subject.trainer(probe, folder)
@@ -160,7 +160,7 @@ class _Probe:
 
     def on_train_batch_start(self, trainer: Any, module: LightningModule, batch: Any, index: int) -> None:
         if self._trial.objective is not None:
-            self.outcome.meant_update = self._meant_update(self._trial.objective, trainer, module, batch)
+            self.outcome.intended_update = self._intended_update(self._trial.objective, trainer, module, batch)
         self.outcome.accumulates_manually |= not module.automatic_optimization and index > trainer.global_step
         run = current_run(trainer)
         uses = 1 if run is None else uses_of(trainer)
@@ -202,7 +202,7 @@ class _Probe:
     def _note_own_clipping(self) -> None:
         self.outcome.clipping = self.outcome.clipping or "own"
 
-    def _meant_update(
+    def _intended_update(
         self, objective: Callable[[Any, Any], Tensor], trainer: Any, module: LightningModule, batch: Any
     ) -> Weights:
         with trainer.precision_plugin.train_step_context():

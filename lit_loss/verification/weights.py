@@ -46,7 +46,7 @@ def write_weights(module: nn.Module, weights: Weights) -> None:
 
 
 def take_gradients(module: nn.Module, trained: list[Tensor]) -> Weights:
-    """On the host, and 0 for a parameter that is not among these. The module is left without any."""
+    """Copy the gradients to the host, and clear them. A parameter that is not in ``trained`` gets zeros."""
     is_trained, gradients = set(map(id, trained)), {}
     for name, parameter in module.named_parameters():
         values = parameter.grad if parameter.grad is not None and id(parameter) in is_trained else 0 * parameter
@@ -57,7 +57,7 @@ def take_gradients(module: nn.Module, trained: list[Tensor]) -> Weights:
 
 
 def dot(first: Weights, second: Weights) -> float:
-    """Over the first's names."""
+    """The inner product, over the tensors that ``first`` names."""
     return sum(torch.vdot(_flat(values), _flat(second[name])).real.item() for name, values in first.items())
 
 
@@ -66,7 +66,7 @@ def norm(weights: Weights) -> float:
 
 
 def distance(first: Weights, second: Weights, factor: float = 1.0) -> float:
-    """From the first to ``factor`` times the second."""
+    """The L2 distance between ``first`` and ``factor`` times ``second``."""
     return sum(norm({name: _flat(values) - factor * _flat(second[name])}) ** 2 for name, values in first.items()) ** 0.5
 
 

@@ -45,7 +45,7 @@ class Ranks:
     """The data-parallel ranks.
 
     Under tensor or sequence parallelism each is several neighbouring processes, its replicas. They hold the same rows
-    and reach the same results, so the first speaks for all.
+    and reach the same results, so only the first replica's values are used.
     """
 
     def __init__(self, processes: Processes) -> None:
@@ -73,7 +73,7 @@ class Ranks:
         return self._processes.world_size == 1
 
     def warn(self, message: str) -> None:
-        """Of something that every rank has found."""
+        """Warn on the first rank only, about something that every rank has found."""
         if self._processes.global_rank == 0:
             warnings.warn(message, stacklevel=1)
 

@@ -89,7 +89,10 @@ class Step:
             loss.register_hook(lambda _: setattr(step, "is_loss_unused", False))
 
     def counted_statistics(self) -> list[Statistics]:
-        """Those of the objective's own terms, and not those of a teacher's pass, say, that was only logged."""
+        """The statistics of the terms that went into the loss.
+
+        A step may compute other terms only to log them, such as a teacher's, and their tokens must not be counted.
+        """
         used = {id(part) for terms in self.terms for term in terms.values() for part in (term.total, term.count)}
         used.discard(id(None))
         counted = [values for term, values in self.statistics if used & {id(term.total), id(term.count)}]

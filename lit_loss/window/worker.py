@@ -48,7 +48,7 @@ class Worker:
         return list(prepared)
 
     def call_step(self, step: Step, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call a step method, whose first argument is the batch, with ``step`` in the mixin's reach."""
+        """Call a step method, whose first argument is the batch. During the call, ``step_of`` returns ``step``."""
         if self.objective is None:
             return method(*args, **kwargs)
         step.sequence_mesh, step.inputs = self.engine.sequence_mesh, tensors_in(args[:1])
@@ -65,7 +65,7 @@ class Worker:
         return self._hooks._full_precision_tensors(batch)
 
     def update_metrics(self, seconds: float | None) -> dict[str, Tensor]:
-        """What the objective reports of the last window beside its terms. Call it once, since it may keep count."""
+        """What the objective reports of the last window beside its terms. Call it once: it adds to tokens_seen."""
         return self._hooks._metrics_of_window(self.window_totals.statistics, seconds)
 
     def evaluation_metrics(self, totals: Totals) -> dict[str, Tensor]:

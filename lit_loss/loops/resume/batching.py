@@ -52,7 +52,7 @@ class Batching:
         return whole * self.rounds_for(self.per_window) + self.rounds_for(rest)
 
     def leg_of(self, batches: int) -> Leg:
-        """What the ranks have used when each has had this many microbatches."""
+        """The part of the epoch that is used up once each rank has had this many microbatches."""
         items = batches // self.rounds_for(self.per_window) * self.per_window
         return Leg(items=items, max_tokens=self.max_tokens, withheld=self.withheld)
 
@@ -78,6 +78,6 @@ class Dealer(Protocol):
 
 
 def batching_of(dealer: Dealer, world_size: int) -> Batching:
-    """A dealer that knows of other ranks than the run's has data of its own on each, in no common order."""
+    """If the dealer was set up for another number of ranks, each rank has its own data, so they share no order."""
     batching = dealer._batching()
     return batching if batching.ranks == world_size else replace(batching, order=None)

@@ -73,7 +73,7 @@ class Bookmark:
         """Move on to the position's batch. By now the epoch's hooks have set the accumulation."""
         original()
         if self.resumed.is_pending:
-            place = self.resumed.settle(self._trainer.accumulate_grad_batches)
+            place = self.resumed.find_place(self._trainer.accumulate_grad_batches)
             self._trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(place.served)
 
     def leave_epoch(self, original: Callable[[], None]) -> None:

@@ -104,7 +104,7 @@ class Opening:
         forget_orders(loaders)
 
     def _start_persistent_workers(self) -> None:
-        """Starting them draws a seed, which an unbroken run drew in its first epoch only."""
+        """Start them before the random state is restored, since starting draws a seed, in a run's first epoch only."""
         trainer = self._run.trainer
         if trainer.current_epoch and not trainer.reload_dataloaders_every_n_epochs:
             for loader in self._loaders.flattened:

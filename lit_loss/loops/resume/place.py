@@ -15,7 +15,7 @@ _WITHOUT_STATES = (
 
 @dataclass(frozen=True)
 class Place:
-    """The same on every rank. The default is an epoch's start."""
+    """A point in an epoch, which is the same on every rank. By default it is the epoch's start."""
 
     batching: Batching | None  # None if the number of batches does not tell which rows were used
     served: int = 0  # Lightning's count of the epoch's batches
@@ -48,7 +48,7 @@ class PlaceFinder:
             return Place(now, keeps_batches=self._has_same_counts)
         then = self._saved_batching(now)
         if self.has_all_states:
-            return self._where_the_states_lead(then)
+            return self._from_loader_states(then)
         place = None
         if then == now and self._has_same_counts:
             place = self._as_saved(now)
@@ -56,7 +56,7 @@ class PlaceFinder:
                 place = replace(place, warning=_WITHOUT_STATES)
         elif then is not None and now.continues(then) and not any(r["has_dropped"] for r in saved["ranks"] or ()):
             legs = [*saved["legs"], then.leg_of(self._batches_used - saved["first_batch"])]
-            place = self._after(legs, now) or self._by_dropping(legs, now)
+            place = self._after_legs(legs, now) or self._by_rereading(legs, now)
         return place or self._guess(now)
 
     @property
@@ -72,18 +72,18 @@ class PlaceFinder:
         return replace(self.reuse, uses=self.saved["uses"], accumulation=self.saved["accumulation"])
 
     @property
-    def _use(self) -> int:
+    def _uses_served(self) -> int:
         """The updates that the next window has served already. It is prepared again for the others."""
         return self._saved_reuse.use_at(self.saved["batches"]) if self.saved["uses"] == self.reuse.uses else 0
 
     @property
     def _batches_used(self) -> int:
-        is_given_up = self._saved_reuse.use_at(self.saved["batches"]) != self._use
+        is_given_up = self._saved_reuse.use_at(self.saved["batches"]) != self._uses_served
         return self._saved_reuse.batches_read(self.saved["batches"], is_held=is_given_up)
 
     def _served_at(self, read: int) -> int:
         """Lightning's count when the loader has given this many batches."""
-        return read * self.reuse.uses + self._use * self.reuse.accumulation
+        return read * self.reuse.uses + self._uses_served * self.reuse.accumulation
 
     def _saved_batching(self, now: Batching) -> Batching | None:
         saved = self.saved
@@ -108,14 +108,14 @@ class PlaceFinder:
         items = self.dealer._items_after(place.legs, saved["epoch"])
         return None if items is None else replace(place, length=place.first_batch + now.batches_for(items))
 
-    def _where_the_states_lead(self, then: Batching | None) -> Place:
+    def _from_loader_states(self, then: Batching | None) -> Place:
         if self._has_same_counts:
             return Place(then, self.saved["batches"], keeps_batches=True)
         windows = math.ceil(self.saved["updates"] / self.saved["uses"])
         return Place(None, windows * self.reuse.uses * self.reuse.accumulation)
 
-    def _after(self, legs: list[Leg], now: Batching) -> Place | None:
-        """The rest is numbered so that it ends in the update in which a whole epoch would.
+    def _after_legs(self, legs: list[Leg], now: Batching) -> Place | None:
+        """Start after these legs, and number the remaining batches so that they end where a whole epoch would.
 
         So limits, validation intervals and the progress bar keep their meaning. One update is always left within a
         limit, since an epoch without any would not end in a validation.
@@ -128,7 +128,7 @@ class PlaceFinder:
         first_batch = max(min(whole - rest, within_limit - 1), 0) * accumulation
         return Place(now, self._served_at(first_batch), legs, first_batch, first_batch + left)
 
-    def _by_dropping(self, legs: list[Leg], now: Batching) -> Place | None:
+    def _by_rereading(self, legs: list[Leg], now: Batching) -> Place | None:
         """For a loader that can only be read again, up to the last batch that holds no new row."""
         if now.per_update or now.withheld or any(leg["max_tokens"] for leg in legs):
             return None

@@ -20,7 +20,7 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Seque
 
 
 def set_generators(state: dict[str, Any], loaders: Sequence[Any]) -> None:
-    """Only those that the loaders and their samplers hold."""
+    """Restore only the generators that the loaders and their samplers hold."""
     for generator, saved in zip(_generators(loaders), state["loaders"], strict=False):
         generator.set_state(saved.cpu())
 

@@ -1,4 +1,4 @@
-"""The epoch in which a run resumes. In another layout it has a length of its own, and the run another end."""
+"""The epoch in which a run resumes. If the layout has changed, so do that epoch's length and the run's last step."""
 
 from dataclasses import replace
 from typing import Any
@@ -25,13 +25,13 @@ class ResumedEpoch:
     def is_pending(self) -> bool:
         return self._progress.loaded is not None
 
-    def foresee(self) -> None:
+    def find_place_early(self) -> None:
         """Call before the epoch's hooks, since a progress bar reads the length in one."""
         saved = self._progress.loaded
         if saved is not None and hasattr(self._trainer.fit_loop._data_fetcher, "reuse"):
-            self.settle(accumulation_in(self._trainer, saved["epoch"]))
+            self.find_place(accumulation_in(self._trainer, saved["epoch"]))
 
-    def settle(self, accumulation: int) -> Place:
+    def find_place(self, accumulation: int) -> Place:
         """Find the place for this accumulation, and tell Lightning the epoch's length."""
         saved, ranks, fit_loop = self._progress.loaded, self._run.ranks, self._trainer.fit_loop
         assert saved is not None

@@ -110,7 +110,7 @@ class EqualPasses(Precomputation):
 
 
 def statistics(record: Mapping[str, Any], dtype: torch.dtype, *, is_objective: bool = False) -> dict[str, LossTerm]:
-    """Terms that are only logged. Where they are the objective, as in evaluation, that is minus the reward."""
+    """Terms that are only logged. With ``is_objective``, as in evaluation, they make a loss of minus the reward."""
     passes = record["reveal_step"].amax(1) + 1
     rows, total_passes = int((passes > 0).sum()), int(passes.sum())
     totals = {f"reward_{name}": values.sum() for name, values in record["rewards"].items()} | {"passes": passes.sum()}

@@ -42,7 +42,11 @@ class PromptRows:
 
 
 def read_prompts(batch: Mapping[str, Any], mask_token_id: int, vocab_size: int | None) -> PromptRows:
-    """With ``labels``, a row's last run of them is its answer, what precedes that its prompt, and none means no row."""
+    """Split each row into its prompt and its answer.
+
+    If the batch has ``labels``, the answer is a row's last stretch of labelled tokens, and the prompt is all that comes
+    before it. A row without any label is left out.
+    """
     batch = {key: values.cpu() if isinstance(values, Tensor) else values for key, values in batch.items()}
     targets = diffusion_targets(batch, shift_logits=False)
     ids, kept = batch["input_ids"].long(), kept_of(targets)
@@ -110,7 +114,7 @@ def _of_rows(key: str, values: Any, rows: int) -> Any:
 
 
 def _digest(value: Any) -> int:
-    """Of one row's entry. Zeros that pad it at its end change nothing."""
+    """A hash of one row's entry. Zeros that pad it at its end change nothing."""
     if isinstance(value, Tensor):
         value = value.detach().double().numpy() if value.is_floating_point() else value.numpy()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

@@ -24,7 +24,7 @@ _REDUCE = "reduce_ready_partitions_and_remove_grads"
 
 
 def inner_optimizers(engine: Any) -> list[Any]:
-    """Those that DeepSpeed's own optimizer steps, on its partitions."""
+    """The torch optimizers that DeepSpeed's own optimizer wraps, and steps on its partitions."""
     optimizers = engine.basic_optimizer, getattr(engine.optimizer, "backup_optimizer", None)
     return [optimizer for optimizer in optimizers if optimizer is not None]
 

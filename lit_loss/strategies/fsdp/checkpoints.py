@@ -49,7 +49,7 @@ def gathered(state: Any) -> Any:
     return apply_to_collection(state, DTensor, whole)
 
 
-def like(values: Any, parameter: Any) -> Any:
+def shard_like(values: Any, parameter: Any) -> Any:
     """This rank's shard of a whole tensor that has a sharded parameter's shape. Anything else stays as it is."""
     if type(values) is not Tensor or not isinstance(parameter, DTensor) or values.shape != parameter.shape:
         return values
@@ -60,7 +60,7 @@ def optimizer_state_like(saved: Mapping[str, Any], optimizer: Optimizer) -> dict
     """A saved state, with each parameter's tensors sharded as that parameter is."""
     parameters = _by_key(saved, optimizer)
     state = {
-        key: {name: like(values, parameters.get(key)) for name, values in entries.items()}
+        key: {name: shard_like(values, parameters.get(key)) for name, values in entries.items()}
         for key, entries in saved["state"].items()
     }
     return {**saved, "state": state}
@@ -95,7 +95,7 @@ def read_folder(path: Path, module: nn.Module | None, *, with_optimizers: bool, 
     for key, entry in metadata.state_dict_metadata.items():
         section, *place = metadata.planner_data[key]
         if section == "state_dict" or with_optimizers:
-            flat[key] = _room_for(entry, own.get(place[0] if section == "state_dict" else place[1]))
+            flat[key] = _empty_tensor_for(entry, own.get(place[0] if section == "state_dict" else place[1]))
     dcp.load(flat, checkpoint_id=path, no_dist=module is None)
     sections = unflatten_state_dict(flat, metadata.planner_data)
     checkpoint = torch.load(path / META_FILE, map_location="cpu", weights_only=weights_only)
@@ -118,7 +118,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is no part of an index of shards")
 
 
-def _room_for(entry: Any, parameter: Any) -> Tensor | None:
+def _empty_tensor_for(entry: Any, parameter: Any) -> Tensor | None:
     if not hasattr(entry, "size"):
         return None
     if isinstance(parameter, DTensor) and parameter.shape == entry.size:

@@ -19,7 +19,7 @@ from lit_loss.loops.engine import total_norm
 
 @torch.no_grad()
 def global_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
-    """The same on every rank. A shard that several ranks hold counts once."""
+    """The whole gradient's norm, on every rank. A shard that several ranks hold counts once."""
     by_copies = defaultdict(list)
     for gradient in _gradients(parameters):
         sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
@@ -34,7 +34,7 @@ def global_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def local_norms(parameters: list[Tensor]) -> list[float]:
-    """Of this rank's shard of each gradient, in one read."""
+    """The norm of this rank's shard of each gradient, in one read from the device."""
     shards = [gradient.to_local() for gradient in _gradients(parameters)]
     norms = iter(torch.stack([total_norm([shard]).float() for shard in shards]).tolist() if shards else ())
     return [0.0 if parameter.grad is None else next(norms) for parameter in parameters]

@@ -123,7 +123,7 @@ def _check_reduced_over(data: DeviceMesh, module: nn.Module) -> None:
 
 @torch.no_grad()
 def _broadcast(values: Tensor, device: torch.device, group: Any) -> None:
-    """From the group's first rank, one tensor at a time, since the whole module may not fit on a device."""
+    """Copy from the group's first rank, one tensor at a time, since the whole module may not fit on a device."""
     if values.numel():
         on_device = values.detach().to(device).contiguous()
         dist.broadcast(on_device, group=group, group_src=0)

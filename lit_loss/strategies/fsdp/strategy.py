@@ -174,7 +174,7 @@ class ExactModelParallel(ExactStrategy, _Base):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         own = self._module.state_dict()
-        state = {name: checkpoints.like(saved, own.get(name)) for name, saved in checkpoint["state_dict"].items()}
+        state = {name: checkpoints.shard_like(saved, own.get(name)) for name, saved in checkpoint["state_dict"].items()}
         self._module.load_state_dict(state, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
