@@ -21,11 +21,7 @@ class References:
         self._build, self._result = build, result
         rows, first = self._rows("distinct"), result.first
         self._trial = replace(
-            result.trial,
-            rows=rows,
-            start=first.start,
-            split=(first.accumulation, result.ranks),
-            with_mesh=first.needs_mesh,
+            result.trial, rows=rows, start=first.start, split=result.split, with_mesh=first.needs_mesh
         )
 
     @cached_property
@@ -56,15 +52,15 @@ class References:
         rows = {key: pooled.microbatches for key, pooled in (self._result.window | self._result.validation).items()}
         return self._run(rows=rows, is_short=False, averages=True)
 
-    def meant(self, objective: Callable[[Any, Any], Tensor]) -> Weights:
-        return self._run(objective=objective).meant_update
+    def intended_update(self, objective: Callable[[Any, Any], Tensor]) -> Weights:
+        return self._run(objective=objective).intended_update
 
     def _run(self, **changes: Any) -> Outcome:
         return run_trial(self._build, replace(self._trial, **changes))
 
     def _rows(self, which: str) -> Rows:
         rows: Rows = {}
-        for part in (self._result.lead, self._result.window, self._result.validation):
+        for part in (self._result.warm_up, self._result.window, self._result.validation):
             for key, pooled in part.items():
                 rows.setdefault(key, []).extend(filter(None, [getattr(pooled, which)]))
         return rows

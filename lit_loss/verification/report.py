@@ -4,7 +4,9 @@ import json
 import math
 import textwrap
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+from lightning_utilities.core.apply_func import apply_to_collection
 
 Verdict = Literal["ok", "failed", "void"]
 
@@ -22,17 +24,18 @@ class ParameterError:
 
 @dataclass(frozen=True)
 class Check:
-    """One update or validation value, in the layout against one batch.
+    """The comparison of one update or validation value with that of the same rows as one batch.
 
     Attributes:
         name: ``"full window"``, ``"short window"``, ``"clipped window"``, or the name of a logged value.
-        verdict: ``"void"`` where one batch is no valid reference.
-        rows: The distinct rows, over all ranks.
+        verdict: The outcome. It is ``"void"`` if one batch is no valid reference for the module, so that nothing is
+            proven.
+        rows: The number of distinct rows, over all ranks.
         relative_error: ‖layout - one batch‖ / ‖one batch‖.
         norm_ratio: ‖layout‖ / ‖one batch‖.
         tolerance: The largest relative error that passes.
         diagnoses: What the numbers show: an explanation by name, such as ``"mean of means"``.
-        worst_parameters: Those that add most to the error.
+        worst_parameters: The parameters that add most to the error.
     """
 
     name: str
@@ -51,7 +54,7 @@ class Report:
 
     Attributes:
         layout: The strategy, the ranks, the accumulation and the precision.
-        checks: The updates, then the validation values.
+        checks: The checks of the updates, then those of the validation values.
         notes: What was not checked.
     """
 
@@ -61,26 +64,27 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether every check passed. A void one has not."""
+        """Whether every check passed. A void check does not count as passed."""
         return all(check.verdict == "ok" for check in self.checks)
 
     @property
     def relative_error(self) -> float:
-        """The largest of the checks'."""
+        """The largest relative error of any check."""
         return max(check.relative_error for check in self.checks)
 
     @property
     def diagnoses(self) -> dict[str, str]:
-        """Those of all checks, each as first found."""
+        """The diagnoses of all checks by name, each with the explanation from the first check that has it."""
         found: dict[str, str] = {}
         for check in self.checks:
             found = found | check.diagnoses | found
         return found
 
     def to_json(self) -> str:
-        """Every field and property. A number that is not finite becomes null."""
+        """Every field and property, as JSON. A number that is not finite becomes null."""
         summary = {"ok": self.ok, "relative_error": self.relative_error, "diagnoses": self.diagnoses}
-        return json.dumps(_finite(summary | asdict(self)), indent=2)
+        values = apply_to_collection(summary | asdict(self), float, lambda x: x if math.isfinite(x) else None)
+        return json.dumps(values, indent=2)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -88,7 +92,8 @@ class Report:
     def __repr__(self) -> str:
         failures = [check for check in self.checks if check.verdict == "failed"]
         worst = max((c for c in failures if c.worst_parameters), key=lambda c: c.relative_error, default=None)
-        parts = [self.layout, _table(["", "rows", "relative error", "norm ratio", "tolerance", ""], self._cells())]
+        header = ["", "rows", "relative error", "norm ratio", "tolerance", ""]
+        parts = [self.layout, _table(header, [_cells(check) for check in self.checks])]
         if worst is not None:
             cells = [[p.name, f"{p.relative_error:.1e}", f"{p.norm_ratio:.4f}", ""] for p in worst.worst_parameters]
             parts.append(_table([f"worst parameters, {worst.name}", "relative error", "norm ratio", ""], cells))
@@ -102,15 +107,11 @@ class Report:
             parts.append("VOID: one batch is no valid reference for this module, so nothing is proven.")
         return "\n\n".join(filter(None, parts))
 
-    def _cells(self) -> list[list[str]]:
-        return [
-            [
-                *(check.name, str(check.rows)),
-                *(f"{check.relative_error:.1e}", f"{check.norm_ratio:.4f}", f"{check.tolerance:.0e}"),
-                check.verdict + (f": {', '.join(check.diagnoses)}" if check.diagnoses else ""),
-            ]
-            for check in self.checks
-        ]
+
+def _cells(check: Check) -> list[str]:
+    numbers = f"{check.relative_error:.1e}", f"{check.norm_ratio:.4f}", f"{check.tolerance:.0e}"
+    outcome = f"{check.verdict}: {', '.join(check.diagnoses)}" if check.diagnoses else check.verdict
+    return [check.name, str(check.rows), *numbers, outcome]
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -118,11 +119,3 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     first, *widths, _ = (max(map(len, column)) for column in zip(header, *rows, strict=True))
     lines = [[name.ljust(first), *map(str.rjust, numbers, widths), text] for name, *numbers, text in (header, *rows)]
     return "\n".join("  ".join(line).rstrip() for line in lines)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(inner) for inner in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

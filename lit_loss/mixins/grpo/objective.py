@@ -105,13 +105,12 @@ class EqualPasses(Precomputation):
         self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
     ) -> Iterator[StepRecord]:
         for place, record in enumerate([*self._records, *fillers]):
-            yield StepRecord(
-                record, max((passes[place] for passes in shared_by_rank if place < len(passes)), default=1)
-            )
+            side_by_side = [passes[place] for passes in shared_by_rank if place < len(passes)]
+            yield StepRecord(record, max(side_by_side, default=1))
 
 
 def statistics(record: Mapping[str, Any], dtype: torch.dtype, *, is_objective: bool = False) -> dict[str, LossTerm]:
-    """Terms that are only logged. Where they are the objective, as in evaluation, that is minus the reward."""
+    """Terms that are only logged. With ``is_objective``, as in evaluation, they make a loss of minus the reward."""
     passes = record["reveal_step"].amax(1) + 1
     rows, total_passes = int((passes > 0).sum()), int(passes.sum())
     totals = {f"reward_{name}": values.sum() for name, values in record["rewards"].items()} | {"passes": passes.sum()}
