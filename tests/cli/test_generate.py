@@ -78,15 +78,24 @@ def test_the_seed_decides_the_text(trained):
     assert first == again != other
 
 
+@pytest.fixture(scope="module")
+def on_one_device(tmp_path_factory):
+    """What a short run of the block model prints, and the text that its checkpoint writes."""
+    options = options_for("block_diffusion", tmp_path_factory.mktemp("one"))
+    with patch.dict(os.environ):
+        output = lit_loss("fit", *options, "--trainer.check_val_every_n_epoch=1")
+        return output, generate(printed(output, "Checkpoint"))
+
+
 @pytest.mark.parametrize("overlay", ["ddp", "zero0", "zero2", "zero3"])
-def test_an_overlay_ends_where_one_device_does_and_writes_the_same_text(overlay, tmp_path):
+def test_an_overlay_ends_where_one_device_does_and_writes_the_same_text(overlay, on_one_device, tmp_path):
     options = [*options_for("block_diffusion", tmp_path), "--trainer.check_val_every_n_epoch=1"]
-    expected = lit_loss("fit", *options)
+    expected, text = on_one_device
     found, _ = on_ranks(2, lambda _: lit_loss("fit", *options, "--config", CONFIGS / f"{overlay}.yaml"))
     values = [[float(n) for n in printed(output, "Validation perplexity").split(" ± ")] for output in (found, expected)]
     assert len(values[0]) == 2
     assert values[0] == pytest.approx(values[1], rel=1e-4, abs=1e-4)
-    assert generate(printed(found, "Checkpoint")) == generate(printed(expected, "Checkpoint"))
+    assert generate(printed(found, "Checkpoint")) == text
 
 
 def test_a_users_schedule_and_a_biased_range_go_through_yaml_and_the_checkpoint(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """The ``lit-loss`` command."""
 
 import csv
+import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,11 +21,22 @@ OVERLAYS = sorted(path for path in CONFIGS.glob("*.yaml") if "model" not in yaml
 SMALL = ["--model.width=16", "--model.layers=1", "--model.warmup_steps=1", "--data.max_length=32", *ON_CPU]
 
 
+def small_in(folder):
+    path = folder / "my text.txt"
+    path.write_text("\n".join(python_manual()[:41]), encoding="utf-8")
+    return [f"--data.path={path}", f"--trainer.default_root_dir={folder}", *SMALL]
+
+
 @pytest.fixture
 def small(tmp_path):
-    path = tmp_path / "my text.txt"
-    path.write_text("\n".join(python_manual()[:41]), encoding="utf-8")
-    return [f"--data.path={path}", f"--trainer.default_root_dir={tmp_path}", *SMALL]
+    return small_in(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def one_devices_perplexity(tmp_path_factory):
+    with patch.dict(os.environ):  # or its seed would reach every later test
+        output = lit_loss("fit", "--config", CONFIGS / "causal_lm.yaml", *small_in(tmp_path_factory.mktemp("one")))
+    return float(printed(output, "Validation perplexity"))
 
 
 def test_with_no_data_given_it_learns_english_and_says_where_the_checkpoint_is():
@@ -51,10 +64,9 @@ def test_there_is_an_overlay_for_each_layout():
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS, ids=lambda path: path.stem)
-def test_an_overlay_ends_where_one_device_does_and_its_checkpoint_validates(overlay, small):
-    base = ["--config", CONFIGS / "causal_lm.yaml"]
-    expected = float(printed(lit_loss("fit", *base, *small), "Validation perplexity"))
-    arguments = [*base, "--config", overlay, *small]
+def test_an_overlay_ends_where_one_device_does_and_its_checkpoint_validates(overlay, small, one_devices_perplexity):
+    expected = one_devices_perplexity
+    arguments = ["--config", CONFIGS / "causal_lm.yaml", "--config", overlay, *small]
     ranks = yaml.safe_load(overlay.read_text())["trainer"]["devices"]
     first, second, *_ = on_ranks(ranks, lambda _: lit_loss("fit", *arguments))
     assert float(printed(first, "Validation perplexity")) == pytest.approx(expected, rel=1e-5)
@@ -75,10 +87,9 @@ def test_half_a_row_trains_a_denoiser_whose_shards_every_command_reads_on_one_de
     assert in_table(tested, "test_loss") == pytest.approx(in_table(lit_loss("test", *file, *ON_CPU), "test_loss"), 1e-5)
 
 
-def test_several_devices_get_an_exact_strategy_unasked(small):
-    expected = printed(lit_loss("fit", *small), "Validation perplexity")
+def test_several_devices_get_an_exact_strategy_unasked(small, one_devices_perplexity):
     (output,) = launch(["-m", "lit_loss", "fit", *small, "--trainer.devices=2", "--data.batch_size=8"])
-    assert float(printed(output, "Validation perplexity")) == pytest.approx(float(expected), rel=1e-5)
+    assert float(printed(output, "Validation perplexity")) == pytest.approx(one_devices_perplexity, rel=1e-5)
 
 
 def test_a_checkpoint_remembers_its_model_and_data(small):
