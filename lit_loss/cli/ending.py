@@ -1,14 +1,16 @@
 """How ``lit-loss fit`` ends: with a checkpoint, also after SIGTERM, and a summary."""
 
 import os
-import signal
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-_SIGTERM_EXIT_CODE = 128 + signal.SIGTERM  # as a shell reports it
+from lit_loss.loops.stops import sigterm_exit_code
 
 
 class Ending(Callback):
@@ -27,14 +29,24 @@ class Ending(Callback):
             saver.best_model_path = _save(trainer, saver, "end")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if not isinstance(exception, SIGTERMException):
+        if not isinstance(exception, SIGTERMException) or trainer.state.fn != "fit":
             return
         saver = _saver_of(trainer)
         path = None if saver is None else _save(trainer, saver, "sigterm")
         if trainer.is_global_zero:
             print(f"Checkpoint: {path or 'none was saved'}")
-        # Lightning's launcher answers a failure of any other rank by killing the first, whose code would be lost.
-        exception.code = _SIGTERM_EXIT_CODE if trainer.local_rank == 0 else 0
+            if path is not None:
+                print(f"To resume, run the same command with --ckpt_path {shlex.quote(path)}")
+
+
+@contextmanager
+def failing_on_sigterm(trainer: Trainer) -> Iterator[None]:
+    """Lightning would exit with 0, as if the run had finished."""
+    try:
+        yield
+    except SIGTERMException as exception:
+        exception.code = sigterm_exit_code(trainer)
+        raise
 
 
 def _saver_of(trainer: Any) -> ModelCheckpoint | None:

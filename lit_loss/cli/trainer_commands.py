@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.cli.configs import Utf8Parser, reading_configs
-from lit_loss.cli.ending import Ending, print_summary
+from lit_loss.cli.ending import Ending, failing_on_sigterm, print_summary
 from lit_loss.cli.errors import caching
 from lit_loss.cli.given_checkpoint import GivenCheckpoint
 from lit_loss.cli.named_code import (
@@ -184,7 +184,7 @@ class TrainerCLI(LightningCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         self._checkpoint.guard(self.trainer.strategy, self._patches)
-        with caching(self.datamodule):
+        with caching(self.datamodule), failing_on_sigterm(self.trainer):
             super()._run_subcommand(subcommand)
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:

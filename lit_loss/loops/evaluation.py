@@ -1,6 +1,7 @@
 """Serving Lightning's evaluation loops: the ranks stay in step until all are done, and report over the whole set."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
@@ -10,6 +11,7 @@ from lit_loss.loops.logs import NUMBERED, Logs
 from lit_loss.loops.reader import Reader
 from lit_loss.loops.run import Run
 from lit_loss.loops.samplers import order_digests
+from lit_loss.loops.stops import Signals
 from lit_loss.loops.stream import Stream, batch_limit
 from lit_loss.patches import not_called
 from lit_loss.window.life import OpenWindow, Share
@@ -21,9 +23,9 @@ _BATCHES_PER_WINDOW = 16  # on each rank; a window takes two collectives
 class Evaluation:
     """One of the Trainer's evaluation loops. ``start`` and ``step`` wrap Lightning's, and take it as ``original``."""
 
-    def __init__(self, run: Run, loop: Any, stage: str, step_name: str) -> None:
+    def __init__(self, run: Run, loop: Any, stage: str, step_name: str, signals: Signals) -> None:
         self.run, self.loop, self.stage, self.step_name = run, loop, stage, step_name
-        self.logs = Logs(run, stage)
+        self.logs, self.signals = Logs(run, stage), signals
 
     def start(self, original: Callable[[], None]) -> None:
         self.run.patches.require_call(self.run.trainer.strategy, "setup")
@@ -83,8 +85,9 @@ class _EvaluationReader(Reader):
             own = [fetched.batch for fetched in self._take(stream, _BATCHES_PER_WINDOW)]
             return Share(own, stream.has_more, order_digests(members))
 
-        totals, served = Totals(), 0
-        while (window := OpenWindow(run, index=trainer.global_step, step_name=evaluation.step_name)).open(fetch):
+        totals, served, signals = Totals(), 0, evaluation.signals
+        new_window = partial(OpenWindow, run, index=trainer.global_step, step_name=evaluation.step_name)
+        while (window := new_window()).open(partial(signals.fetch_for_evaluation, fetch), obey=signals.obey_signals):
             while window.waiting:
                 if window.position >= 0:
                     self._keep_workers_busy(stream, members)

@@ -71,7 +71,7 @@ class Saving:
     def _may_save_after_exception(self) -> bool:
         if self._progress.is_inside_update:
             reason = "the exception came in the middle of an update"
-        elif self._run.ranks.is_alone or self._meet():
+        elif self._run.ranks.is_alone or self._trainer.received_sigterm or self._meet():  # all obey SIGTERM together
             self._progress.have_ranks_met = True
             return True
         else:

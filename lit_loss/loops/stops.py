@@ -5,8 +5,11 @@ and requeue. It may come to one rank, and at any moment. The ranks learn of it w
 collective that they need for that anyway, or in one of their own at an epoch's end.
 """
 
+import signal
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
@@ -14,32 +17,111 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.plateau import PlateauSteps
 from lit_loss.loops.run import Run
+from lit_loss.window.life import Share
+from lit_loss.window.ranks import Ranks
 
 STOP, SIGTERM, REQUEUE = "stop", "sigterm", "requeue"
 
 
-class Stops:
-    """Each method that takes ``original`` wraps one of Lightning's."""
+class Signals:
+    """The requests that any run obeys. Each method that takes ``original`` wraps one of Lightning's."""
 
-    def __init__(self, run: Run, plateau: PlateauSteps) -> None:
-        self._run, self._trainer, self._plateau = run, run.trainer, plateau
-        self._has_trained_enough = partial(type(run.trainer.fit_loop)._can_stop_early.fget, run.trainer.fit_loop)
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer = run, run.trainer
         self._signals: set[str] = set()
-        self._is_agreed = False  # whether all ranks know that they are to stop
-        self._validated_at = 0  # the count of batches
 
     # Noting a request.
 
     def note_sigterm(self, original: Callable[..., None], *args: Any) -> None:
         self._signals.add(SIGTERM)
+        # Job schedulers signal the loaders' workers too, and torch would raise at whatever moment one of them dies.
+        if hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, lambda *_: None)  # Lightning puts all handlers back at its teardown
 
     def note_requeue(self, original: Callable[..., None], *args: Any) -> None:
         self._signals.add(REQUEUE)
 
-    def requests(self) -> frozenset[str]:
-        """This rank's own."""
+    def _own_requests(self) -> frozenset[str]:
+        return frozenset(self._signals)
+
+    # Telling the other ranks.
+
+    def fetch(self, fetch: Callable[[], Share]) -> Share:
+        """This rank's share of the next window, with its requests."""
+        # Replicas must return the same share, so they have to know of each other's requests first.
+        requests = self._own_requests() if self._run.ranks.replicas == 1 else self._of_all_ranks()
+        if requests - {REQUEUE}:  # the run ends here, so do not wait for data
+            return Share([], has_more=True, requests=requests)
+        share = self._unless_terminated(fetch)
+        return replace(share, requests=share.requests | requests)
+
+    def fetch_for_evaluation(self, fetch: Callable[[], Share]) -> Share:
+        return self.fetch(fetch)
+
+    def _unless_terminated(self, fetch: Callable[[], Share]) -> Share:
+        try:
+            return fetch()
+        except Exception:
+            if SIGTERM not in self._signals:
+                raise
+            return Share([], has_more=True, requests=frozenset({SIGTERM}))  # the signal has ended the loader's workers
+
+    def _of_all_ranks(self) -> frozenset[str]:
+        strategy = self._trainer.strategy
+        processes = SimpleNamespace(  # each on its own, where a rank's first replica would speak for the others
+            world_size=self._trainer.world_size,
+            global_rank=strategy.global_rank,
+            root_device=strategy.root_device,
+        )
+        return frozenset().union(*Ranks(processes).gather("asking whether to stop", self._own_requests))
+
+    # Obeying the requests of all ranks.
+
+    def before(self, original: Callable[[], None]) -> None:
+        self._obey(self._of_all_ranks())
+        original()
+
+    def after(self, original: Callable[[], Any]) -> Any:
+        result = original()
+        self._obey(self._of_all_ranks())
+        return result
+
+    def obey_signals(self, requests: frozenset[str]) -> None:
+        trainer, signals = self._trainer, self._trainer._signal_connector
+        if REQUEUE in requests:
+            number = getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+            type(signals)._slurm_sigusr_handler_fn(signals, number, None)  # which saves, and has SLURM end the job
+            self._signals.discard(REQUEUE)  # only now, since other ranks may get the same signal a little later
+        if SIGTERM in requests:
+            progress = f" after {trainer.global_step} updates" if trainer.state.fn == "fit" else ""
+            rank_zero_info(f"Received SIGTERM, so the run stops{progress}.")
+            signals.received_sigterm = True
+            package = package_of(trainer)
+            # A process that has spawned the ranks waits for ever for the results of ones that exit with 0.
+            is_spawned = isinstance(trainer.strategy.launcher, package.strategies.launchers._MultiProcessingLauncher)
+            raise package.utilities.exceptions.SIGTERMException(*[sigterm_exit_code(trainer)] if is_spawned else [])
+
+    def _obey(self, requests: frozenset[str]) -> None:
+        self.obey_signals(requests)
+
+
+class Stops(Signals):
+    """A fit also obeys ``should_stop``."""
+
+    def __init__(self, run: Run, plateau: PlateauSteps) -> None:
+        super().__init__(run)
+        self._plateau = plateau
+        self._has_trained_enough = partial(type(run.trainer.fit_loop)._can_stop_early.fget, run.trainer.fit_loop)
+        self._is_agreed = False  # whether all ranks know that they are to stop
+        self._validated_at = 0  # the count of batches
+
+    def _own_requests(self) -> frozenset[str]:
         wants_stop = self._trainer.should_stop and self._has_trained_enough()
         return frozenset(self._signals | ({STOP} if wants_stop else set()))
+
+    def fetch_for_evaluation(self, fetch: Callable[[], Share]) -> Share:
+        """A validation is finished first, since schedulers and callbacks wait for its results."""
+        return self._unless_terminated(fetch)
 
     def can_stop_early(self, original: Callable[[], bool]) -> bool:
         return self._is_agreed and original()
@@ -49,20 +131,18 @@ class Stops:
         if not self._has_trained_enough():
             original(*args, **kwargs)
 
-    # Obeying the requests of all ranks.
-
     def before_window(self, requests: frozenset[str]) -> None:
         self._obey(requests)
         if self._is_agreed:
             raise StopIteration
 
-    def before(self, original: Callable[[], None]) -> None:
-        self._obey(self._of_all_ranks())
-        original()
+    def _obey(self, requests: frozenset[str]) -> None:
+        self._is_agreed = STOP in requests
+        if self._is_agreed:
+            self._trainer.should_stop = True
+        self.obey_signals(requests)
 
-    def after(self, original: Callable[[], None]) -> None:
-        original()
-        self._obey(self._of_all_ranks())
+    # The validation and the epoch's end that only a stop causes.
 
     def run_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         """As in stock Lightning, a run that is told to stop validates once more."""
@@ -78,24 +158,29 @@ class Stops:
         self._validated_at = self._trainer.fit_loop.epoch_loop.batch_progress.total.ready
         return original()
 
-    def _of_all_ranks(self) -> frozenset[str]:
-        return frozenset().union(*self._run.ranks.gather("asking whether to stop", self.requests))
+    def hide_from_callbacks(self, original: Callable[[Any], None], trainer: Any) -> None:
+        """These count, prune or average in those hooks, and would do so once more than in an unbroken run."""
+        stock = package_of(trainer).callbacks
+        acting = {
+            "on_validation_epoch_end": stock.ModelPruning,
+            "on_validation_end": stock.EarlyStopping,
+            "on_train_epoch_end": stock.EarlyStopping | stock.ModelPruning | stock.WeightAveraging,
+        }
+        for hook, kinds in acting.items():
+            for callback in trainer.callbacks:
+                if isinstance(callback, kinds):
+                    self._run.patches.wrap(callback, hook, self._unless_caused_by_stop)
+        original(trainer)
 
-    def _obey(self, requests: frozenset[str]) -> None:
-        trainer, signals = self._trainer, self._trainer._signal_connector
-        self._is_agreed = STOP in requests
+    def _unless_caused_by_stop(self, original: Callable[..., None], *args: Any) -> None:
+        fit_loop = self._trainer.fit_loop
         if self._is_agreed:
-            trainer.should_stop = True
-        if REQUEUE in requests:
-            number = getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
-            type(signals)._slurm_sigusr_handler_fn(signals, number, None)  # which saves, and has SLURM end the job
-            self._signals.discard(REQUEUE)  # only now, since other ranks may get the same signal a little later
-        if SIGTERM in requests:
-            rank_zero_info(f"Received SIGTERM, so the run stops after {trainer.global_step} updates.")
-            signals.received_sigterm = True
-            raise package_of(trainer).utilities.exceptions.SIGTERMException
+            is_epoch_over = fit_loop.epoch_loop.batch_progress.is_last_batch or fit_loop._data_fetcher.done
+            if self._trainer.validating or not is_epoch_over:
+                return
+        original(*args)
 
 
-def note_sigterm_in_evaluation(run: Run, original: Callable[..., None], *args: Any) -> None:
-    """Lightning's handler would also start a collective, at whatever moment the signal comes."""
-    run.trainer._signal_connector.received_sigterm = True
+def sigterm_exit_code(trainer: Any) -> int:
+    """As a shell reports it. A launcher answers a failure of any other rank by killing the first, which is saving."""
+    return 128 + signal.SIGTERM if trainer.local_rank == 0 else 0

@@ -10,7 +10,7 @@ from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.reuse import Reuse
 from lit_loss.loops.run import Run
 from lit_loss.loops.samplers import order_digests
-from lit_loss.loops.stops import REQUEUE, Stops
+from lit_loss.loops.stops import Stops
 from lit_loss.loops.stream import Stream
 from lit_loss.window.life import OpenWindow, Share
 
@@ -65,16 +65,17 @@ class WindowReader(Reader):
         is_first = served == 0 or self._stream is None
         if is_first or self._stream is None:
             self._stream = self._bookmark.open_stream(served)
-        requests = self._stops.requests()
-        if requests - {REQUEUE}:  # the run ends here, so do not wait for data
-            return Share([], has_more=True, requests=requests)
-        fetched = self._take(self._stream, accumulation - served % accumulation) if held is None else []
+        count = accumulation - served % accumulation
+        return self._stops.fetch(partial(self._share, self._stream, count, held, is_first))
+
+    def _share(self, stream: Stream, count: int, held: dict[str, Any] | None, is_first: bool) -> Share:
+        fetched = self._take(stream, count) if held is None else []
         self.loader_states = fetched[-1].loader_state if fetched else None
         order = order_digests(self._loaders.flattened) if is_first else []
         batches, fillers = [item.batch for item in fetched], None
         if held is not None:
             batches, fillers = held["batches"][: held["real"]], held["batches"][held["real"] :]
-        return Share(batches, self._stream.has_more, order, fillers, requests)
+        return Share(batches, stream.has_more, order, fillers)
 
 
 def window_of(run: Run) -> OpenWindow | None:

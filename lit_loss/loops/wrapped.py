@@ -22,7 +22,7 @@ from lit_loss.loops.resume.plateau import PlateauSteps
 from lit_loss.loops.resume.requeued import restore_whole_checkpoint
 from lit_loss.loops.run import Run
 from lit_loss.loops.saving import Saving
-from lit_loss.loops.stops import Stops, note_sigterm_in_evaluation
+from lit_loss.loops.stops import Signals, Stops
 from lit_loss.loops.update import Updater
 
 Wrapped = tuple[str, Callable[..., Any]]  # a path from the Trainer, and what is called with the original method first
@@ -31,7 +31,6 @@ _EPOCH_LOOP = "fit_loop.epoch_loop"
 _VALIDATION_LOOP = f"{_EPOCH_LOOP}.val_loop"
 _UPDATE_METRICS = "_results.update_metrics(key, value, batch_size)"
 _OPTIMIZER_STEP = f"{_EPOCH_LOOP}.automatic_optimization._optimizer_step(batch_idx, train_step_and_backward_closure)"
-_SIGTERM_HANDLER = "_signal_connector._sigterm_notifier_fn(signum, _)"
 
 
 def methods(run: Run) -> Iterator[Wrapped]:
@@ -56,15 +55,18 @@ def methods(run: Run) -> Iterator[Wrapped]:
         plateau = PlateauSteps(run)
         stops = Stops(run, plateau)
         yield from _of_training(run, stops)
-        yield from _of_evaluation(run, _VALIDATION_LOOP, "val", "validation_step")
+        yield from _of_evaluation(run, _VALIDATION_LOOP, "val", "validation_step", stops)
         yield from _of_saving(saving, plateau)
         yield from _of_stopping(stops)
         return
-    yield _SIGTERM_HANDLER, partial(note_sigterm_in_evaluation, run)
-    if run.trainer.state.fn == TrainerFn.VALIDATING:
-        yield from _of_evaluation(run, "validate_loop", "val", "validation_step")
-    else:
-        yield from _of_evaluation(run, "test_loop", "test", "test_step")
+    signals, is_test = Signals(run), run.trainer.state.fn == TrainerFn.TESTING
+    loop, stage, step = ("test_loop", "test", "test_step") if is_test else ("validate_loop", "val", "validation_step")
+    yield from _of_evaluation(run, loop, stage, step, signals)
+    yield from _of_signals(signals)
+    # A signal is obeyed when a window opens, and here. A single process need not wait for more than its batch.
+    yield f"{loop}.run", signals.after
+    if run.ranks.is_alone:
+        yield "_logger_connector.on_batch_end()", signals.after
 
 
 def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
@@ -124,10 +126,15 @@ def _of_saving(saving: Saving, plateau: PlateauSteps) -> Iterator[Wrapped]:
     yield step_schedulers, saving.step_schedulers
 
 
-def _of_stopping(stops: Stops) -> Iterator[Wrapped]:
+def _of_signals(signals: Signals) -> Iterator[Wrapped]:
     # The signal handlers only take a note. Lightning's would save, or start a collective, at any moment.
-    yield _SIGTERM_HANDLER, stops.note_sigterm
-    yield "_signal_connector._slurm_sigusr_handler_fn(signum, _)", stops.note_requeue
+    yield "_signal_connector._sigterm_notifier_fn(signum, _)", signals.note_sigterm
+    yield "_signal_connector._slurm_sigusr_handler_fn(signum, _)", signals.note_requeue
+
+
+def _of_stopping(stops: Stops) -> Iterator[Wrapped]:
+    yield from _of_signals(stops)
+    # Lightning's own relay would take a collective for each microbatch.
     yield f"{_EPOCH_LOOP}._broadcast_sigterm_tensor()", lambda original: None
     # The loops obey `should_stop` only if this property allows it, which it does once all ranks know.
     yield "fit_loop._can_stop_early", stops.can_stop_early
@@ -139,11 +146,13 @@ def _of_stopping(stops: Stops) -> Iterator[Wrapped]:
     # These two give a stopped run its last validation.
     yield f"{_EPOCH_LOOP}.run(data_fetcher)", stops.run_epoch
     yield f"{_VALIDATION_LOOP}.run", stops.note_validation
+    # Keeps that validation, and the end of an epoch that is cut short, from callbacks that would act on them.
+    yield "strategy.setup", stops.hide_from_callbacks
 
 
-def _of_evaluation(run: Run, path: str, stage: str, step_name: str) -> Iterator[Wrapped]:
+def _of_evaluation(run: Run, path: str, stage: str, step_name: str, signals: Signals) -> Iterator[Wrapped]:
     loop = getattr(*locate(run.trainer, path))
-    evaluation = Evaluation(run, loop, stage, step_name)
+    evaluation = Evaluation(run, loop, stage, step_name, signals)
 
     # Shards the loaders without padding them, and gives them one length on all ranks.
     yield f"{path}.setup_data()", partial(set_up_data, run, loop)
@@ -204,6 +213,8 @@ USED_OF_PACKAGE = (
     "callbacks.ModelPruning._run_pruning(current_epoch)",
     # `requeued` asks whether Lightning chose the path itself. Named by its class, since reading it lists a folder.
     "trainer.connectors.checkpoint_connector._CheckpointConnector._hpc_resume_path",
+    # `stops` exits with another code under it.
+    "strategies.launchers._MultiProcessingLauncher",
     # The base class of what a loop stores in a checkpoint.
     "loops.progress._BaseProgress",
     # What the wrappers above pass on. A user's own strategy may name them otherwise.

@@ -1,17 +1,34 @@
 """Wherever and however a run is interrupted, it resumes to the end of an unbroken one."""
 
+import multiprocessing
+import os
 import random
+import signal
+import subprocess
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    ModelPruning,
+    OnExceptionCheckpoint,
+    Timer,
+    WeightAveraging,
+)
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader
 
 from tests.harness.launch import launch
-from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_2, ZERO_3, on
-from tests.harness.stopping import ACTIONS, INSIDE_UPDATE, SAVED, SCHEDULERS, Failure, Interruption, train
-from tests.scripts import raises_on_one_rank
+from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, SEQUENCE, TENSOR, ZERO_2, ZERO_3, on
+from tests.harness.runs import flat_weights, loader_of, run
+from tests.harness.stopping import ACTIONS, INSIDE_UPDATE, ROWS, SAVED, SCHEDULERS, Failure, Interruption, Slurm, train
+from tests.harness.tasks import Tokens, pad
+from tests.scripts import raises_on_one_rank, terminated_in_a_notebook
 
 REQUESTS = ("should_stop", "sigterm", "requeue")
 
@@ -158,3 +175,125 @@ def test_an_error_on_one_rank_ends_the_run_and_leaves_the_previous_checkpoint(ra
     assert "ValueError: a bad row" in output
     assert "did not stop all ranks at the same point" in output
     assert {path.name: torch.load(path)["global_step"] for path in Path().glob("*.ckpt")} == {"last.ckpt": 1}
+
+
+@on(TENSOR, SEQUENCE)
+@pytest.mark.parametrize("action", REQUESTS)
+def test_a_request_to_one_replica_of_a_rank_reaches_all(layout, action, tmp_path):
+    unbroken = train(layout, tmp_path, max_epochs=1)[0].result
+    for replica in (0, 1):
+        interruption = Interruption(action, "on_train_batch_start", 2, ranks=(replica,))
+        assert_resumes(layout, tmp_path / str(replica), interruption, unbroken, max_epochs=1)
+
+
+class AveragesEpochs(WeightAveraging):
+    def should_update(self, step_idx=None, epoch_idx=None):
+        return epoch_idx is not None
+
+
+@pytest.mark.parametrize(
+    ("callback", "updates"),
+    [
+        (lambda: EarlyStopping("val_loss", min_delta=100, patience=2, check_on_train_epoch_end=True), 12),
+        (lambda: EarlyStopping("val_loss", min_delta=100, patience=2, check_on_train_epoch_end=False), 12),
+        (AveragesEpochs, 16),
+    ],
+    ids=["patience_in_epochs", "patience_in_validations", "average_of_epochs"],
+)
+def test_a_callback_does_not_count_the_hooks_that_only_a_stop_causes(callback, updates, tmp_path):
+    unbroken = train(ONE_DEVICE, tmp_path, callbacks=[callback()], max_epochs=4)[0].result
+    assert unbroken.state["updates"] == updates
+    callbacks = [callback(), saver := ModelCheckpoint(tmp_path)]
+    train(ONE_DEVICE, tmp_path, Interruption("should_stop", "on_train_batch_start", 9), callbacks=callbacks)
+    assert saver.best_model_path.endswith("step=6.ckpt")
+    (resumed,) = train(ONE_DEVICE, tmp_path, load=saver.best_model_path, callbacks=[callback()], max_epochs=4)
+    assert resumed.result.state == unbroken.state
+
+
+@pytest.mark.parametrize("at_epoch_end", [True, False])
+@pytest.mark.parametrize(("batch", "epochs"), [(9, [0]), (13, [0, 1])])
+def test_a_stop_prunes_only_where_an_unbroken_run_would(at_epoch_end, batch, epochs, tmp_path):
+    pruned = []
+    pruning = ModelPruning("l1_unstructured", apply_pruning=pruned.append, prune_on_train_epoch_end=at_epoch_end)
+    train(ONE_DEVICE, tmp_path, Interruption("should_stop", "on_train_batch_start", batch), callbacks=[pruning])
+    assert pruned == epochs
+
+
+@on(ONE_DEVICE, DDP, ZERO_3)
+@pytest.mark.parametrize(("stage", "hook"), [("validate", "validation"), ("test", "test")])
+@pytest.mark.parametrize(("signalled", "on_several"), [(1, 16), (19, 20)])
+def test_sigterm_to_one_rank_stops_an_evaluation_on_all(layout, stage, hook, signalled, on_several):
+    def script(trainer, rank):
+        started = []
+
+        def start(trainer, module, batch, index):
+            started.append(index)
+            if (rank, index) == (layout.ranks - 1, signalled):
+                signal.raise_signal(signal.SIGTERM)
+
+        trainer.callbacks.append(LambdaCallback(**{f"on_{hook}_batch_start": start}))
+        with pytest.raises(SIGTERMException):
+            getattr(trainer, stage)(Tokens().module(), loader_of([pad(ROWS[:2])] * 20), verbose=False)
+        return len(started)
+
+    batches = signalled + 1 if layout is ONE_DEVICE else on_several
+    assert {outcome.result for outcome in run(layout, script, use_distributed_sampler=False)} == {batches}
+
+
+def test_the_requeue_signal_to_one_rank_of_an_evaluation_saves_on_all(tmp_path):
+    (scontrol := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/requeued"\n')
+    scontrol.chmod(0o755)
+
+    def script(trainer, rank):
+        def start(trainer, module, batch, index):
+            if (rank, index) == (1, 1):
+                signal.raise_signal(signal.SIGUSR1)
+
+        loader = DataLoader(ROWS, 2, collate_fn=pad)
+        unbroken = trainer.validate(module := Tokens().module(), loader, verbose=False)
+        trainer.callbacks.append(LambdaCallback(on_validation_batch_start=start))
+        with patch.dict(os.environ, SLURM_JOB_ID="7", PATH=f"{tmp_path}:{os.environ['PATH']}"):
+            assert trainer.validate(module, loader, verbose=False) == unbroken
+
+    run(DDP, script, plugins=[Slurm()], default_root_dir=tmp_path)
+    assert (tmp_path / "requeued").read_text() == "requeue 7\n"
+    assert (tmp_path / "hpc_ckpt_1.ckpt").is_file()
+
+
+def test_sigterm_saves_although_the_ranks_are_in_different_process_groups(tmp_path):
+    own_group = LambdaCallback(on_train_start=lambda *_: torch.distributed.new_group([0]))
+    callbacks = [own_group, OnExceptionCheckpoint(tmp_path, Path(SAVED).stem)]
+    train(DDP, tmp_path, Interruption("sigterm", "forward", 2), callbacks=callbacks)
+    assert torch.load(tmp_path / SAVED)["global_step"] == 2
+
+
+@pytest.mark.parametrize(("hook", "updates"), [("on_train_batch_start", 1), ("on_validation_batch_start", 7)])
+def test_sigterm_that_also_ends_the_loaders_workers_is_obeyed_like_any_other(hook, updates, tmp_path):
+    others = set(multiprocessing.active_children())
+
+    def terminate_job(*_):
+        """As a job scheduler does. A worker would take its own parent's signal for the end of the data."""
+        if workers := set(multiprocessing.active_children()) - others:
+            signal.raise_signal(signal.SIGTERM)
+            subprocess.run(["sh", "-c", f"kill {' '.join(str(worker.pid) for worker in workers)}"], check=True)
+            for worker in workers:
+                worker.join()
+
+    def script(trainer, rank, load=None, workers=0):
+        loaders = [DataLoader(rows, 1, collate_fn=pad, num_workers=workers) for rows in (ROWS, ROWS * 3)]
+        trainer.fit(module := Tokens().module(), *loaders, ckpt_path=load)
+        return flat_weights(module).tolist()
+
+    arguments = {"accumulate_grad_batches": 2, "max_epochs": 2}
+    callbacks = [LambdaCallback(**{hook: terminate_job}), OnExceptionCheckpoint(tmp_path, Path(SAVED).stem)]
+    with pytest.raises(SIGTERMException):
+        run(ONE_DEVICE, partial(script, workers=1), callbacks=callbacks, enable_checkpointing=True, **arguments)
+    assert torch.load(tmp_path / SAVED)["global_step"] == updates
+    (resumed,) = run(ONE_DEVICE, partial(script, load=tmp_path / SAVED), **arguments)
+    assert resumed.result == run(ONE_DEVICE, script, **arguments)[0].result
+
+
+def test_sigterm_to_a_forked_rank_saves_and_does_not_leave_the_notebook_waiting():
+    (output,) = launch([terminated_in_a_notebook.__file__], exit_codes=(1,))
+    assert "process 0 terminated with exit code 143" in output
+    assert torch.load("saved.ckpt")["global_step"] == 2
