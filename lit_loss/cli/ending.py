@@ -15,15 +15,23 @@ from lit_loss.loops.stops import sigterm_exit_code
 
 class Ending(Callback):
     validated_at: int | None = None  # the count of updates
+    _saved_at: int | None = None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self.validated_at = trainer.global_step
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._saved_at = trainer.global_step
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lightning may be set to save after each validation, in a run that has none."""
+        """Lightning may be set to save after each validation, in a run that has none after its last update."""
         saver = _saver_of(trainer)
-        if saver is None or saver.best_model_path or not trainer.global_step:
+        if (
+            saver is None
+            or not trainer.global_step
+            or (saver.best_model_path and self._saved_at == trainer.global_step)
+        ):
             return
         if saver.save_top_k and saver.monitor is None:  # the user wants the latest, not the best
             saver.best_model_path = _save(trainer, saver, "end")

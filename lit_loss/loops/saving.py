@@ -14,12 +14,23 @@ import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_prefixed_message
 
+from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.progress import progress_of
 from lit_loss.loops.run import Run
 from lit_loss.patches import Patches
 
 SECONDS_TO_MEET = 15.0  # how long a rank that has raised waits for the others to raise too
 _POLL_SECONDS = 0.05
+
+
+def is_spawning(trainer: Any) -> bool:
+    """Whether the ranks are spawned or forked from a process that is not one of them."""
+    return isinstance(trainer.strategy.launcher, package_of(trainer).strategies.launchers._MultiProcessingLauncher)
+
+
+def has_lost_its_ranks(trainer: Any) -> bool:
+    """Whether this is that process after an exception, when its module is still as it was before the run."""
+    return trainer.interrupted and is_spawning(trainer) and not dist.is_initialized()
 
 
 class Saving:

@@ -96,10 +96,7 @@ class Signals:
             progress = f" after {trainer.global_step} updates" if trainer.state.fn == "fit" else ""
             rank_zero_info(f"Received SIGTERM, so the run stops{progress}.")
             signals.received_sigterm = True
-            package = package_of(trainer)
-            # A process that has spawned the ranks waits for ever for the results of ones that exit with 0.
-            is_spawned = isinstance(trainer.strategy.launcher, package.strategies.launchers._MultiProcessingLauncher)
-            raise package.utilities.exceptions.SIGTERMException(*[sigterm_exit_code(trainer)] if is_spawned else [])
+            raise package_of(trainer).utilities.exceptions.SIGTERMException
 
     def _obey(self, requests: frozenset[str]) -> None:
         self.obey_signals(requests)
@@ -179,6 +176,18 @@ class Stops(Signals):
             if self._trainer.validating or not is_epoch_over:
                 return
         original(*args)
+
+
+def run_spawned(trainer: Any, original: Callable[[], Any]) -> Any:
+    """Lightning calls ``on_exception`` only in the process that has spawned the ranks, which has nothing to save."""
+    package = package_of(trainer)
+    try:
+        return original()
+    except BaseException as exception:
+        package.trainer.call._interrupt(trainer, exception)
+        if isinstance(exception, package.utilities.exceptions.SIGTERMException):
+            exception.code = sigterm_exit_code(trainer)  # if all exit with 0, that process waits for their results
+        raise
 
 
 def sigterm_exit_code(trainer: Any) -> int:

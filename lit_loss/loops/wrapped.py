@@ -21,8 +21,8 @@ from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.resume.plateau import PlateauSteps
 from lit_loss.loops.resume.requeued import restore_whole_checkpoint
 from lit_loss.loops.run import Run
-from lit_loss.loops.saving import Saving
-from lit_loss.loops.stops import Signals, Stops
+from lit_loss.loops.saving import Saving, is_spawning
+from lit_loss.loops.stops import Signals, Stops, run_spawned
 from lit_loss.loops.update import Updater
 
 Wrapped = tuple[str, Callable[..., Any]]  # a path from the Trainer, and what is called with the original method first
@@ -47,6 +47,9 @@ def methods(run: Run) -> Iterator[Wrapped]:
     saving = Saving(run)
     yield "strategy.setup", saving.set_up
     yield "save_checkpoint(filepath, weights_only, storage_options)", saving.save_checkpoint
+    if is_spawning(run.trainer):
+        # Lets spawned and forked ranks save on an exception.
+        yield "_run_stage()", partial(run_spawned, run.trainer)
     # Passes over what a broken save has left.
     restore = "_checkpoint_connector._restore_modules_and_callbacks(checkpoint_path, weights_only)"
     yield restore, partial(restore_whole_checkpoint, run)
@@ -213,8 +216,9 @@ USED_OF_PACKAGE = (
     "callbacks.ModelPruning._run_pruning(current_epoch)",
     # `requeued` asks whether Lightning chose the path itself. Named by its class, since reading it lists a folder.
     "trainer.connectors.checkpoint_connector._CheckpointConnector._hpc_resume_path",
-    # `stops` exits with another code under it.
+    # `stops` calls the second in ranks that the first has started.
     "strategies.launchers._MultiProcessingLauncher",
+    "trainer.call._interrupt(trainer, exception)",
     # The base class of what a loop stores in a checkpoint.
     "loops.progress._BaseProgress",
     # What the wrappers above pass on. A user's own strategy may name them otherwise.

@@ -1,5 +1,6 @@
 """Exact DistributedDataParallel."""
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lit_loss.loops.compat.internals import expect
 from lit_loss.loops.engine import TrainerEngine
+from lit_loss.loops.saving import has_lost_its_ranks
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.window.step import attached_zero
 
@@ -104,6 +106,13 @@ class ExactDDP(ExactStrategy, _Base):
         super().configure_ddp()
         expect(self.model, _OF_WRAPPER)
         self._wrapped_trainable = self._trainable()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        if self.lightning_module is not None and has_lost_its_ranks(self.lightning_module.trainer):
+            message = f"Only the ranks had the trained weights, so their parent process does not write {filepath}."
+            warnings.warn(message, stacklevel=1)
+        else:
+            super().save_checkpoint(checkpoint, filepath, *args, **kwargs)
 
 
 class ExactDDPStrategy(ExactDDP, DDPStrategy):

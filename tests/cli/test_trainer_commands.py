@@ -1,6 +1,7 @@
 """The ``lit-loss`` command."""
 
 import csv
+import shlex
 import sys
 from pathlib import Path
 
@@ -206,6 +207,7 @@ def test_sigterm_to_one_of_two_ranks_saves_says_so_and_exits_with_the_signals_co
     (output,) = launch(["-m", "lit_loss", *arguments, "--trainer.callbacks+=signals.Signals"], exit_codes=(143,))
     assert "Received SIGTERM, so the run stops after 2 updates." in output
     resume = ["--ckpt_path", printed(output, "Checkpoint")]
+    assert f"To resume, run the same command with {shlex.join(resume)}" in output
     resumed, unbroken = on_ranks(2, lambda _: (lit_loss(*arguments, *resume), lit_loss(*arguments)))[0]
     assert printed(resumed, "Validation loss") == printed(unbroken, "Validation loss")
 
@@ -213,3 +215,21 @@ def test_sigterm_to_one_of_two_ranks_saves_says_so_and_exits_with_the_signals_co
 def test_a_run_that_never_reaches_the_validation_at_which_it_would_save_saves_at_its_end(small):
     output = lit_loss("fit", *small, "--trainer.max_steps=2", "--trainer.check_val_every_n_epoch=9")
     assert torch.load(printed(output, "Checkpoint"))["global_step"] == 2
+
+
+def test_a_run_that_ends_between_two_saves_names_a_checkpoint_of_its_last_update(small):
+    arguments = ["--data.batch_size=1", "--trainer.accumulate_grad_batches=1", "--trainer.val_check_interval=2"]
+    output = lit_loss("fit", *small, *arguments, "--trainer.max_steps=3")
+    assert torch.load(printed(output, "Checkpoint"))["global_step"] == 3
+
+
+def test_an_evaluation_that_sigterm_ends_exits_with_the_signals_code(small):
+    Path("terminates.py").write_text(
+        "import signal\nfrom lightning import Callback\n\n"
+        "class Terminates(Callback):\n"
+        "    def on_validation_start(self, trainer, module):\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+    )
+    with pytest.raises(SystemExit) as stop:
+        lit_loss("validate", *small, "--trainer.callbacks+=terminates.Terminates")
+    assert stop.value.code == 143

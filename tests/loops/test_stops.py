@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import subprocess
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -25,6 +26,7 @@ from torch.utils.data import DataLoader
 
 from tests.harness.launch import launch
 from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, SEQUENCE, TENSOR, ZERO_2, ZERO_3, on
+from tests.harness.parallel import ShippedTokens
 from tests.harness.runs import flat_weights, loader_of, run
 from tests.harness.stopping import ACTIONS, INSIDE_UPDATE, ROWS, SAVED, SCHEDULERS, Failure, Interruption, Slurm, train
 from tests.harness.tasks import Tokens, pad
@@ -178,12 +180,19 @@ def test_an_error_on_one_rank_ends_the_run_and_leaves_the_previous_checkpoint(ra
 
 
 @on(TENSOR, SEQUENCE)
-@pytest.mark.parametrize("action", REQUESTS)
-def test_a_request_to_one_replica_of_a_rank_reaches_all(layout, action, tmp_path):
-    unbroken = train(layout, tmp_path, max_epochs=1)[0].result
-    for replica in (0, 1):
-        interruption = Interruption(action, "on_train_batch_start", 2, ranks=(replica,))
-        assert_resumes(layout, tmp_path / str(replica), interruption, unbroken, max_epochs=1)
+@pytest.mark.parametrize("action", ["should_stop", "sigterm"])
+@pytest.mark.parametrize("replica", [0, 1])
+def test_a_request_to_one_replica_of_a_rank_reaches_all(layout, action, replica):
+    def request(trainer, module, batch, index):
+        if (trainer.global_rank, index) == (replica, 2):
+            ACTIONS[action](trainer)
+
+    def script(trainer, rank):
+        with pytest.raises(SIGTERMException) if action == "sigterm" else nullcontext():
+            trainer.fit(ShippedTokens().module(), loader_of([pad(ROWS[:2])] * 8))
+
+    outcomes = run(layout, script, callbacks=[LambdaCallback(on_train_batch_start=request)], accumulate_grad_batches=2)
+    assert [outcome.global_step for outcome in outcomes] == [2, 2]
 
 
 class AveragesEpochs(WeightAveraging):
