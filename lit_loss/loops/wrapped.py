@@ -122,7 +122,7 @@ def _of_saving(saving: Saving, plateau: PlateauSteps) -> Iterator[Wrapped]:
     # A resumed run does that first, even one that has nothing left to train.
     yield "fit_loop.run()", plateau.catch_up
     yield "fit_loop.on_run_start()", plateau.catch_up
-    # Hides the results of a validation that only a stop has caused.
+    # Hides the results of a validation that only a stop has caused, and gives all ranks the same value.
     yield f"{_EPOCH_LOOP}._get_monitor_value(key)", plateau.monitor_value
     # These two mark the start and the end of the stretch in which nothing may be saved.
     yield "precision_plugin._after_closure(model, optimizer)", saving.before_optimizer_step

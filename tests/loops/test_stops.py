@@ -306,3 +306,21 @@ def test_sigterm_to_a_forked_rank_saves_and_does_not_leave_the_notebook_waiting(
     (output,) = launch([terminated_in_a_notebook.__file__], exit_codes=(1,))
     assert "process 0 terminated with exit code 143" in output
     assert torch.load("saved.ckpt")["global_step"] == 2
+
+
+def test_a_plateau_on_a_value_of_each_ranks_own_keeps_their_weights_together():
+    def log(trainer, module):
+        module.log("own", 1.0 if trainer.global_rank == 0 else 0.5**trainer.current_epoch)
+
+    def script(trainer, rank):
+        module = Tokens().module()
+        optimizer = torch.optim.SGD(module.parameters(), lr=1.0)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        module.configure_optimizers = lambda: {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "own"}
+        trainer.fit(module, DataLoader(ROWS, 4, collate_fn=pad))
+        return optimizer.param_groups[0]["lr"]
+
+    first, second = run(DDP, script, callbacks=[LambdaCallback(on_train_epoch_end=log)], max_epochs=3)
+    assert first.result == second.result == 0.25
+    assert torch.equal(first.weights[-1], second.weights[-1])
+    assert first.warned("ReduceLROnPlateau monitors 'own', which differs")

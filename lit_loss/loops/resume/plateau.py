@@ -20,7 +20,7 @@ class PlateauSteps:
 
     def __init__(self, run: Run) -> None:
         self._trainer, self._epoch_loop = run.trainer, run.trainer.fit_loop.epoch_loop
-        self._progress = progress_of(run.trainer)
+        self._ranks, self._progress = run.ranks, progress_of(run.trainer)
         self._progress.owed = Owed()  # an earlier run's was for other schedulers
 
     def note_update(self, original: Callable[..., None], *args: Any) -> None:
@@ -76,10 +76,16 @@ class PlateauSteps:
         self._progress.owed.metrics = {name: value for name, value in before.items() if value != after[name]}
 
     def monitor_value(self, original: Callable[[str], Any], key: str) -> Any:
+        """The first rank's, which a checkpoint holds too. On values of their own, the ranks' weights would part."""
         earlier = self._progress.owed.metrics
-        if key not in earlier:
-            return original(key)
-        return None if (value := earlier[key]) is None else as_float64(value)
+        own = earlier[key] if key in earlier else original(key)
+        values = self._ranks.gather("stepping ReduceLROnPlateau", lambda: None if own is None else float(own))
+        if len(set(map(repr, values))) > 1:  # by their text, since NaN differs from itself
+            self._ranks.warn(
+                f"ReduceLROnPlateau monitors {key!r}, which differs between the ranks, so all go by the first one's. "
+                "Log it with sync_dist=True, or monitor one of lit_loss's metrics."
+            )
+        return None if values[0] is None else as_float64(values[0])
 
     def _validate(self) -> None:
         trainer, epoch_loop = self._trainer, self._epoch_loop
