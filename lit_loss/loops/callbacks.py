@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.resume.progress import progress_of
 from lit_loss.loops.run import Run
 from lit_loss.loops.training import window_of
 from lit_loss.patches import Patches, require
@@ -36,12 +37,18 @@ def adapt(run: Run, original: Callable[[], None]) -> None:
             patches.wrap(callback, "on_train_start", _with_torch_optimizers)
         if isinstance(callback, stock.ModelPruning):
             patches.wrap(callback, "apply_pruning", partial(_only_between_updates, run))
+            if require(callback, "_make_pruning_permanent"):
+                patches.wrap(callback, "on_load_checkpoint", _warn_of_lost_masks)
             if not run.ranks.is_alone:
                 patches.wrap(callback, "_run_pruning", partial(_prune_alike, run))
         if isinstance(callback, stock.BaseFinetuning):
             patches.wrap(callback, "on_save_checkpoint", _save_trainable)
             patches.wrap(callback, "on_load_checkpoint", _load_trainable)
             patches.wrap(callback, "load_state_dict", partial(_load_groups, run, callback))
+        if isinstance(callback, stock.WeightAveraging):
+            patches.wrap(callback, "on_validation_epoch_start", partial(_swap_average, is_swapped_in=True))
+            patches.wrap(callback, "on_validation_epoch_end", partial(_swap_average, is_swapped_in=False))
+            patches.wrap(callback, "on_load_checkpoint", _warn_of_lost_weights)
         if isinstance(callback, stock.WeightAveraging) and _zero_stage(run) is not None:
             patches.wrap(callback, "on_save_checkpoint", _save_average)
             patches.wrap(callback, "on_load_checkpoint", _load_average)
@@ -146,6 +153,34 @@ def _prune_alike(run: Run, original: Hook, epoch: int) -> None:
     for values in run.module.state_dict().values():
         if isinstance(values, Tensor):
             torch.distributed.broadcast(values, 0)
+
+
+def _warn_of_lost_masks(original: Hook, *args: Any) -> None:
+    rank_zero_warn(
+        "ModelPruning saves no masks under make_pruning_permanent, so the weights that it had pruned are trained "
+        "again from here on. For exact pruning, train in one unbroken run."
+    )
+    original(*args)
+
+
+# Averaging.
+
+
+def _swap_average(original: Hook, trainer: Trainer, module: LightningModule, *, is_swapped_in: bool) -> None:
+    """The module holds the average during a validation, and a checkpoint would take that for the trained weights."""
+    original(trainer, module)
+    progress_of(trainer).is_inside_update = is_swapped_in
+
+
+def _warn_of_lost_weights(original: Hook, trainer: Trainer, module: LightningModule, saved: dict[str, Any]) -> None:
+    trained, count = saved.get("current_model_state"), saved.get("averaging_state", {}).get("n_averaged", 0)
+    pairs = [(values, saved["state_dict"][name]) for name, values in (trained or {}).items()]
+    if pairs and count > 1 and all(torch.equal(*pair) for pair in pairs if isinstance(pair[0], Tensor)):
+        rank_zero_warn(
+            "This checkpoint is from after a fit, when WeightAveraging had replaced the trained weights, so training "
+            "goes on from their average. To carry on exactly, resume from one that ModelCheckpoint saved during the fit."
+        )
+    original(trainer, module, saved)
 
 
 # Fine-tuning.

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+from uuid import uuid4
 
 import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
@@ -47,12 +48,10 @@ class Saving:
         for callback in trainer.callbacks:
             if getattr(callback, "save_on_exception", False):  # it has collectives of its own around the save
                 self._run.patches.wrap(callback, "on_exception", self._unless_it_cannot_save)
-        if not self._run.ranks.is_alone:
-            world: Any = dist.group.WORLD  # the count of its collectives tells this run from earlier ones
-            self._store = dist.PrefixStore(
-                f"lit_loss/{world._get_sequence_number_for_group()}", world.get_group_store()
-            )
         original(trainer)
+        if not self._run.ranks.is_alone:
+            name = self._run.ranks.gather("naming the run", uuid4)[0]  # the store outlives it
+            self._store = dist.PrefixStore(f"lit_loss/{name}", dist.distributed_c10d._get_default_store())
 
     def before_optimizer_step(self, original: Callable[..., None], *args: Any) -> None:
         """The last hooks of an update that still see the previous one's state."""
@@ -81,7 +80,9 @@ class Saving:
     @cached_property
     def _may_save_after_exception(self) -> bool:
         if self._progress.is_inside_update:
-            reason = "the exception came in the middle of an update"
+            reason = (
+                "the exception came in the middle of an update, or while the weights were swapped for their average"
+            )
         elif self._run.ranks.is_alone or self._trainer.received_sigterm or self._meet():  # all obey SIGTERM together
             self._progress.have_ranks_met = True
             return True
@@ -97,14 +98,14 @@ class Saving:
         if store is None or not dist.is_initialized():
             return False
         groups: Any = dist.distributed_c10d._world.pg_map
-        point = str((self._trainer.global_step, sorted(group._get_sequence_number_for_group() for group in groups)))
         deadline, size = time.monotonic() + SECONDS_TO_MEET, self._trainer.world_size
         try:
+            point = str((self._trainer.global_step, sorted(group._get_sequence_number_for_group() for group in groups)))
             store.add(point, 1)
             store.add("raised", 1)
             while store.add("raised", 0) < size and time.monotonic() < deadline and not store.check(["verdict"]):
                 time.sleep(_POLL_SECONDS)
             # The first to give a verdict gives it for all, so no rank saves while another has just given up.
             return store.compare_set("verdict", "", str(store.add(point, 0) == size)) == b"True"
-        except dist.DistError:  # the rank that served the store has gone
+        except RuntimeError:  # the rank that served the store has gone, or the backend does not count collectives
             return False

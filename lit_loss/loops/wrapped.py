@@ -212,7 +212,7 @@ USED_OF_TRAINER = (
     "predict_loop.inference_mode",
 )
 USED_OF_PACKAGE = (
-    # `callbacks` gives all ranks the same masks after it. It also reads that object's `_use_lottery_ticket_hypothesis`.
+    # `callbacks` gives all ranks the same masks after it. It also reads two of that object's options.
     "callbacks.ModelPruning._run_pruning(current_epoch)",
     # `requeued` asks whether Lightning chose the path itself. Named by its class, since reading it lists a folder.
     "trainer.connectors.checkpoint_connector._CheckpointConnector._hpc_resume_path",
@@ -235,6 +235,7 @@ USED_OF_PACKAGE = (
 USED_OF_TORCH = (
     # `saving` tells by these whether ranks that have raised are still in step.
     "distributed.ProcessGroup._get_sequence_number_for_group",
+    "distributed.distributed_c10d._get_default_store()",
     "distributed.distributed_c10d._world.pg_map",
 )
 # What our strategies override or call of the stock class that each derives from.

@@ -369,3 +369,22 @@ def test_a_plateau_on_a_value_of_each_ranks_own_keeps_their_weights_together():
     assert first.result == second.result == 0.25
     assert torch.equal(first.weights[-1], second.weights[-1])
     assert first.warned("ReduceLROnPlateau monitors 'own', which differs")
+
+
+def test_an_average_is_not_taken_for_the_trained_weights_unannounced(tmp_path):
+    saving = OnExceptionCheckpoint(tmp_path, Path(SAVED).stem)
+    in_validation = Interruption("error", "validation_forward", 2)
+    assert train(ONE_DEVICE, tmp_path, in_validation, callbacks=[WeightAveraging(), saving])[0].warned("swapped")
+    assert not (tmp_path / SAVED).exists()
+    for action, is_after_fit in (("save", False), ("should_stop", True)):
+        train(ONE_DEVICE, tmp_path, Interruption(action, "on_train_batch_end", 5), callbacks=[WeightAveraging()])
+        (resumed,) = train(ONE_DEVICE, tmp_path, load=tmp_path / SAVED, callbacks=[WeightAveraging()])
+        assert resumed.warned("goes on from their average") == is_after_fit
+
+
+def test_a_resume_without_the_pruning_masks_gives_a_warning(tmp_path):
+    def pruning():
+        return [ModelPruning("l1_unstructured", amount=0.2)]
+
+    train(ONE_DEVICE, tmp_path, Interruption("save", "on_train_epoch_start", 1), callbacks=pruning())
+    assert train(ONE_DEVICE, tmp_path, load=tmp_path / SAVED, callbacks=pruning())[0].warned("saves no masks")

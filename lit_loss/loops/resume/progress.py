@@ -72,14 +72,15 @@ class Progress:
         self.current: tuple[Position, RankPosition] | None = None
         self.loaded: dict[str, Any] | None = None  # a checkpoint's position, until training has taken it up
         self.owed = Owed()
-        self.is_inside_update = False  # whether the weights are ahead of the position or the schedulers
+        self.is_inside_update = False  # whether the weights do not match the position and the schedulers
         self.have_ranks_met = False  # whether an exception has stopped all ranks at the same point
 
     def state_dict(self) -> dict[str, Any]:
         if self.is_inside_update:
             raise RuntimeError(
-                "A checkpoint from between the optimizer's step and the schedulers' could not be resumed. Save in "
-                "`on_train_batch_end` or `on_before_optimizer_step`, or resume from the previous checkpoint."
+                "A checkpoint could not be resumed if it came between the optimizer's step and the schedulers', or "
+                "while WeightAveraging has swapped the weights. Save in `on_train_batch_end` or "
+                "`on_before_optimizer_step`, or resume from the previous checkpoint."
             )
         position = self.loaded
         if self.current is not None:
