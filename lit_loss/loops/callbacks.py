@@ -178,7 +178,7 @@ def _warn_of_lost_weights(original: Hook, trainer: Trainer, module: LightningMod
     if pairs and count > 1 and all(torch.equal(*pair) for pair in pairs if isinstance(pair[0], Tensor)):
         rank_zero_warn(
             "This checkpoint is from after a fit, when WeightAveraging had replaced the trained weights, so training "
-            "goes on from their average. To carry on exactly, resume from one that ModelCheckpoint saved during the fit."
+            "goes on from their average. To carry on exactly, resume from one that was saved during the fit."
         )
     original(trainer, module, saved)
 
