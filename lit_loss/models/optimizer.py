@@ -13,6 +13,20 @@ from lit_loss.loops.plan import Plan, Resumption, plan_of
 _MIDDLE, _AMPLITUDE = 0.55, 0.45  # of the cosine, which so falls from 1 to a tenth
 
 
+class OptimizedModule(LightningModule):
+    """Gives the shipped modules their optimizer and its schedule."""
+
+    learning_rate: float
+    weight_decay: float
+    warmup_steps: int
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        return adamw_with_cosine(self, self.learning_rate, self.weight_decay, self.warmup_steps)
+
+
 def adamw_with_cosine(
     module: LightningModule, learning_rate: float, weight_decay: float, warmup_steps: int
 ) -> OptimizerLRScheduler:

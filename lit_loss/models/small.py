@@ -3,24 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from lit_loss.functional.softmax import capped
-from lit_loss.models.optimizer import adamw_with_cosine
+from lit_loss.models.optimizer import OptimizedModule
 from lit_loss.models.transformer import Transformer
 from lit_loss.parallel.sequence import SequenceSlice
 
 
-class SmallModule(LightningModule):
+class SmallModule(OptimizedModule):
     """Holds the transformer as ``net``, with a fused output layer, for any layout."""
 
     net: Transformer
-    learning_rate: float
-    weight_decay: float
-    warmup_steps: int
     head_softcap: float | None  # the mixin's option
 
     def forward(
@@ -41,6 +36,3 @@ class SmallModule(LightningModule):
 
     def tensor_parallel_plan(self, ranks: int) -> dict[str, ParallelStyle]:
         return {f"net.{name}": style for name, style in self.net.tensor_parallel_plan(ranks).items()}
-
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        return adamw_with_cosine(self, self.learning_rate, self.weight_decay, self.warmup_steps)
