@@ -1,26 +1,50 @@
-"""What the modules around Hugging Face models share: loading, LoRA, the optimizer and export."""
+"""What the modules around Hugging Face models share: loading, LoRA, checkpoints and export."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from torch import Tensor
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.extras import import_extra
 from lit_loss.loops.attach import trainer_of
+from lit_loss.models.hugging_face.adapters import adapted, with_saved_adapter
+from lit_loss.models.hugging_face.added_tokens import added_ids, extends, grow, with_tokens
 from lit_loss.models.hugging_face.export import export
+from lit_loss.models.hugging_face.frozen import FrozenWeights
 from lit_loss.models.hugging_face.head import is_head_separable, softcap_of, without_head
+from lit_loss.models.hugging_face.loading import load, probed, stacks_of
 from lit_loss.models.hugging_face.noise import silence
-from lit_loss.models.hugging_face.source import Source
+from lit_loss.models.hugging_face.precision import HALF, mark_float32, sparing_float32
+from lit_loss.models.hugging_face.source import Source, dtype_of
 from lit_loss.models.optimizer import OptimizedModule
+from lit_loss.parallel.placement import is_sharded
+from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
+from lit_loss.strategies.fsdp.strategy import ExactModelParallel
+from lit_loss.strategies.weights.files import saved_entries
+
+_ADDED_TOKENS = "added_token_ids"  # a buffer, so that a state dict alone says how its model has grown
+_ADDED_TOKENS_KEY = "lit_loss_added_tokens"  # the same in a checkpoint, where it is found without reading any shards
+_SHARDING_STRATEGIES = (ExactDeepSpeed, ExactModelParallel)
 
 
 class PretrainedModule(OptimizedModule):
-    """Holds a Hugging Face model as ``net``.
+    """Holds a Hugging Face model as ``net``. Each weight is read when it is first used, or by the rank that shards it.
 
     Args:
-        model_name: The model's name or folder, which must also hold its tokenizer.
+        model_name: The name or folder of a model with its tokenizer, or of an adapter to train further.
+        dtype: The dtype to load in, such as "bfloat16", or "auto" for the source's. By default, float32.
+        attn_implementation: As in transformers, such as "sdpa" or "flash_attention_2".
+        revision: The branch, tag or commit of the model and its tokenizer.
+        trust_remote_code: Run the code that the model or its tokenizer comes with.
+        from_pretrained_kwargs: Any other arguments of ``from_pretrained``, such as ``quantization_config``.
+        compile: Have the Trainer's run compile each layer with ``torch.compile``.
+        save_frozen: With False, checkpoints leave out the frozen weights that can be read from ``model_name`` again.
         lora: Train LoRA adapters alone, with these arguments of PEFT's ``LoraConfig``, such as ``{"r": 8}``.
         dropout: Keep the model's own dropout. It is off by default, because its noise depends on the split.
         gradient_checkpointing: Recompute activations in the backward pass, to save memory.
@@ -30,11 +54,22 @@ class PretrainedModule(OptimizedModule):
     """
 
     _auto_class: ClassVar[str]
+    # For a module that was pickled before these existed.
+    _frozen: FrozenWeights | None = None
+    _compiles = False
+    save_frozen = True
 
     def __init__(
         self,
         *,
         model_name: str,
+        dtype: str | torch.dtype | None = None,
+        attn_implementation: str | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        from_pretrained_kwargs: dict[str, Any] | None = None,
+        compile: bool = False,
+        save_frozen: bool = True,
         lora: dict[str, Any] | None = None,
         dropout: bool = False,
         gradient_checkpointing: bool = False,
@@ -44,21 +79,32 @@ class PretrainedModule(OptimizedModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.model_name = str(model_name)
+        self.model_name, self.save_frozen, self._compiles = str(model_name), save_frozen, compile
         self.learning_rate, self.weight_decay, self.warmup_steps = learning_rate, weight_decay, warmup_steps
-        transformers = import_extra("transformers")
-        self._source = Source(self.model_name)
-        config = self._source.config()
+        source = Source.find(self.model_name, revision, trust_remote_code, from_pretrained_kwargs)
+        adapters = _adapter_config(source, lora)
+        config, arguments = source.config_and_arguments()
         self._silenced = {} if dropout else silence(config)
-        auto_class = getattr(transformers, self._auto_class)
-        self.net: Any = auto_class.from_pretrained(model_name, config=config, dtype=torch.get_default_dtype())
+        arguments["dtype"] = dtype_of(dtype)
+        if attn_implementation is not None:
+            arguments["attn_implementation"] = attn_implementation
+
+        net, stored = load(self._auto_class, source, config, arguments)
+        if adapters is None and getattr(net, "is_quantized", False):
+            raise ValueError(f"{self.model_name} is quantized, and such weights cannot be trained. Set lora.")
+        self._source = replace(source, dtype=net.config.dtype)
+        self._frozen = FrozenWeights(net, stored, source.model.name)
+        mark_float32(net)
         if gradient_checkpointing:
-            self.net.gradient_checkpointing_enable({"use_reentrant": False})
-        if lora is not None:
-            peft = import_extra("peft")
-            self.net = peft.get_peft_model(self.net, peft.LoraConfig(**lora))
-        self.net.train()
-        self._is_head_separable = is_head_separable(self.net)
+            net.gradient_checkpointing_enable({"use_reentrant": False})
+        if source.base is not None:
+            if ids := added_ids(net, source.base.tokenizer(), source.tokenizer().get_vocab()):
+                grow(net, max(ids) + 1, stored)
+            net = with_saved_adapter(net, source, adapters)
+        elif adapters is not None:
+            net = adapted(net, adapters)
+        self.net: Any = net.train()
+        self._is_head_separable = probed(self.net, is_head_separable)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> torch.Tensor:
         with without_head(self.net):
@@ -68,21 +114,48 @@ class PretrainedModule(OptimizedModule):
         """The output layer, or None if the model changes its logits after it in a way that we can't reproduce."""
         return self.net.get_output_embeddings() if self._is_head_separable else None
 
+    def tokenizer_options(self, tokenizer_name: str | None) -> dict[str, Any]:
+        """The arguments with which the data loads a tokenizer: the model's own, if it names the same source."""
+        return self._source.tokenizer_options if tokenizer_name == self.model_name else {}
+
     def setup(self, stage: str) -> None:
+        if getattr(self.net, "is_quantized", False) and isinstance(self.trainer.strategy, _SHARDING_STRATEGIES):
+            raise ValueError(
+                "DeepSpeed and FSDP2 would cast or cut up the packed weights of a quantized model. "
+                'Train it on one device, or with strategy="exact_ddp".'
+            )
         data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, TextDataModule):
-            return
-        is_own = data.tokenizer_name == self.model_name
-        if not is_own and data.tokenizer.vocabulary() != self._source.tokenizer().get_vocab():
-            raise ValueError(
-                f"The data's tokenizer has other tokens than {self.model_name}. Set the data's tokenizer_name to that."
-            )
-        longest = getattr(self.net.config, "max_position_embeddings", None)
-        longest = None if longest is None else longest - self._first_position
-        if longest is not None and data.max_length > longest:
-            raise ValueError(
-                f"{self.model_name} takes {longest} positions, but the data has max_length={data.max_length}."
-            )
+        data = data if isinstance(data, TextDataModule) else None
+        self._check_length(data)
+        self._fit_vocabulary(data)
+        if stage == "fit":
+            self._warn_of_half_precision()
+        if self._compiles:  # in place, so that no name changes, and by layer, so that engines can gather in between
+            for layer in [layer for stack in stacks_of(self.net) for layer in stack] or [self.net]:
+                layer.compile()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self._added_tokens:
+            checkpoint[_ADDED_TOKENS_KEY] = self._added_tokens
+        if self._frozen is not None:
+            self._frozen.leave_out(self, checkpoint, save_frozen=self.save_frozen)
+        saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        if given := saved.get("from_pretrained_kwargs"):  # a config object would keep the checkpoint from loading
+            saved["from_pretrained_kwargs"] = {k: v.to_dict() if hasattr(v, "to_dict") else v for k, v in given.items()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._add_tokens(checkpoint.get(_ADDED_TOKENS_KEY, ()))
+        if self._frozen is not None:
+            self._frozen.put_back(self, checkpoint)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if _ADDED_TOKENS in state_dict:
+            self._add_tokens(state_dict[_ADDED_TOKENS].tolist())
+        if self._frozen is not None:
+            state_dict = self._frozen.with_own_quantized(self, state_dict)
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def save_pretrained(self, folder: str | Path, *, merge_lora: bool = True) -> None:
         """Write the model and its tokenizer for ``from_pretrained``, with the dropout that the model came with.
@@ -97,6 +170,65 @@ class PretrainedModule(OptimizedModule):
         data = getattr(trainer_of(self), "datamodule", None)
         export(self.net, folder, source=self._source, silenced=self._silenced, data=data, merge_lora=merge_lora)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Every cast passes through here, such as that of ``precision="bf16-true"``."""
+        return super()._apply(sparing_float32(self, fn), recurse)
+
+    def _check_length(self, data: TextDataModule | None) -> None:
+        longest = getattr(self.net.config.get_text_config(), "max_position_embeddings", None)
+        longest = None if longest is None else longest - self._first_position
+        if data is not None and longest is not None and data.max_length > longest:
+            raise ValueError(
+                f"{self.model_name} takes {longest} positions, but the data has max_length={data.max_length}."
+            )
+
+    def _fit_vocabulary(self, data: TextDataModule | None) -> None:
+        """Add the tokens that the data's tokenizer, or else the source's, has over the model."""
+        tokenizer = None
+        with suppress(*([OSError, ValueError] if data is None else [])):  # a user's own loader needs none
+            tokenizer = self._source.tokenizer()
+        own = {} if tokenizer is None else tokenizer.get_vocab()
+        vocabulary = own if data is None else data.tokenizer.vocabulary()
+        if not extends(vocabulary, own):
+            raise ValueError(
+                f"The data's tokenizer has other tokens than {self.model_name}. Set the data's tokenizer_name to that."
+            )
+        ids = [] if tokenizer is None else added_ids(self.net, tokenizer, vocabulary)
+        # An engine shards the model before it loads the checkpoint, so by then the model must have that one's size.
+        if (saved := saved_entries(self.trainer.ckpt_path)) is not None:
+            ids = saved.get(_ADDED_TOKENS_KEY, [])
+            if lacking := [token for token, i in vocabulary.items() if token not in own and i not in ids]:
+                raise ValueError(
+                    f"The data's tokenizer adds {lacking[0]!r}, which {self.trainer.ckpt_path} was trained without. "
+                    "Export that checkpoint, and name the folder as model_name."
+                )
+        self._add_tokens(ids)
+
+    def _add_tokens(self, ids: Sequence[int]) -> None:
+        if not (new := [i for i in ids if i not in self._added_tokens]):
+            return
+        if is_sharded(self) or self._frozen is None:
+            raise ValueError("There are added tokens, but this module can no longer grow. Build a new one.")
+        self.net = with_tokens(self.net, new, self._frozen.stored)
+        self.register_buffer(_ADDED_TOKENS, torch.tensor([*self._added_tokens, *new]))
+        if getattr(self, "vocab_size", None) is not None:
+            self.vocab_size: int | None = max(self.vocab_size or 0, max(new) + 1)
+        self._is_head_separable = probed(self.net, is_head_separable)
+
+    @property
+    def _added_tokens(self) -> list[int]:
+        return self.get_buffer(_ADDED_TOKENS).tolist() if hasattr(self, _ADDED_TOKENS) else []
+
+    def _warn_of_half_precision(self) -> None:
+        precision = str(self.trainer.precision)
+        if isinstance(self.trainer.strategy, ExactDeepSpeed) and "16" in precision:
+            return  # its optimizer keeps a copy in float32
+        if precision.endswith("16-true") or any(p.requires_grad and p.dtype in HALF for p in self.parameters()):
+            rank_zero_warn(
+                "Weights that are trained are in half precision, where small updates round away. Leave dtype at "
+                'float32, or use it with lora, and set the Trainer\'s precision to "bf16-mixed".'
+            )
+
     def _take_softcap(self) -> None:
         """Set ``head_softcap`` to the model's own cap. Call it after the mixin's ``__init__``."""
         if getattr(self, "head_softcap", None) not in (None, softcap_of(self.net)):
@@ -106,3 +238,12 @@ class PretrainedModule(OptimizedModule):
     @property
     def _first_position(self) -> int:
         return self.net.config.pad_token_id + 1 if "roberta" in self.net.config.model_type else 0
+
+
+def _adapter_config(source: Source, lora: dict[str, Any] | None) -> Any:
+    """PEFT's config of the adapters that are to be trained, or None."""
+    if source.base is None:
+        return None if lora is None else import_extra("peft").LoraConfig(**{"revision": source.revision} | lora)
+    if lora is not None:
+        raise ValueError(f"{source.name} is an adapter, which has its own settings. Set lora to None.")
+    return source.adapter_config()

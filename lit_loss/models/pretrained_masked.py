@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lit_loss.data import TextDataModule
-from lit_loss.data.extras import import_extra
 from lit_loss.functional.documents import attention_mask_of, document_offsets
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
+from lit_loss.models.hugging_face.source import Source
 from lit_loss.models.pretrained import PretrainedModule
 
 # Each numbers its positions and narrows its attention in its own way, which `forward` must know.
@@ -51,8 +51,8 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, _Encoder):
     """
 
     def __init__(self, model_name: str, **kwargs: Any) -> None:
-        model_name = _checked(model_name)
-        tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(model_name)
+        model_name = str(model_name)
+        tokenizer = _checked_source(model_name, kwargs).tokenizer()
         super().__init__(
             model_name=model_name, mask_token_id=tokenizer.mask_token_id, vocab_size=len(tokenizer), **kwargs
         )
@@ -69,7 +69,8 @@ class PretrainedMaskedLM(TokenLossMixin, _Encoder):
     """
 
     def __init__(self, model_name: str, **kwargs: Any) -> None:
-        model_name = _checked(model_name)
+        model_name = str(model_name)
+        _checked_source(model_name, kwargs)
         super().__init__(model_name=model_name, shift=False, **kwargs)
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
         self._take_softcap()
@@ -80,13 +81,16 @@ class PretrainedMaskedLM(TokenLossMixin, _Encoder):
                 "TextDataModule masks nothing, so PretrainedMaskedLM would see its answers. Use PretrainedDiffusionLM, "
                 "which masks rows itself: biased_rate_range=(0.15, 0.15) keeps to BERT's rate."
             )
+        super().setup(stage)
 
 
-def _checked(model_name: str) -> str:
-    architecture = import_extra("transformers").AutoConfig.from_pretrained(model_name).model_type
+def _checked_source(model_name: str, options: dict[str, Any]) -> Source:
+    is_trusted = options.get("trust_remote_code", False)
+    source = Source.find(model_name, options.get("revision"), is_trusted, options.get("from_pretrained_kwargs"))
+    architecture = source.config().model_type
     if architecture not in _ARCHITECTURES:
         raise ValueError(
             f"{model_name} has type {architecture}, and only {', '.join(_ARCHITECTURES)} are known to obey masks and "
             "positions. Give it a LightningModule of your own, with one of the mixins."
         )
-    return str(model_name)
+    return source

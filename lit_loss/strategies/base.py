@@ -1,8 +1,10 @@
 """The behaviour that every exact strategy shares. It has no Lightning base class of its own."""
 
 import atexit
+import os
 import time
-from typing import TYPE_CHECKING, ClassVar
+import zipfile
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
@@ -67,6 +69,11 @@ class ExactStrategy(_Base):
             atexit.unregister(_let_gloo_finish)
             atexit.register(_let_gloo_finish)
         super().teardown()
+
+    def _can_leave_unread(self, path: Any) -> bool:
+        """Whether a checkpoint is one local file, which no plugin of the user's has to read."""
+        is_stock = type(self.checkpoint_io) is package_of(self).plugins.TorchCheckpointIO
+        return is_stock and os.path.isfile(path) and zipfile.is_zipfile(path)
 
     def _trainable(self) -> dict[int, str]:
         assert self.lightning_module is not None

@@ -12,6 +12,7 @@ from lit_loss.patches import Patches, not_called, require, unexpected
 from lit_loss.window.step import attached_zero
 
 OF_ENGINE = (
+    "_get_zero_frozen_param_attributes(attr_func)",
     "_load_zero_checkpoint",
     "backward(loss, retain_graph, scale_wrt_gas)",
     "basic_optimizer",

@@ -1,7 +1,7 @@
 """Exact DeepSpeed. The package itself is imported only when this strategy is built."""
 
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -21,10 +21,14 @@ from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.compat.versions import check_version
 from lit_loss.patches import Patches, not_called
 from lit_loss.strategies.base import ExactStrategy
-from lit_loss.strategies.deepspeed.checkpoints import load_without_optimizer
+from lit_loss.strategies.deepspeed.checkpoints import leaving_out, load_without_optimizer, restoring_frozen
 from lit_loss.strategies.deepspeed.config import read_config, settle_config
 from lit_loss.strategies.deepspeed.engine import OF_ENGINE, DeepSpeedEngine
+from lit_loss.strategies.deepspeed.partitioning import partition_unread
 from lit_loss.strategies.folders import save_whole
+from lit_loss.strategies.weights.files import load_leaving_unread
+from lit_loss.strategies.weights.left_out import left_out_of
+from lit_loss.strategies.weights.unread import peeking
 
 if TYPE_CHECKING:
     _Base = DeepSpeedStrategy
@@ -82,6 +86,12 @@ class ExactDeepSpeed(ExactStrategy, _Base):
         with self._numbered_devices():
             super().setup_distributed()
 
+    def setup(self, trainer: Trainer) -> None:
+        if self.zero_stage_3:
+            assert self.lightning_module is not None
+            partition_unread(self.lightning_module, self.config, self.remote_device)
+        super().setup(trainer)
+
     def init_deepspeed(self) -> None:
         with self._numbered_devices():
             super().init_deepspeed()
@@ -96,18 +106,36 @@ class ExactDeepSpeed(ExactStrategy, _Base):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
-        if (self.config or {}).get("checkpoint", {}).get("writer"):  # it may still be writing when the call returns
-            save(filepath)
-        else:
-            save_whole(self, filepath, save)
+        with leaving_out(self.deepspeed_engine, left_out_of(checkpoint)):
+            if (self.config or {}).get("checkpoint", {}).get("writer"):  # it may still be writing when this returns
+                save(filepath)
+            else:
+                save_whole(self, filepath, save)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         assert self.lightning_module is not None
         load = partial(super().load_checkpoint, checkpoint_path, weights_only)
         is_fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
-        if is_fitting or not self.zero_stage_3 or self.load_full_weights:
+        if self.zero_stage_3 and self.load_full_weights:
+            path = self.broadcast(checkpoint_path)
+            if self._can_leave_unread(path):
+                return load_leaving_unread(path, "state_dict", "optimizer_states", weights_only=weights_only)
             return load()
-        return load_without_optimizer(self.deepspeed_engine, checkpoint_path, load)
+        with restoring_frozen(self.deepspeed_engine):
+            if is_fitting or not self.zero_stage_3:
+                return load()
+            return load_without_optimizer(self.deepspeed_engine, checkpoint_path, load)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if not (self.zero_stage_3 and self.load_full_weights):
+            return  # the engine has loaded them
+        assert self.lightning_module is not None
+        saved = checkpoint["state_dict"]
+        # Lightning drops the errors that it collects here.
+        if strict and (missing := [key for key in self.lightning_module.state_dict() if key not in saved]):
+            raise RuntimeError(f"The checkpoint lacks {missing[0]}")
+        with peeking(saved.values()):
+            super().load_model_state_dict(checkpoint, strict)
 
     @property
     def _is_on_cpu(self) -> bool:

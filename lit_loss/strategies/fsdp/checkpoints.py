@@ -13,10 +13,15 @@ import torch
 import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lit_loss.parallel.hooks import comes_from
+from lit_loss.strategies.fsdp.filling import fill
+from lit_loss.strategies.weights.unread import Unread
+
 META_FILE = "meta.pt"  # all but the weights and the optimizers
+_WITHOUT_USERS_CODE = ("lit_loss.", "lightning.", "pytorch_lightning.")
 
 # What the pickled index of the shards is made of, beside dtypes.
 _IN_METADATA = {
@@ -49,11 +54,16 @@ def gathered(state: Any) -> Any:
     return apply_to_collection(state, DTensor, whole)
 
 
+def is_whole_of(values: Any, parameter: Any) -> bool:
+    """Whether this is a whole tensor with a sharded parameter's shape."""
+    return type(values) in (Tensor, Unread) and isinstance(parameter, DTensor) and values.shape == parameter.shape
+
+
 def shard_like(values: Any, parameter: Any) -> Any:
-    """This rank's shard of a whole tensor that has a sharded parameter's shape. Anything else stays as it is."""
-    if type(values) is not Tensor or not isinstance(parameter, DTensor) or values.shape != parameter.shape:
-        return values
-    return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
+    """This rank's shard of a whole tensor that has a sharded parameter's shape. Anything else stays whole."""
+    if is_whole_of(values, parameter):
+        return fill(torch.empty_like(parameter, dtype=values.dtype, requires_grad=False), values)
+    return values.keep() if isinstance(values, Unread) else values
 
 
 def optimizer_state_like(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
@@ -91,11 +101,15 @@ def read_folder(path: Path, module: nn.Module | None, *, with_optimizers: bool, 
 
     own = {} if module is None else dict(module.named_parameters()) | module.state_dict()
     metadata = dcp.FileSystemReader(path).read_metadata()
+    # Reading into the module's own shards spares a second copy of them. But a user's hook may want to keep some.
+    may_overwrite = comes_from(getattr(module, "on_load_checkpoint", None), _WITHOUT_USERS_CODE)
     flat = {}
     for key, entry in metadata.state_dict_metadata.items():
         section, *place = metadata.planner_data[key]
-        if section == "state_dict" or with_optimizers:
-            flat[key] = _empty_tensor_for(entry, own.get(place[0] if section == "state_dict" else place[1]))
+        if section == "state_dict":
+            flat[key] = _tensor_for(entry, own.get(place[0]), may_overwrite=may_overwrite)
+        elif with_optimizers:
+            flat[key] = _tensor_for(entry, own.get(place[1]), may_overwrite=False)
     dcp.load(flat, checkpoint_id=path, no_dist=module is None)
     sections = unflatten_state_dict(flat, metadata.planner_data)
     checkpoint = torch.load(path / META_FILE, map_location="cpu", weights_only=weights_only)
@@ -118,10 +132,12 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is no part of an index of shards")
 
 
-def _empty_tensor_for(entry: Any, parameter: Any) -> Tensor | None:
+def _tensor_for(entry: Any, parameter: Any, *, may_overwrite: bool) -> Tensor | None:
     if not hasattr(entry, "size"):
         return None
     if isinstance(parameter, DTensor) and parameter.shape == entry.size:
+        if may_overwrite:
+            return parameter
         return torch.empty_like(parameter, dtype=entry.properties.dtype, requires_grad=False)
     return torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
 

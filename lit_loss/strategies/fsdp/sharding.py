@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from lit_loss.parallel.hooks import drop_hooks
 from lit_loss.patches import Patches, require
+from lit_loss.strategies.fsdp.precision import shard
 from lit_loss.strategies.fsdp.tensor_parallel import Ties, is_split_by, ranks_of, split, ties_of
 from lit_loss.window.objective import head_to_gather, methods_that_run_network
 
@@ -33,7 +34,7 @@ def is_laid_out(module: nn.Module) -> bool:
     return _ENTRY in vars(module)
 
 
-def lay_out(module: nn.Module, mesh: DeviceMesh, device: torch.device, ties: Ties) -> None:
+def lay_out(module: nn.Module, mesh: DeviceMesh, device: torch.device, ties: Ties, precision: str) -> None:
     """Do what ``configure_model`` has not: split the layers for tensor parallelism, then shard all over the data."""
     data, tensor = mesh["data_parallel"], mesh["tensor_parallel"]
     for values in itertools.chain(module.parameters(), module.buffers()):
@@ -41,11 +42,9 @@ def lay_out(module: nn.Module, mesh: DeviceMesh, device: torch.device, ties: Tie
             _broadcast(values, device, None)
     if tensor.size() > 1:
         split(module, tensor, ties + ties_of(module))
-    if not _units(module):
-        for block in _blocks(module):
-            fully_shard(block, mesh=data)
-    if not isinstance(module, FSDPModule):  # it takes every parameter that is left, or those would not be reduced
-        fully_shard(module, mesh=data)
+    for unit in [*([] if _units(module) else _blocks(module)), module]:
+        if not isinstance(unit, FSDPModule):  # the root takes every parameter that is left, so that all are reduced
+            shard(unit, data, precision)
     cast(FSDPModule, module).set_reduce_scatter_unused_params(True)
     _check_reduced_over(data, module)
     for unit in _units(module):

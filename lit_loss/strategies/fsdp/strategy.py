@@ -27,6 +27,7 @@ from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.folders import save_whole
 from lit_loss.strategies.fsdp import checkpoints, gradients
 from lit_loss.strategies.fsdp.engine import ShardedEngine
+from lit_loss.strategies.fsdp.filling import fill, filled_afterwards
 from lit_loss.strategies.fsdp.sharding import (
     align_replicas,
     call_gathered,
@@ -36,6 +37,7 @@ from lit_loss.strategies.fsdp.sharding import (
     step_gathered,
 )
 from lit_loss.strategies.fsdp.tensor_parallel import ties_of
+from lit_loss.strategies.weights.files import load_leaving_unread
 from lit_loss.window.objective import can_slice_rows
 from lit_loss.window.ranks import Ranks, replicas_of
 
@@ -113,8 +115,9 @@ class ExactModelParallel(ExactStrategy, _Base):
     def setup(self, trainer: Trainer) -> None:
         module, is_new = self._module, not is_laid_out(self._module)
         if is_new:
-            self.precision_plugin.convert_module(module)
-            lay_out(module, self.device_mesh, self.root_device, self._ties)
+            with filled_afterwards(module, self.root_device):
+                self.precision_plugin.convert_module(module)
+                lay_out(module, self.device_mesh, self.root_device, self._ties, trainer.precision)
         if vars(module).setdefault("_laid_out_on", self.device_mesh) != self.device_mesh:
             raise ValueError(
                 f"{type(module).__name__} was sharded by an earlier run, with another tensor_parallel_size. "
@@ -167,14 +170,18 @@ class ExactModelParallel(ExactStrategy, _Base):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         path = self.broadcast(checkpoint_path)
+        if self._can_leave_unread(path):
+            return load_leaving_unread(path, "state_dict", "optimizer_states", weights_only=weights_only)
         if not checkpoints.is_sharded_folder(path):
             return self._plain.load_checkpoint(self, path, weights_only)
         is_fitting = self._module.trainer.state.fn == TrainerFn.FITTING
         return checkpoints.read_folder(Path(path), self._module, with_optimizers=is_fitting, weights_only=weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        own = self._module.state_dict()
-        state = {name: checkpoints.shard_like(saved, own.get(name)) for name, saved in checkpoint["state_dict"].items()}
+        own, state = self._module.state_dict(), dict(checkpoint["state_dict"])
+        for name, saved in state.items():
+            if checkpoints.is_whole_of(saved, own.get(name)):
+                state[name] = fill(own[name], saved)  # at once, so that there is never a second copy of the shards
         self._module.load_state_dict(state, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

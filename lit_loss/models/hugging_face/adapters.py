@@ -1,0 +1,69 @@
+"""Putting PEFT's adapters on a model, new or from a folder."""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from lit_loss.data.extras import import_extra
+from lit_loss.models.hugging_face.source import Source
+from lit_loss.strategies.weights.unread import Unread, peeking
+
+_ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter|original_module)(?=\.)")
+_LEAVES_THE_BASE_ALONE = (True, False, "gaussian", "orthogonal", "eva")  # PiSSA and its like rewrite it
+
+
+def has_adapters(net: Any) -> bool:
+    return hasattr(net, "get_base_model")
+
+
+def base_name(name: str) -> str:
+    """What a parameter or buffer of the adapted model was called before."""
+    return _ADDED_BY_PEFT.sub("", name)
+
+
+def adapted(net: Any, config: Any) -> Any:
+    with _sparing(net, config):
+        return import_extra("peft").get_peft_model(net, config)
+
+
+def with_saved_adapter(net: Any, source: Source, config: Any) -> Any:
+    """The model with the source's adapter, ready to be trained."""
+    peft = import_extra("peft")
+    config.inference_mode = False
+    net = adapted(net, config)
+    saved = peft.load_peft_weights(source.name, device="cpu", **source.file_options)
+    report = peft.set_peft_model_state_dict(net, saved)
+    trained = {id(p): name for name, p in net.named_parameters(remove_duplicate=False) if p.requires_grad}
+    named = dict(net.named_parameters(remove_duplicate=False))
+    loaded = {id(parameter) for name, parameter in named.items() if name not in report.missing_keys}
+    # PEFT only warns of these, and training would then start over.
+    if misfits := [*(name for key, name in trained.items() if key not in loaded), *report.unexpected_keys]:
+        raise ValueError(f"The adapter in {source.name} does not fit {source.model.name}: see {misfits[0]}.")
+    return net
+
+
+def adapted_again(net: Any, config: Any, change: Callable[[Any], None]) -> Any:
+    """Take the adapters off, ``change`` the model, and put them back by this config, with the values that they had."""
+    if config.init_lora_weights not in _LEAVES_THE_BASE_ALONE:
+        config.init_lora_weights = True
+    old, is_training, base = dict(net.named_parameters()), net.training, net.unload()
+    change(base)
+    of_base = set(map(id, base.parameters()))
+    was_trained = {base_name(name): parameter.requires_grad for name, parameter in old.items()}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)  # an adapter on a layer that has grown starts the same in every layout
+        net = adapted(base, config).train(is_training)
+        for name, parameter in net.named_parameters():
+            parameter.requires_grad_(was_trained.get(base_name(name), parameter.requires_grad))
+            if name in old and id(parameter) not in of_base and not isinstance(old[name], Unread):
+                parameter[tuple(map(slice, old[name].shape))] = old[name]
+    return net
+
+
+def _sparing(net: Any, config: Any) -> AbstractContextManager[None]:
+    """DoRA and trained tokens start from the base's values, which need not be kept for that."""
+    is_harmless = getattr(config, "init_lora_weights", None) in _LEAVES_THE_BASE_ALONE
+    return peeking(net.parameters()) if is_harmless else nullcontext()

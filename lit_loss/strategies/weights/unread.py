@@ -1,0 +1,146 @@
+"""A tensor whose values are still on the disk."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Read = Callable[[], Tensor]  # the result may be mapped from a file, so it is only for copying from
+
+_VALUE_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_WITHOUT_VALUES = {
+    *("__hash__", "__len__", "dim", "element_size", "ndimension", "nelement", "numel", "size"),
+    *("is_complex", "is_floating_point", "requires_grad_"),
+}
+
+
+class Unread(Tensor):
+    """Has a shape and a dtype, and takes no memory. The first operation on it makes it an ordinary tensor, in place.
+
+    So code that knows nothing of it sees the real values, while a strategy can ``read`` it without keeping them.
+    """
+
+    read: Read
+    _on_use: Literal["keep", "peek", "defer"] = "keep"
+
+    @staticmethod
+    def of(read: Read, shape: Iterable[int], dtype: torch.dtype, *, is_deferring: bool = False) -> "Unread":
+        """While it ``is_deferring``, an operation on it gives another unread tensor."""
+        with torch.inference_mode(False):
+            # Compiled extensions can pass over `__torch_function__`. They must not find plausible numbers.
+            filler = torch.tensor(torch.nan if dtype.is_floating_point else 0, device="cpu").to(dtype)
+            unread = Tensor._make_subclass(Unread, filler.expand(tuple(shape)))
+        unread.read, unread._on_use = read, "defer" if is_deferring else "keep"
+        return unread
+
+    def as_parameter(self, requires_grad: bool) -> Tensor:
+        self._is_param = True  # by which torch tells a parameter of another class than its own
+        return self.requires_grad_(requires_grad)
+
+    def stop_deferring(self) -> None:
+        self._on_use = "keep"
+
+    def keep(self) -> Tensor:
+        """Become an ordinary tensor or parameter."""
+        with torch.inference_mode(False), torch.no_grad():
+            values = self.read()
+            is_own = values.untyped_storage().resizable() and values.untyped_storage().nbytes() == values.nbytes
+            return self.become(values.contiguous() if is_own else values.clone(memory_format=torch.contiguous_format))
+
+    def become(self, values: Tensor) -> Tensor:
+        self.__class__ = nn.Parameter if isinstance(self, nn.Parameter) else Tensor  # type: ignore[assignment]
+        for name in ("read", "_on_use", "_is_param"):
+            vars(self).pop(name, None)
+        self.data = values
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unread":
+        twin = memo[id(self)] = Unread.of(self.read, self.shape, self.dtype).requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in ("read", "_on_use")}, memo))
+        return twin  # type: ignore[return-value]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.keep().__reduce_ex__(protocol)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        is_attribute = name in ("__get__", "__set__", "__delete__")
+        unread = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Unread)]
+        if not unread or name in _WITHOUT_VALUES or (is_attribute and _attribute(function) not in _VALUE_ATTRIBUTES):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        uses = {tensor._on_use for tensor in unread}
+        changes_it = name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
+        if not (changes_it and isinstance(args[0], Unread)) and "out" not in kwargs:
+            if uses == {"peek"}:
+                return _call(function, *tree_map_only(Unread, lambda tensor: _Later(tensor.read), (args, kwargs)))
+            if uses == {"defer"} and not changes_it and (result := _deferred(function, args, kwargs)) is not None:
+                return result
+        for tensor in unread:
+            if isinstance(tensor, Unread):  # it may be listed twice
+                tensor.keep()
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def peeking(tensors: Iterable[Any]) -> Iterator[None]:
+    """Inside, each operation reads these anew and keeps nothing. That is only for code that does not change them."""
+    unread = [tensor for tensor in tensors if isinstance(tensor, Unread)]
+    for tensor in unread:
+        tensor._on_use = "peek"
+    try:
+        yield
+    finally:
+        for tensor in unread:
+            vars(tensor).pop("_on_use", None)
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """The values to copy from. An unread tensor stays unread."""
+    return tensor.read() if isinstance(tensor, Unread) else tensor
+
+
+class _Later:
+    """An argument that is read when the call is made."""
+
+    def __init__(self, read: Read) -> None:
+        self.read = read
+
+
+def _attribute(accessor: Any) -> str:
+    return getattr(accessor.__self__, "__name__", "data")
+
+
+def _call(function: Any, args: Any, kwargs: Any, part: int | None = None) -> Any:
+    args, kwargs = tree_map_only(_Later, lambda later: later.read(), (args, kwargs))
+    result = function(*args, **kwargs)
+    return result if part is None else result[part]
+
+
+def _deferred(function: Any, args: Any, kwargs: Any) -> Any:
+    """The result as unread tensors, or None if its shape does not follow from those of the arguments."""
+    if function is Tensor.to:  # which cannot leave the meta device
+        target = torch.empty(0, dtype=args[0].dtype, device="cpu").to(*args[1:], **kwargs)
+        outline = torch.empty(args[0].shape, dtype=target.dtype, device="meta") if target.is_cpu else None
+    else:
+        on_meta = tree_map_only(Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs))
+        try:
+            outline = function(*on_meta[0], **on_meta[1])
+        except (RuntimeError, TypeError):
+            return None
+    call = partial(_call, function, *tree_map_only(Unread, lambda tensor: _Later(tensor.read), (args, kwargs)))
+    if isinstance(outline, Tensor):
+        return Unread.of(call, outline.shape, outline.dtype, is_deferring=True)
+    if type(outline) in (tuple, list) and all(isinstance(part, Tensor) for part in outline):
+        return type(outline)(
+            Unread.of(partial(call, index), part.shape, part.dtype, is_deferring=True)
+            for index, part in enumerate(outline)
+        )
+    return None
