@@ -11,6 +11,7 @@ model:
   init_args:
     model_name: HuggingFaceTB/SmolLM2-135M-Instruct
     lora: {r: 16, lora_alpha: 32, target_modules: all-linear}  # null trains every weight; lower the rate for that
+    save_frozen: false  # checkpoints hold the adapters, and take the rest from model_name
     learning_rate: 0.001
     warmup_steps: 2
 data:

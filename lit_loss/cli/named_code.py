@@ -6,11 +6,13 @@ It also reads a string as YAML, which can hold more of both.
 
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from enum import Enum
 from functools import cache
 from inspect import Parameter
 from pathlib import PurePath
+from pprint import pformat
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -28,6 +30,8 @@ TRUST_HELP = "let the checkpoint run any code that it names or has pickled; only
 
 _PLAIN = (bool, int, float, str, bytes, NoneType, PurePath, Enum, Collection)
 _DATASET_KEYS = ("path", "dataset", "val_dataset", "test_dataset")
+_BUILT_IN_ATTENTION = (None, "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+_CHOOSING_FILES = ("ignore_mismatched_sizes", "local_files_only", "subfolder", "use_safetensors", "variant")
 
 
 def code_in(arguments: Mapping[str, Any], may_import: Callable[[str], bool]) -> Iterator[str]:
@@ -137,12 +141,28 @@ def _in_value(value: Any, hint: Any, may_import: Callable[[str], bool]) -> Itera
 def _of_libraries(arguments: Mapping[Any, Any]) -> Iterator[str]:
     """Plain arguments that make transformers, PEFT or datasets run code. Consent holds for one source only."""
     source = ", ".join(str(arguments[key]) for key in ("model_name", "path", "data_files") if key in arguments)
+    source += f" at {arguments['revision']}" if arguments.get("revision") else ""
+    if arguments.get("attn_implementation") not in _BUILT_IN_ATTENTION:  # any other names a repository of kernels
+        yield f"attn_implementation={arguments['attn_implementation']}"
+    if given := arguments.get("from_pretrained_kwargs"):
+        for key, value in given.items() if isinstance(given, Mapping) else [("from_pretrained_kwargs", given)]:
+            if not _only_loads(key, value):
+                yield f"{key}={pformat(value, width=sys.maxsize)} for {source}"
     if arguments.get("trust_remote_code"):
         yield f"trust_remote_code for {source}"
     if arguments.get("megatron_config"):
         yield str(arguments.get("megatron_core", "megatron.core"))
     if any(isinstance(arguments.get(key), str) and arguments[key] == "pandas" for key in _DATASET_KEYS):
         yield f"the pickle reader of datasets for {source}"
+
+
+def _only_loads(key: Any, value: Any) -> bool:
+    """The arguments of ``from_pretrained`` that are known to run nothing. Others can fetch kernels, or unpickle."""
+    if key == "quantization_config":
+        return isinstance(value, Mapping) and value.get("quant_method") == "bitsandbytes"
+    return key in _CHOOSING_FILES or (
+        key == "experts_implementation" and value in ("eager", "grouped_mm", "batched_mm")
+    )
 
 
 def _takes_code(hint: Any) -> bool:

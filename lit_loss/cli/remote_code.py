@@ -23,5 +23,6 @@ def no_remote_code(path: Any) -> Iterator[None]:
                 raise
             raise ValueError(
                 f"{path} needs a model or tokenizer that comes with code of its own. A checkpoint alone may not run "
-                f"that. Add {TRUST_FLAG} if you trust its source, and transformers will ask before it runs the code."
+                "that. If you trust its source, add --config with a config that sets the model's trust_remote_code, "
+                f"and {TRUST_FLAG}."
             ) from error

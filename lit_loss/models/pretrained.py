@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.extras import import_extra
 from lit_loss.loops.attach import trainer_of
+from lit_loss.loops.coming_checkpoint import coming_checkpoint
 from lit_loss.models.hugging_face.adapters import adapted, with_saved_adapter
 from lit_loss.models.hugging_face.added_tokens import added_ids, extends, grow, with_tokens
 from lit_loss.models.hugging_face.export import export
@@ -20,17 +20,14 @@ from lit_loss.models.hugging_face.frozen import FrozenWeights
 from lit_loss.models.hugging_face.head import is_head_separable, softcap_of, without_head
 from lit_loss.models.hugging_face.loading import load, probed, stacks_of
 from lit_loss.models.hugging_face.noise import silence
-from lit_loss.models.hugging_face.precision import HALF, mark_float32, sparing_float32
+from lit_loss.models.hugging_face.precision import check_engine, mark_float32, sparing_float32, warn_of_half_precision
 from lit_loss.models.hugging_face.source import Source, dtype_of
 from lit_loss.models.optimizer import OptimizedModule
 from lit_loss.parallel.placement import is_sharded
-from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
-from lit_loss.strategies.fsdp.strategy import ExactModelParallel
 from lit_loss.strategies.weights.files import saved_entries
 
 _ADDED_TOKENS = "added_token_ids"  # a buffer, so that a state dict alone says how its model has grown
 _ADDED_TOKENS_KEY = "lit_loss_added_tokens"  # the same in a checkpoint, where it is found without reading any shards
-_SHARDING_STRATEGIES = (ExactDeepSpeed, ExactModelParallel)
 
 
 class PretrainedModule(OptimizedModule):
@@ -119,17 +116,13 @@ class PretrainedModule(OptimizedModule):
         return self._source.tokenizer_options if tokenizer_name == self.model_name else {}
 
     def setup(self, stage: str) -> None:
-        if getattr(self.net, "is_quantized", False) and isinstance(self.trainer.strategy, _SHARDING_STRATEGIES):
-            raise ValueError(
-                "DeepSpeed and FSDP2 would cast or cut up the packed weights of a quantized model. "
-                'Train it on one device, or with strategy="exact_ddp".'
-            )
+        check_engine(self.net, self.trainer)
         data = getattr(self.trainer, "datamodule", None)
         data = data if isinstance(data, TextDataModule) else None
         self._check_length(data)
         self._fit_vocabulary(data)
         if stage == "fit":
-            self._warn_of_half_precision()
+            warn_of_half_precision(self, self.trainer)
         if self._compiles:  # in place, so that no name changes, and by layer, so that engines can gather in between
             for layer in [layer for stack in stacks_of(self.net) for layer in stack] or [self.net]:
                 layer.compile()
@@ -195,11 +188,11 @@ class PretrainedModule(OptimizedModule):
             )
         ids = [] if tokenizer is None else added_ids(self.net, tokenizer, vocabulary)
         # An engine shards the model before it loads the checkpoint, so by then the model must have that one's size.
-        if (saved := saved_entries(self.trainer.ckpt_path)) is not None:
+        if (saved := saved_entries(path := coming_checkpoint(self.trainer))) is not None:
             ids = saved.get(_ADDED_TOKENS_KEY, [])
             if lacking := [token for token, i in vocabulary.items() if token not in own and i not in ids]:
                 raise ValueError(
-                    f"The data's tokenizer adds {lacking[0]!r}, which {self.trainer.ckpt_path} was trained without. "
+                    f"The data's tokenizer adds {lacking[0]!r}, which {path} was trained without. "
                     "Export that checkpoint, and name the folder as model_name."
                 )
         self._add_tokens(ids)
@@ -218,16 +211,6 @@ class PretrainedModule(OptimizedModule):
     @property
     def _added_tokens(self) -> list[int]:
         return self.get_buffer(_ADDED_TOKENS).tolist() if hasattr(self, _ADDED_TOKENS) else []
-
-    def _warn_of_half_precision(self) -> None:
-        precision = str(self.trainer.precision)
-        if isinstance(self.trainer.strategy, ExactDeepSpeed) and "16" in precision:
-            return  # its optimizer keeps a copy in float32
-        if precision.endswith("16-true") or any(p.requires_grad and p.dtype in HALF for p in self.parameters()):
-            rank_zero_warn(
-                "Weights that are trained are in half precision, where small updates round away. Leave dtype at "
-                'float32, or use it with lora, and set the Trainer\'s precision to "bf16-mixed".'
-            )
 
     def _take_softcap(self) -> None:
         """Set ``head_softcap`` to the model's own cap. Call it after the mixin's ``__init__``."""

@@ -1,4 +1,4 @@
-"""Casting a model to half precision as if transformers had loaded it so, which leaves some of it in float32."""
+"""A model's dtypes in a run: what stays in float32 beside half precision, and what an engine cannot keep."""
 
 import copy
 import re
@@ -8,11 +8,41 @@ from itertools import chain
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
+from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
+from lit_loss.strategies.fsdp.strategy import ExactModelParallel
 from lit_loss.strategies.weights.float32 import keep_in_float32, stays_in_float32
 
-HALF = (torch.bfloat16, torch.float16)
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def check_engine(net: Any, trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    if getattr(net, "is_quantized", False) and isinstance(strategy, ExactDeepSpeed | ExactModelParallel):
+        raise ValueError(
+            "DeepSpeed and FSDP2 would cast or cut up the packed weights of a quantized model. "
+            'Train it on one device, or with strategy="exact_ddp".'
+        )
+    if isinstance(strategy, ExactDeepSpeed) and net.config.dtype in _HALF:
+        config = strategy.config or {}
+        if not any(config.get(section, {}).get("enabled") for section in ("bf16", "fp16")):
+            raise ValueError(
+                f"The model's dtype is {net.config.dtype}, but DeepSpeed would cast it to the Trainer's precision, "
+                f'{trainer.precision}. Set that to "bf16-mixed", or leave dtype out.'
+            )
+
+
+def warn_of_half_precision(module: nn.Module, trainer: Trainer) -> None:
+    if isinstance(trainer.strategy, ExactDeepSpeed):
+        return  # its optimizer keeps a copy in float32
+    if trainer.precision.endswith("16-true") or any(p.requires_grad and p.dtype in _HALF for p in module.parameters()):
+        rank_zero_warn(
+            "Weights that are trained are in half precision, where small updates round away. Set the Trainer's "
+            'precision to "bf16-mixed", and either leave dtype out or train LoRA adapters alone.'
+        )
 
 
 def mark_float32(net: Any) -> None:
@@ -33,7 +63,7 @@ def sparing_float32(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> C
         (id(tensor), half)
         for layer in module.modules()
         for name, tensor in chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
-        for half in HALF
+        for half in _HALF
         if tensor.dtype == torch.float32 and stays_in_float32(layer, name, half)
     }
 

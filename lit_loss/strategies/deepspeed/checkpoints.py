@@ -47,6 +47,7 @@ def leaving_out(engine: Any, keys: Collection[str]) -> Iterator[None]:
 @contextmanager
 def restoring_frozen(engine: Any) -> Iterator[None]:
     """Inside, the engine keeps the frozen weights that a checkpoint leaves out, and reads the others one by one."""
+    from deepspeed.runtime.checkpoint_engine import TorchCheckpointEngine
 
     def read(original: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:
         if not (path.endswith("model_states.pt") and zipfile.is_zipfile(path)):
@@ -65,6 +66,8 @@ def restoring_frozen(engine: Any) -> Iterator[None]:
 
     with Patches() as patches:
         if engine.zero_optimization_partition_weights():
+            if engine.checkpoint_engine is None:  # as it is without an optimizer
+                patches.set(engine, "checkpoint_engine", TorchCheckpointEngine())
             patches.wrap(engine.checkpoint_engine, "load", read)
         patches.wrap(engine, "load_module_state_dict", restore)
         yield
