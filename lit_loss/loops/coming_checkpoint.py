@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 
 def coming_checkpoint(trainer: Trainer) -> Any:
-    """Its path or None, for a ``setup`` hook. Until it loads one, Lightning has that only as an argument of ``_run``."""
+    """Its path or None, for a ``setup`` hook. At that time Lightning has it only as an argument of ``_run``."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "_run" and frame.f_locals.get("self") is trainer:
