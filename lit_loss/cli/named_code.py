@@ -159,7 +159,8 @@ def _of_libraries(arguments: Mapping[Any, Any]) -> Iterator[str]:
 def _only_loads(key: Any, value: Any) -> bool:
     """The arguments of ``from_pretrained`` that are known to run nothing. Others can fetch kernels, or unpickle."""
     if key == "quantization_config":
-        return isinstance(value, Mapping) and value.get("quant_method") == "bitsandbytes"
+        is_given = isinstance(value, Mapping) and ("load_in_4bit" in value or "load_in_8bit" in value)
+        return is_given and value.get("quant_method", "bitsandbytes") == "bitsandbytes"
     return key in _CHOOSING_FILES or (
         key == "experts_implementation" and value in ("eager", "grouped_mm", "batched_mm")
     )

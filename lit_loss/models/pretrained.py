@@ -21,7 +21,7 @@ from lit_loss.models.hugging_face.head import is_head_separable, softcap_of, wit
 from lit_loss.models.hugging_face.loading import load, probed, stacks_of
 from lit_loss.models.hugging_face.noise import silence
 from lit_loss.models.hugging_face.precision import check_engine, mark_float32, sparing_float32, warn_of_half_precision
-from lit_loss.models.hugging_face.source import Source, dtype_of
+from lit_loss.models.hugging_face.source import Source, dtype_of, plain_arguments
 from lit_loss.models.optimizer import OptimizedModule
 from lit_loss.parallel.placement import is_sharded
 from lit_loss.strategies.weights.files import saved_entries
@@ -135,7 +135,7 @@ class PretrainedModule(OptimizedModule):
             self._frozen.leave_out(self, checkpoint, save_frozen=self.save_frozen)
         saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         if given := saved.get("from_pretrained_kwargs"):  # a config object would keep the checkpoint from loading
-            saved["from_pretrained_kwargs"] = {k: v.to_dict() if hasattr(v, "to_dict") else v for k, v in given.items()}
+            saved["from_pretrained_kwargs"] = plain_arguments(given)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
@@ -178,7 +178,7 @@ class PretrainedModule(OptimizedModule):
     def _fit_vocabulary(self, data: TextDataModule | None) -> None:
         """Add the tokens that the data's tokenizer, or else the source's, has over the model."""
         tokenizer = None
-        with suppress(*([OSError, ValueError] if data is None else [])):  # a user's own loader needs none
+        with suppress(*([Exception] if data is None else [])):  # a user's own loader needs none
             tokenizer = self._source.tokenizer()
         own = {} if tokenizer is None else tokenizer.get_vocab()
         vocabulary = own if data is None else data.tokenizer.vocabulary()
@@ -186,6 +186,13 @@ class PretrainedModule(OptimizedModule):
             raise ValueError(
                 f"The data's tokenizer has other tokens than {self.model_name}. Set the data's tokenizer_name to that."
             )
+        if data is not None:
+            wanted = self.tokenizer_options(data.tokenizer_name).get("revision")
+            if wanted is not None and getattr(data.tokenizer, "revision", None) != wanted:
+                raise ValueError(
+                    f"The data had loaded its tokenizer before it met the model, so not at revision {wanted}. "
+                    "Give the Trainer a new TextDataModule."
+                )
         ids = [] if tokenizer is None else added_ids(self.net, tokenizer, vocabulary)
         # An engine shards the model before it loads the checkpoint, so by then the model must have that one's size.
         if (saved := saved_entries(path := coming_checkpoint(self.trainer))) is not None:

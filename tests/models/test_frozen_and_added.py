@@ -128,7 +128,7 @@ def test_added_tokens_are_trained_and_their_checkpoint_loads_without_the_data(ar
 
     def rows():
         embedding, head = module.net.get_input_embeddings(), module.net.get_output_embeddings()
-        return embedding(ids[:, ::2]).detach(), head(torch.ones(1, 8)).detach()[0, [58, 65]]
+        return embedding(ids[:, ::2]).detach(), head(torch.eye(8)).detach()[:, [58, 65]]
 
     start = rows()
     (first := trainer()).fit(module, data_of(tokenizer))

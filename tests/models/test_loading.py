@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -11,7 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lit_loss.data import collate_padded
+from lit_loss.cli.named_code import foreign_code
+from lit_loss.data import TextDataModule, collate_padded
 from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM, PretrainedMaskedLM
 from lit_loss.strategies.weights.unread import Unread
 from tests.harness.exactness import relative_error
@@ -22,6 +24,12 @@ from tests.harness.runs import assert_all_raise, flat_weights, loader_of, run
 IDS = torch.arange(5, 15)[None]
 BATCHES = [collate_padded([[5, 6, 7, 8], [9, 10, 11]]), collate_padded([[12, 13, 14]])]
 LORA = {"r": 2, "target_modules": ["q_proj", "v_proj"]}
+OWN_CODE = """
+import transformers
+class Config(transformers.LlamaConfig): model_type = "own"
+class Model(transformers.LlamaForCausalLM): config_class = Config
+class Words(transformers.BertTokenizer): pass
+"""
 
 
 def assert_same_tensors(found, expected):
@@ -149,10 +157,49 @@ def test_a_revision_reaches_the_model_and_its_tokenizer(tmp_path):
     offline = {"cache_dir": str(tmp_path), "local_files_only": True}
     with pytest.raises(ValueError, match="has type llama"):
         PretrainedDiffusionLM("org/tiny", revision="second", from_pretrained_kwargs=offline)
-    PretrainedCausalLM("org/tiny", revision="second", from_pretrained_kwargs=offline).save_pretrained("exported")
+    module = PretrainedCausalLM("org/tiny", revision="second", from_pretrained_kwargs=offline)
+    data = TextDataModule(dataset=["a b"], tokenizer_name="org/tiny", val_fraction=0, test_fraction=0)
+    run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, data))
+    module.save_pretrained("exported")
     assert json.loads(Path("exported/tokenizer_config.json").read_text())["mask_token"] == "[MASK]"
     with pytest.raises((OSError, ValueError)):
         PretrainedCausalLM("org/tiny", from_pretrained_kwargs=offline)
+
+
+def test_code_that_comes_with_a_model_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", [*sys.path])
+    folder = Path(save_decoder(tmp_path / "remote"))
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    for name, changes in {
+        "config.json": {"model_type": "own", "auto_map": classes},
+        "tokenizer_config.json": {"tokenizer_class": "Words", "auto_map": {"AutoTokenizer": [None, "own.Words"]}},
+    }.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        PretrainedCausalLM(folder)
+    module = PretrainedCausalLM(folder, trust_remote_code=True)
+    data = TextDataModule(dataset=["a b"], tokenizer_name=str(folder), val_fraction=0, test_fraction=0)
+    run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, data))
+    assert (type(module.net).__name__, type(data.tokenizer._tokenizer).__name__) == ("Model", "Words")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_code"),
+    [
+        ({"trust_remote_code": True}, True),
+        ({"attn_implementation": "someone/kernel"}, True),
+        ({"from_pretrained_kwargs": {"weights_only": False}}, True),
+        ({"from_pretrained_kwargs": {"_attn_implementation": "someone/kernel"}}, True),
+        ({"from_pretrained_kwargs": "{use_kernels: true}"}, True),
+        ({"attn_implementation": "sdpa", "dtype": "bfloat16", "revision": "main"}, False),
+        ({"dtype": torch.bfloat16, "from_pretrained_kwargs": {"quantization_config": {"load_in_4bit": True}}}, False),
+    ],
+)
+def test_saved_arguments_that_reach_code_need_the_users_consent(arguments, is_code):
+    saved = {"_class_path": "lit_loss.models.PretrainedCausalLM", "model_name": "org/tiny"}
+    assert bool(foreign_code(saved | arguments)) == is_code
 
 
 @on(ONE_DEVICE, DDP, ZERO_2, ZERO_3, FSDP)

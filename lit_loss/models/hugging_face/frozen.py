@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from lit_loss.models.hugging_face.adapters import base_name
 from lit_loss.models.hugging_face.loading import Stored
 from lit_loss.strategies.weights.left_out import LEFT_OUT_KEY, left_out_of
-from lit_loss.strategies.weights.unread import Unread
+from lit_loss.strategies.weights.unread import Unread, values_of
 
 _PREFIX = "net."
 _NUMBERS_AT_ONCE = 1 << 22
@@ -103,7 +103,7 @@ class FrozenWeights:
         shape = torch.Size(getattr(parameter, "ds_shape", shape))
         for name in names:
             read, place = self.stored.parameters.get(name), (name, parameter.dtype, shape)
-            if read is not None and isinstance(parameter, Unread):
+            if isinstance(parameter, Unread) and parameter.read is read:
                 return True
             if read is not None and place not in self._checksums:
                 self._checksums[place] = int(_checksum(read(), parameter.dtype))
@@ -138,5 +138,5 @@ def _whole_checksum(parameter: Any) -> int:
         total = _checksum(parameter.ds_tensor).to(parameter.device)  # ZeRO-3 pads with zeros
         dist.all_reduce(total, group=parameter.ds_process_group)
     else:
-        total = _checksum(parameter)
+        total = _checksum(values_of(parameter))
     return int(total)

@@ -1,5 +1,6 @@
 """Where a pretrained model comes from, and with which arguments it is loaded."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -98,6 +99,14 @@ def dtype_of(dtype: Any) -> Any:
     if found not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f'dtype must be "float32", "bfloat16", "float16", "float64" or "auto", but is {dtype!r}.')
     return found
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With each config object, such as a ``BitsAndBytesConfig``, as the dict that stands for it."""
+    return {
+        key: json.loads(value.to_json_string(use_diff=False)) if hasattr(value, "to_json_string") else value
+        for key, value in arguments.items()
+    }
 
 
 def _checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
