@@ -20,7 +20,13 @@ from lit_loss.models.hugging_face.frozen import FrozenWeights
 from lit_loss.models.hugging_face.head import is_head_separable, softcap_of, without_head
 from lit_loss.models.hugging_face.loading import load, probed, stacks_of
 from lit_loss.models.hugging_face.noise import silence
-from lit_loss.models.hugging_face.precision import check_engine, mark_float32, sparing_float32, warn_of_half_precision
+from lit_loss.models.hugging_face.precision import (
+    check_engine,
+    check_quantization,
+    mark_float32,
+    sparing_float32,
+    warn_of_half_precision,
+)
 from lit_loss.models.hugging_face.source import Source, dtype_of, plain_arguments
 from lit_loss.models.optimizer import OptimizedModule
 from lit_loss.parallel.placement import is_sharded
@@ -81,14 +87,13 @@ class PretrainedModule(OptimizedModule):
         source = Source.find(self.model_name, revision, trust_remote_code, from_pretrained_kwargs)
         adapters = _adapter_config(source, lora)
         config, arguments = source.config_and_arguments()
+        check_quantization(config, arguments, has_adapters=adapters is not None)
         self._silenced = {} if dropout else silence(config)
         arguments["dtype"] = dtype_of(dtype)
         if attn_implementation is not None:
             arguments["attn_implementation"] = attn_implementation
 
         net, stored = load(self._auto_class, source, config, arguments)
-        if adapters is None and getattr(net, "is_quantized", False):
-            raise ValueError(f"{self.model_name} is quantized, and such weights cannot be trained. Set lora.")
         self._source = replace(source, dtype=net.config.dtype)
         self._frozen = FrozenWeights(net, stored, source.model.name)
         mark_float32(net)

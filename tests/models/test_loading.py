@@ -139,6 +139,8 @@ def test_the_arguments_reach_transformers(kind, tmp_path):
         ({"attn_implementation": "quick"}, "quick"),
         ({"from_pretrained_kwargs": {"nonsense": 1}}, "nonsense"),
         ({"from_pretrained_kwargs": {"device_map": "auto"}}, "one device"),
+        ({"from_pretrained_kwargs": {"quantization_config": {"load_in_4bit": True}}}, "Set lora"),
+        ({"from_pretrained_kwargs": {"quantization_config": {"load_in_8bit": True}}, "lora": LORA}, "batch mates"),
         ({"from_pretrained_kwargs": {"token": "secret"}}, "HF_TOKEN"),
         ({"from_pretrained_kwargs": {"trust_remote_code": True}}, "the module itself"),
     ],

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -12,11 +12,28 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
+from lit_loss.models.hugging_face.source import plain_arguments
 from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
 from lit_loss.strategies.fsdp.strategy import ExactModelParallel
 from lit_loss.strategies.weights.float32 import keep_in_float32, stays_in_float32
 
 _HALF = (torch.bfloat16, torch.float16)
+_INT8_THRESHOLD = 6.0  # transformers' default
+
+
+def check_quantization(config: Any, arguments: Mapping[str, Any], *, has_adapters: bool) -> None:
+    stored, given = getattr(config, "quantization_config", None), plain_arguments(arguments).get("quantization_config")
+    settings = {**(given or {}), **(stored or {})}  # transformers lets a quantized source have its way
+    if not settings or (given or {}).get("dequantize"):
+        return
+    # Where their kernels are missing, transformers loads these two as ordinary weights.
+    if not has_adapters and (given or settings.get("quant_method") not in ("mxfp4", "fp8")):
+        raise ValueError("The model is quantized, and such weights cannot be trained. Set lora.")
+    if settings.get("load_in_8bit") and settings.get("llm_int8_threshold", _INT8_THRESHOLD):
+        raise ValueError(
+            "In 8 bits, bitsandbytes picks the columns that it does not quantize from the whole microbatch, so a row's "
+            "loss would depend on its batch mates. Quantize with llm_int8_threshold=0, or with load_in_4bit."
+        )
 
 
 def check_engine(net: Any, trainer: Trainer) -> None:
