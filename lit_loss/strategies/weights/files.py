@@ -91,9 +91,9 @@ def unread_contents(path: Any, *, weights_only: bool | None, is_deferring: bool 
     """What ``torch.load`` gives, with unread tensors in its dicts and lists. Those in other objects are on "meta"."""
     file = _File(path)
 
-    def unread(outline: Tensor) -> Tensor:
+    def unread(outline: Any) -> Tensor:
         # Loading to the meta device notes where each storage lies: see "Serialization semantics" in torch's manual.
-        start = outline.untyped_storage()._checkpoint_offset + outline.storage_offset() * outline.itemsize  # type: ignore[attr-defined]
+        start = outline.untyped_storage()._checkpoint_offset + outline.storage_offset() * outline.itemsize
         return file.unread(start, outline, is_deferring=is_deferring)
 
     return apply_to_collection(torch.load(path, map_location="meta", weights_only=weights_only), Tensor, unread)

@@ -126,6 +126,7 @@ def _call(function: Any, args: Any, kwargs: Any, part: int | None = None) -> Any
 
 def _deferred(function: Any, args: Any, kwargs: Any) -> Any:
     """The result as unread tensors, or None if its shape does not follow from those of the arguments."""
+    outline: Any
     if function is Tensor.to:  # which cannot leave the meta device
         target = torch.empty(0, dtype=args[0].dtype, device="cpu").to(*args[1:], **kwargs)
         outline = torch.empty(args[0].shape, dtype=target.dtype, device="meta") if target.is_cpu else None
