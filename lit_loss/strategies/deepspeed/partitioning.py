@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_loss.strategies.weights.unread import Unread
+from lit_loss.strategies.weights.unread import Unread, values_for
 
 
 def partition_unread(module: nn.Module, config: Any, remote_device: str | None) -> None:
     """If the module has unread parameters, partition all, in the dtypes that the engine would give them."""
-    if not any(isinstance(parameter, Unread) for parameter in module.parameters()):
+    sizes = [p.numel() * max(p.element_size(), 4) for p in module.parameters() if isinstance(p, Unread)]
+    if not sizes:
         return
     from deepspeed import zero
     from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern
@@ -20,6 +21,8 @@ def partition_unread(module: nn.Module, config: Any, remote_device: str | None) 
     is_half = init.dtype != torch.float32
     can_mix_dtypes = init.remote_device == init.local_device
     kept = keep_in_fp32_pattern(module, init.keep_in_fp32_modules, init.dtype) if can_mix_dtypes else None
+    # One buffer for all, since whole tensors that are freed between the partitions would leave holes in the heap.
+    whole = torch.empty(max(sizes), dtype=torch.uint8, device=init.local_device)
     for name, parameter in module.named_parameters():
         if hasattr(parameter, "ds_id"):
             continue
@@ -27,7 +30,8 @@ def partition_unread(module: nn.Module, config: Any, remote_device: str | None) 
         if is_half and parameter.is_floating_point():
             dtype = torch.float32 if kept is not None and kept.search(name) else init.dtype
         if isinstance(parameter, Unread):
-            parameter.become(parameter.read().contiguous())
+            room = whole[: parameter.numel() * dtype.itemsize].view(dtype).view(parameter.shape)
+            parameter.become(room.copy_(values_for(parameter, dtype)))
         parameter.data = parameter.data.to(init.local_device, dtype)
         init._convert_to_zero_parameters([parameter])
     for owner in module.modules():  # the engine moves nothing of a module that comes partitioned

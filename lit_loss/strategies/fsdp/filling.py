@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lit_loss.strategies.weights.unread import Unread, values_of
+from lit_loss.strategies.weights.unread import Unread, values_for
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def filled_afterwards(module: nn.Module, device: torch.device) -> Iterator[None]
 @torch.no_grad()
 def fill(target: Tensor, whole: Tensor) -> Tensor:
     """Copy this rank's part of ``whole`` into ``target``, which may have any placements, and return that."""
-    values = values_of(whole)
+    values = values_for(whole, target.dtype)
     if not isinstance(target, DTensor):
         return target.copy_(values)
     mesh: Any = target.device_mesh

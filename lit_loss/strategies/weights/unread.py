@@ -107,6 +107,21 @@ def values_of(tensor: Tensor) -> Tensor:
     return tensor.read() if isinstance(tensor, Unread) else tensor
 
 
+def values_for(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values to copy into ``dtype``. Where that copy can do the cast, no whole tensor is made for it."""
+    if isinstance(tensor, Unread) and isinstance(tensor.read, _Cast) and tensor.dtype == dtype:
+        return tensor.read.original()
+    return values_of(tensor)
+
+
+class _Cast:
+    def __init__(self, original: Read, dtype: torch.dtype) -> None:
+        self.original, self.dtype = original, dtype
+
+    def __call__(self) -> Tensor:
+        return self.original().to(self.dtype)
+
+
 class _Later:
     """An argument that is read when the call is made."""
 
@@ -126,16 +141,17 @@ def _call(function: Any, args: Any, kwargs: Any, part: int | None = None) -> Any
 
 def _deferred(function: Any, args: Any, kwargs: Any) -> Any:
     """The result as unread tensors, or None if its shape does not follow from those of the arguments."""
-    outline: Any
-    if function is Tensor.to:  # which cannot leave the meta device
-        target = torch.empty(0, dtype=args[0].dtype, device="cpu").to(*args[1:], **kwargs)
-        outline = torch.empty(args[0].shape, dtype=target.dtype, device="meta") if target.is_cpu else None
-    else:
-        on_meta = tree_map_only(Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs))
-        try:
-            outline = function(*on_meta[0], **on_meta[1])
-        except (RuntimeError, TypeError):
-            return None
+    if function is Tensor.to and isinstance(first := args[0], Unread):
+        target = torch.empty(0, dtype=first.dtype, device="cpu").to(*args[1:], **kwargs)
+        read = first.read if target.dtype == first.dtype else _Cast(first.read, target.dtype)
+        return Unread.of(read, first.shape, target.dtype, is_deferring=True) if target.is_cpu else None
+    if function is Tensor.detach:  # which making a parameter calls
+        return Unread.of(args[0].read, args[0].shape, args[0].dtype, is_deferring=True)
+    on_meta = tree_map_only(Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs))
+    try:
+        outline = function(*on_meta[0], **on_meta[1])
+    except (RuntimeError, TypeError):
+        return None
     call = partial(_call, function, *tree_map_only(Unread, lambda tensor: _Later(tensor.read), (args, kwargs)))
     if isinstance(outline, Tensor):
         return Unread.of(call, outline.shape, outline.dtype, is_deferring=True)
