@@ -11,12 +11,15 @@ from lit_loss.cli.checkpoint_files import read_checkpoint
 from lit_loss.data import TextDataModule
 from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM
 from tests.harness.exactness import relative_error
-from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_0, ZERO_2, ZERO_3, on
+from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_0, ZERO_2, ZERO_3, deepspeed_config, on
 from tests.harness.pretrained import save_decoder, save_encoder
 from tests.harness.runs import QUIET, flat_weights, loader_of, run
 from tests.models.test_loading import BATCHES, IDS, LORA
 
 ONE_FILE = FSDP.with_options(save_distributed_checkpoint=False)
+NOTHING_PERSISTS = deepspeed_config(  # as at real sizes, where no weight stays gathered
+    {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 500}}
+)
 ADDED = [f"new{number}" for number in range(8)]  # six fit into rows that the model has to spare, and two do not
 TEXTS = ["a new7 b new0", "new6 c new7"]
 
@@ -140,7 +143,7 @@ def test_added_tokens_are_trained_and_their_checkpoint_loads_without_the_data(ar
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("exported")(ids).logits, module(ids))
 
 
-@on(ZERO_3, FSDP)
+@on(ZERO_3, NOTHING_PERSISTS, FSDP)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_added_tokens_start_and_train_the_same_on_shards(layout, architecture, tmp_path):
     folder, path = save_decoder(tmp_path / "base", architecture), tmp_path / "run.ckpt"

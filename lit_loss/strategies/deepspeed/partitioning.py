@@ -1,4 +1,4 @@
-"""Handing unread weights to ZeRO-3 one at a time. Its engine would first move the whole module to the device."""
+"""Preparing a module for ZeRO-3, whose engine would first move all of it to the device."""
 
 from typing import Any
 
@@ -6,6 +6,16 @@ import torch
 from torch import nn
 
 from lit_loss.strategies.weights.unread import Unread, values_for
+
+
+def gather_trained_tokens_together(module: nn.Module) -> None:
+    """PEFT's layer for trained tokens uses its children's weights without calling them, which is when ZeRO gathers."""
+    from deepspeed.runtime.zero import register_external_parameter
+
+    for layer in module.modules():
+        if "trainable_tokens_delta" in layer._modules:
+            for parameter in layer.parameters():
+                register_external_parameter(layer, parameter)
 
 
 def partition_unread(module: nn.Module, config: Any, remote_device: str | None) -> None:

@@ -24,7 +24,7 @@ from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.deepspeed.checkpoints import leaving_out, load_without_optimizer, restoring_frozen
 from lit_loss.strategies.deepspeed.config import read_config, settle_config
 from lit_loss.strategies.deepspeed.engine import OF_ENGINE, DeepSpeedEngine
-from lit_loss.strategies.deepspeed.partitioning import partition_unread
+from lit_loss.strategies.deepspeed.partitioning import gather_trained_tokens_together, partition_unread
 from lit_loss.strategies.folders import save_whole
 from lit_loss.strategies.weights.files import load_leaving_unread
 from lit_loss.strategies.weights.left_out import left_out_of
@@ -89,6 +89,7 @@ class ExactDeepSpeed(ExactStrategy, _Base):
     def setup(self, trainer: Trainer) -> None:
         if self.zero_stage_3:
             assert self.lightning_module is not None
+            gather_trained_tokens_together(self.lightning_module)
             partition_unread(self.lightning_module, self.config, self.remote_device)
         super().setup(trainer)
 
