@@ -1,7 +1,7 @@
 """What the mixins over tokens share: the batch, its checks, and the reduction."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,13 +19,21 @@ from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.progress import progress_of
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.wrapped import share_vocab_size
-from lit_loss.network.isolation import BLOCK_ADVICE, PACKING_ADVICE, has_hugging_face_model, leaks_between_documents
+from lit_loss.network.isolation import (
+    BLOCK_ADVICE,
+    COLUMN_ADVICE,
+    PACKING_ADVICE,
+    PackingProbe,
+    Packs,
+    has_hugging_face_model,
+)
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.options import HeadOptions
 from lit_loss.network.outputs import Outputs, Scores, check_labels
 from lit_loss.network.view import Network, overrides, read_methods
 from lit_loss.window.batches import tensors_under
 from lit_loss.window.objective import runs_network, step_of
+from lit_loss.window.prepare import Window
 from lit_loss.window.ranks import replicas_of
 from lit_loss.window.step import Statistics
 
@@ -75,6 +83,7 @@ class TokenBatchMixin(TokenBatchOptions):
 
     vocab_size: int | None
     _can_slice_rows = True
+    _packing_probe: PackingProbe | None = None  # None for a module without a Hugging Face model
 
     def __init__(self, *args: Any, vocab_size: int | None = None, **kwargs: Any) -> None:
         given = vocab_size
@@ -84,7 +93,7 @@ class TokenBatchMixin(TokenBatchOptions):
         if not hasattr(self, "vocab_size") or given not in (None, self.vocab_size):
             self.vocab_size = given
         self._has_transfer_hooks = self._steps_see_host_batch = self._shares_rows = False
-        self._leaks: bool | None = None
+        self._packing_probe = PackingProbe()
         read_methods(self)
 
     @runs_network
@@ -184,18 +193,43 @@ class TokenBatchMixin(TokenBatchOptions):
 
     _clean_logits = _network_logits  # what the test for leaks calls, on a batch without noise
 
+    def _survey_window(self, batches: list[Any]) -> Packs | None:
+        return None if self._packing_probe is None else Packs.joined(map(Packs.of, self._readable(batches)))
+
+    def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
+        if self._packing_probe is not None:
+            self._packing_probe.packs = Packs.joined(surveys)
+
+    def _readable(self, batches: list[Any]) -> Iterator[Mapping[str, Any]]:
+        """Those that are token batches already on the host. A step or a hook of the user's may take any other kind."""
+        for batch in batches:
+            try:
+                mapping = mapping_of(self, batch)
+            except Exception:
+                continue
+            yield mapping
+
     def _refuse_leaks(self, batch: Mapping[str, Any], targets: Targets, *, has_blocks: bool = False) -> None:
         """A Hugging Face model keeps documents apart only under some arguments, so the first such batch tests it."""
-        if not has_blocks and batch.get("position_ids") is None:
+        probe = self._packing_probe
+        if probe is None or not (has_blocks or probe.packs.has_positions or batch.get("position_ids") is not None):
             return
-        if self._leaks is None:
-            self._leaks = leaks_between_documents(self, batch, self._clean_logits)
-        if self._leaks and has_blocks:
-            is_harmful, advice = torch.tensor(True), BLOCK_ADVICE
-        elif self._leaks and targets.documents is not None:
-            is_harmful, advice = targets.documents.any(), PACKING_ADVICE
-        else:
-            return
+        if probe.leaks is None:
+            probe.try_neighbours(self, batch, self._clean_logits)
+        takes_clean_batches = type(self)._clean_logits is TokenBatchMixin._clean_logits  # a denoiser does not
+        if probe.has_longer_pack and takes_clean_batches:
+            probe.try_columns(self, batch, step_of(self))
+        if probe.leaks and has_blocks:
+            self._refuse_if(torch.tensor(True), BLOCK_ADVICE)
+        elif targets.documents is not None and probe.leaks:
+            self._refuse_if(targets.documents.any(), PACKING_ADVICE)
+        elif targets.documents is not None and probe.column_limit is not None:
+            is_beyond = targets.documents[:, probe.column_limit :] > 0  # a row's first document is where it would be
+            is_beyond = is_beyond if targets.kept is None else is_beyond & targets.kept[:, probe.column_limit :]
+            self._refuse_if(is_beyond.any(), COLUMN_ADVICE.format(limit=probe.column_limit))
+
+    def _refuse_if(self, is_harmful: Tensor, advice: str) -> None:
+        """In a step, the error is raised on all ranks when the window closes."""
         if (step := step_of(self)) is not None:
             step.raise_later_if(is_harmful, advice)
         elif is_harmful:
@@ -212,7 +246,7 @@ class TokenBatchMixin(TokenBatchOptions):
         super()._set_up_loss()
         read_methods(self)  # again, since `forward` may have been replaced
         self._check_options()
-        self._leaks = None if has_hugging_face_model(self) else False
+        self._packing_probe = PackingProbe() if has_hugging_face_model(self) else None
         owners = (self, getattr(self.trainer, "datamodule", None))
         is_overridden = package_of(self).utilities.model_helpers.is_overridden
         self._has_transfer_hooks = any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)

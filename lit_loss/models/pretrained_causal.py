@@ -1,95 +1,111 @@
 """A pretrained Hugging Face causal model, with the routers' auxiliary loss if it is a mixture of experts."""
 
-import inspect
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from lit_loss.functional.documents import document_offsets, moved_back, padding_last
+from lit_loss.functional.documents import moved_back
 from lit_loss.functional.routing import expert_loads, router_loss_total
-from lit_loss.functional.targets import label_key
+from lit_loss.functional.targets import Targets, label_key
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins import TokenLossMixin
 from lit_loss.mixins.token_batch import mapping_of
+from lit_loss.models.hugging_face.faults import Faults, faults_of
+from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out, unwrapped
+from lit_loss.models.hugging_face.media import media_in, rows_to_borrow, with_borrowed_rows
+from lit_loss.models.hugging_face.noise import warning_of_noise
+from lit_loss.models.hugging_face.routers import Routers, own_router_weight, routers_of
+from lit_loss.models.hugging_face.whole_model import auto_class_for, inputs_of_whole_model
 from lit_loss.models.pretrained import PretrainedModule
+from lit_loss.network.isolation import Packs
+from lit_loss.network.view import Network
 from lit_loss.window.objective import step_of
 from lit_loss.window.prepare import Window
 
 _ROUTER_TERM = "router"
-_ROUTER_SETTINGS = ("output_router_logits", "num_experts_per_tok")
+_BOUNDARY_KEYS = ("cu_seq_lens_q", "seq_idx")  # transformers' other ways to say where packed documents start
 
 
 class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
-    """Fine-tunes any model that ``AutoModelForCausalLM`` loads, on padded or packed rows.
+    """Fine-tunes a causal language or vision-language model of transformers, on padded or packed rows.
 
     Args:
         model_name: The model's name or folder, which must also hold its tokenizer.
         router_loss_weight: For a mixture of experts, the weight of the load-balancing loss. By default, the model's.
+        multimodal: Load the whole of a model of which ``AutoModelForCausalLM`` loads only the text part, such as
+            Llama 4 or Qwen3.5.
     """
 
     _auto_class = "AutoModelForCausalLM"
+    _keeps_noise = False
+    _borrowed_rows: Mapping[str, Any] | None = None  # for this window's microbatches without media
+    _faults: Faults | None = None
+    _watched_inputs: frozenset[frozenset[str]] = frozenset()
 
-    def __init__(self, model_name: str, *, router_loss_weight: float | None = None, **kwargs: Any) -> None:
-        model_name = str(model_name)
+    def __init__(
+        self, model_name: str, *, router_loss_weight: float | None = None, multimodal: bool = False, **kwargs: Any
+    ) -> None:
+        model_name, self._wants_whole_model = str(model_name), multimodal
         super().__init__(model_name=model_name, shift=True, **kwargs)
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
         self._take_softcap()
-        base = self.net.get_base_model() if hasattr(self.net, "get_base_model") else self.net
-        self._takes_positions = "position_ids" in inspect.signature(base.forward).parameters
-        config = self.net.config
-        own_weight = getattr(config, "router_aux_loss_coef", 0.0)
-        self.router_loss_weight = own_weight if router_loss_weight is None else router_loss_weight
-        if self.router_loss_weight and not all(hasattr(config, name) for name in _ROUTER_SETTINGS):
+        self._keeps_noise = kwargs.get("dropout", False)
+        self.router_loss_weight = (
+            own_router_weight(self.net.config) if router_loss_weight is None else router_loss_weight
+        )
+        if self.router_loss_weight and self._routers is None:
             raise ValueError(f"{model_name} has no routers of the usual kind. Set router_loss_weight to 0.")
         self._router_logits: list[Tensor] | None = None  # while they are being collected
         self._expert_loads: Tensor | None = None
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None, **inputs: Any
     ) -> Tensor:
-        inputs, order = {"input_ids": input_ids, "attention_mask": attention_mask}, None
-        if attention_mask is not None and attention_mask.ndim == 2 and position_ids is None:
-            position_ids = document_offsets(attention_mask != 0, None)  # so that padding on the left moves nothing
-        elif attention_mask is not None and attention_mask.ndim == 2 and position_ids is not None:
-            # A mask would stop transformers from keeping documents apart. Padding at the end needs none.
-            order = padding_last(attention_mask)
-            inputs = {"input_ids": input_ids.gather(1, order)}
-            position_ids = (position_ids * (attention_mask != 0)).gather(1, order)
-        if position_ids is not None and self._takes_positions:
-            inputs["position_ids"] = position_ids.expand_as(input_ids) + self._first_position
+        """The logits. ``inputs`` are any others that the model reads, such as ``pixel_values``."""
+        if unknown := [name for name in inputs if name not in self._model_inputs]:
+            raise TypeError(f"{self.model_name} has no input named `{unknown[0]}`.")
+        inputs = self._given(inputs | dict(zip(ROW_KEYS, (input_ids, attention_mask, position_ids), strict=True)))
         is_collecting = self._router_logits is not None
-        routers = {"output_router_logits": is_collecting} if hasattr(self.net.config, "output_router_logits") else {}
-        output = self.net(**inputs, **routers, use_cache=False)  # a cache would stop it too
+        if self._borrowed_rows is not None and (is_collecting or step_of(self)) and not media_in(inputs):
+            borrowed = self.trainer.precision_plugin.convert_input(self._borrowed_rows)
+            inputs = with_borrowed_rows(inputs, move_data_to_device(borrowed, input_ids.device))
+        inputs, order = laid_out(inputs)
+        output, shape = self._run(inputs, with_routers=is_collecting), inputs["input_ids"].shape
 
         def as_given(values: Tensor) -> Tensor:
-            return values if order is None else moved_back(values, order)
+            if values.shape[:-1] != shape:
+                return values  # for the loss to refuse, on all ranks
+            values = values if order is None else moved_back(values, order)
+            return values if shape == input_ids.shape else values[: len(input_ids), : input_ids.shape[1]]
 
-        if self._router_logits is not None:
-            layers = [as_given(layer.view(*input_ids.shape, -1)) for layer in output.router_logits]
-            self._router_logits.append(torch.stack(layers))
+        if self._router_logits is not None and self._routers is not None:
+            layers = self._routers.logits_in(output, inputs["input_ids"])
+            self._router_logits.append(torch.stack([as_given(layer) for layer in layers]))
         return as_given(output.logits)
 
     def prepare_window(self, microbatches: list[Any], window: Window) -> list[Any]:
         """For the router's loss, find each expert's load over the whole window. That takes an extra forward pass."""
         if not self.router_loss_weight:
             return microbatches
+        assert self._routers is not None
+        self._borrow_rows(microbatches, window)
         loads = []
         for microbatch, is_filler in zip(microbatches, window.is_filler, strict=True):
             batch = move_data_to_device(mapping_of(self, microbatch), self.device)
             _, routers = self._with_routers(partial(self.token_logits, batch))
-            loads.append(expert_loads(routers, _routed(batch), self.net.config.num_experts_per_tok) * (not is_filler))
+            loads.append(expert_loads(routers, _routed(batch), self._routers.top_k) * (not is_filler))
         self._expert_loads = window.sum(torch.stack(loads).sum(0))
         return microbatches
 
     def loss_counts(self, batch: Any) -> dict[str, Count]:
         counts = super().loss_counts(batch)
-        self._warn_of_changing_positions(batch)
         if self.router_loss_weight and self._expert_loads is None:
             raise RuntimeError(
                 "The router's loss needs `super().prepare_window(...)`. Call it, or set its weight to 0."
@@ -97,24 +113,134 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         return counts | {_ROUTER_TERM: _routed(mapping_of(self, batch)).sum()} if self.router_loss_weight else counts
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
+        self._refuse_faults(mapping_of(self, batch))
         is_in_window = (step := step_of(self)) is not None and step.is_training
-        if not (self.router_loss_weight and is_in_window) or self._expert_loads is None:
-            return super().loss_terms(batch)
-        terms, routers = self._with_routers(partial(super().loss_terms, batch))
+        with self._watching_noise(mapping_of(self, batch)) if is_in_window else nullcontext():
+            if not (self.router_loss_weight and is_in_window) or self._expert_loads is None or self._routers is None:
+                return super().loss_terms(batch)
+            terms, routers = self._with_routers(partial(super().loss_terms, batch))
         routed = _routed(mapping_of(self, batch))
-        total = router_loss_total(routers, routed, self._expert_loads, self.net.config.num_experts_per_tok)
+        total = router_loss_total(routers, routed, self._expert_loads, self._routers.top_k)
         return terms | {_ROUTER_TERM: LossTerm(total, routed.sum(), self.router_loss_weight)}
+
+    # Loading and calling the model.
+
+    def _auto_class_for(self, config: Any) -> str:
+        return auto_class_for(config, self.model_name, multimodal=self._wants_whole_model)
+
+    @cached_property
+    def _routers(self) -> Routers | None:
+        return routers_of(self.net.config)
+
+    @cached_property
+    def _model_inputs(self) -> frozenset[str]:
+        return inputs_of(self.net)
+
+    @cached_property
+    def _inputs_of_unloaded_parts(self) -> frozenset[str]:
+        return inputs_of_whole_model(self._source.config()) - self._model_inputs
+
+    def _further_inputs(self) -> Collection[str]:
+        return self._model_inputs
+
+    def _given(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of a batch that are for the model."""
+        return {
+            key: batch[key] for key in batch if (key in ROW_KEYS or key in self._model_inputs) and is_given(batch[key])
+        }
+
+    def _run(self, inputs: dict[str, Any], *, with_routers: bool = False) -> Any:
+        if (positions := inputs.pop("position_ids", None)) is not None and "position_ids" in self._model_inputs:
+            inputs["position_ids"] = positions + self._first_position
+        routers = {} if self._routers is None else {"output_router_logits": with_routers}
+        return self.net(**inputs, **routers, use_cache=False)  # a cache would let packed documents see each other
+
+    def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
+        super()._agree_on_window(surveys, batches, window)
+        self._borrow_rows(batches, window)
+
+    def _borrow_rows(self, batches: list[Any], window: Window) -> None:
+        is_multimodal = self.net.config.get_text_config() is not self.net.config or "pixel_values" in self._model_inputs
+        may_differ = self.trainer.world_size == 1 or isinstance(self.trainer.strategy.model, DistributedDataParallel)
+        self._borrowed_rows = None
+        if is_multimodal and not may_differ:
+            inputs = [self._given(batch) for batch in self._readable(batches) if "input_ids" in batch]
+            self._borrowed_rows = rows_to_borrow(inputs, window)
+
+    # What is refused or warned of.
+
+    def _checked_targets(self, batch: Any) -> Targets:
+        targets, batch = super()._checked_targets(batch), mapping_of(self, batch)
+        self._check_inputs(batch)
+        self._warn_of_changing_positions(batch)
+        return targets
 
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         super()._check_evaluation_batch(batch, step_name)
-        with suppress(TypeError, ValueError):  # a step of the user's may take batches of any other kind
-            self._warn_of_changing_positions(batch)
+        for mapping in () if self._is_token_step(step_name) else self._readable([batch]):
+            if "input_ids" in mapping:
+                self._warn_of_changing_positions(mapping)
 
-    def _warn_of_changing_positions(self, batch: Any) -> None:
-        rope = getattr(self.net.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") in ("longrope", "dynamic"):
-            limit = rope.get("original_max_position_embeddings") or self.net.config.max_position_embeddings
-            batch = mapping_of(self, batch)
+    def _check_inputs(self, batch: Mapping[str, Any]) -> None:
+        """No input that the model would have read is dropped unseen. Keys that mean nothing to it are left alone."""
+        name, given = self.model_name, self._given(batch)
+        for key in (key for key in batch if key not in ROW_KEYS and is_given(batch[key])):
+            # A tokenizer adds token types to plain text too, where they are all 0.
+            if key in self._inputs_of_unloaded_parts and not key.endswith("token_type_ids"):
+                raise ValueError(
+                    f"The batch has `{key}`, but only the text part of {name} is loaded. Set multimodal=True."
+                )
+            if key in _BOUNDARY_KEYS and "position_ids" not in given:
+                raise ValueError(
+                    f"The batch has `{key}`, but packed documents are told apart by `position_ids`. Add those."
+                )
+            if key in given and not Network(self).receives(key):
+                warnings.warn(
+                    f"{name} would read the batch's `{key}`, but your `forward` does not take it.", stacklevel=1
+                )
+        numbers_media = hasattr(unwrapped(self.net).base_model, "get_rope_index")
+        positions = laid_out(given)[0].get("position_ids") if numbers_media and media_in(given) else None
+        if positions is not None and positions.ndim < 3:
+            raise ValueError(
+                f"{name} gives images positions of its own, which `position_ids` would replace. Pad rows that have "
+                "images, and don't pack."
+            )
+
+    def _refuse_faults(self, batch: Mapping[str, Any]) -> None:
+        """The first step tries the model. What it finds is refused for the batches that it would make inexact."""
+        if self._faults is None:
+
+            def logits_of(input_ids: Tensor, **inputs: Tensor) -> Tensor:
+                return self._run({"input_ids": input_ids, **inputs}).logits
+
+            routers = self._routers if self.router_loss_weight else None
+            # A model's own loss expects whole logits, which tensor parallelism may have split.
+            self._faults = faults_of(self, logits_of, routers, tries_loss=not self._shares_rows)
+        faults = self._faults
+        if faults.always:
+            self._refuse_if(torch.tensor(True), f"{self.model_name} {faults.always}")
+        elif (faults.unless_alone or faults.if_packed) and "input_ids" in batch:
+            mask, is_packed = batch.get("attention_mask"), Packs.of(batch).longest > 0
+            is_alone = len(batch["input_ids"]) == 1 and not is_packed and (mask is None or mask.ndim > 2 or mask.all())
+            if fault := (not is_alone and faults.unless_alone) or (is_packed and faults.if_packed):
+                self._refuse_if(torch.tensor(True), f"{self.model_name} {fault}")
+
+    def _watching_noise(self, batch: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """Watch the first training pass with each set of inputs, since a vision tower runs only on images."""
+        if self._keeps_noise or torch.compiler.is_compiling():
+            return nullcontext()
+        if (inputs := frozenset(self._given(batch))) in self._watched_inputs:
+            return nullcontext()
+        self._watched_inputs |= {inputs}
+        return warning_of_noise(self.net, self.device, self.model_name)
+
+    def _warn_of_changing_positions(self, batch: Mapping[str, Any]) -> None:
+        config = self.net.config.get_text_config()
+        settings = getattr(config, "rope_parameters", None) or {}
+        for rope in (settings, *(inner for inner in settings.values() if isinstance(inner, dict))):  # by layer type
+            if rope.get("rope_type") not in ("longrope", "dynamic"):
+                continue
+            limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
             positions = batch.get("position_ids")
             if (batch[label_key(batch)].shape[-1] if positions is None else positions.max() + 1) > limit:
                 warnings.warn(

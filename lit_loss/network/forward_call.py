@@ -1,27 +1,34 @@
 """Which keys of a batch go to a module's ``forward``."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from lit_loss.functional.targets import LOSS_KEYS
 
 
 class ForwardCall:
-    """A signature, read once: doing so inside the step would break ``torch.compile``."""
+    """A signature, read once: doing so inside the step would break ``torch.compile``.
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    ``further`` are the only keys that the ``**kwargs`` of ``forward`` take, where those are known.
+    """
+
+    _further: Collection[str] | None = None
+
+    def __init__(self, forward: Callable[..., Any], further: Collection[str] | None = None) -> None:
         parameters = list(inspect.signature(forward).parameters.values())
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         positional = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
         self.names = tuple(p.name for p in named if p.kind != p.POSITIONAL_ONLY)
         self.required = tuple(p.name for p in named if p.default is p.empty)
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._further = further
         self._first = positional[0].name if positional else None
 
     def takes(self, key: str) -> bool:
         """Whether this key of a batch would reach ``forward``."""
-        return key in self.names or (self._takes_any and key not in LOSS_KEYS)
+        is_further = key not in LOSS_KEYS if self._further is None else key in self._further
+        return key in self.names or (self._takes_any and is_further)
 
     def arguments(self, batch: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Every key that ``forward`` names; with ``**kwargs``, also all that are not the loss's own.

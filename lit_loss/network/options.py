@@ -1,6 +1,6 @@
 """The options that say how a module's logits become losses."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +30,10 @@ class HeadOptions:
 
     def _unpredicted_id(self) -> int | None:
         """An id whose column is left out of the softmax, as diffusion's mask is."""
+        return None
+
+    def _further_inputs(self) -> Collection[str] | None:
+        """The keys that a shipped ``forward`` takes through ``**kwargs``, or None for any."""
         return None
 
     def _network_logits(self, batch: Mapping[str, Any]) -> Tensor:

@@ -34,7 +34,8 @@ class Methods:
 
     def __init__(self, module: nn.Module) -> None:
         kind, unwritten = type(module), (nn.Module.forward, package_of(module).LightningModule.forward)
-        self.forward_call, self.has_head = ForwardCall(module.forward), has_head_methods(kind)
+        further = module._further_inputs() if isinstance(module, HeadOptions) and is_ours(module.forward) else None
+        self.forward_call, self.has_head = ForwardCall(module.forward, further), has_head_methods(kind)
         self.has_forward = kind.forward not in unwritten or not self.has_head
         self.can_fuse = self.has_head and _can_fuse(kind)
 

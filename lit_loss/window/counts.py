@@ -20,11 +20,12 @@ class RankCounts:
     terms: dict[str, TermSums]
     patterns: set[frozenset[tuple[str, bool]]]  # for each microbatch: its terms, and whether each is empty
     shared: Any  # see `Precomputation`
+    survey: Any = None  # see `Objective._survey_window`
 
     @classmethod
-    def of(cls, announced: list[dict[str, TermSums]], shared: Any = None) -> "RankCounts":
+    def of(cls, announced: list[dict[str, TermSums]], shared: Any = None, survey: Any = None) -> "RankCounts":
         patterns = {frozenset((name, term.is_empty) for name, term in terms.items()) for terms in announced}
-        return cls(add_terms(announced), patterns, shared)
+        return cls(add_terms(announced), patterns, shared, survey)
 
 
 def announce(objective: Objective, batch: Any) -> dict[str, TermSums]:

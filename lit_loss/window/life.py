@@ -146,18 +146,21 @@ class OpenWindow:
             return False
         is_new = share.fillers is None
         batches = share.batches + (make_fillers(share.batches, lengths, ranks) if is_new else share.fillers or [])
+        is_filler = [position >= self.local_real for position in range(len(batches))]
+        view = Window(self.index, is_filler, ranks, is_training=self.is_training)
 
         # `prepare_window` may change what is scored, so the counts have to follow it, in a collective of their own.
         def prepare_and_count() -> RankCounts:
             if is_new:
-                is_filler = [position >= self.local_real for position in range(len(batches))]
-                batches[:] = worker.prepare(batches, Window(self.index, is_filler, ranks, is_training=self.is_training))
+                batches[:] = worker.prepare(batches, view)
             return self._count(batches[: self.local_real])
 
         if must_prepare:
             counts = ranks.gather("counting a window", prepare_and_count, replicated=lambda: batches)
         batches += [copy.deepcopy(batches[-1]) for _ in range(pad_to - len(batches))]
         self.waiting, self.length = deque(batches), len(batches)
+        if worker.objective is not None:
+            worker.objective._agree_on_window([rank.survey for rank in counts], batches, view)
         self._precomputed = self._precomputation.for_each_microbatch(
             [rank.shared for rank in counts], rank=ranks.rank, index=self.index, fillers=batches[self.local_real :]
         )
@@ -179,7 +182,8 @@ class OpenWindow:
                 objective._check_evaluation_batch(batch, self._step_name)
             precompute = partial(objective._precompute_for_evaluation, step_name=self._step_name)
             self._precomputation = Precomputation(batches, precompute)
-        return RankCounts.of(self._announced, self._precomputation.shared)
+        survey = None if objective is None else objective._survey_window(batches)
+        return RankCounts.of(self._announced, self._precomputation.shared, survey)
 
     # 2. Step: one forward and one backward pass for each microbatch. Nothing here waits for the device.
 

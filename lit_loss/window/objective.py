@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from lit_loss.functional.terms import Count
+from lit_loss.window.prepare import Window
 from lit_loss.window.step import Statistics, Step
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -52,6 +53,12 @@ class Objective:
     def _precompute_for_window(self, batches: list[Any]) -> Precomputation:
         """For this rank's real microbatches of a training window, after they were counted."""
         return Precomputation(batches)
+
+    def _survey_window(self, batches: list[Any]) -> Any:
+        """What all ranks must know of this rank's real microbatches before any step. It travels with the counts."""
+
+    def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
+        """Agree on what the window's steps will run, given every rank's survey. It must raise on all ranks or none."""
 
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         """Check a batch on the host, where an error can still reach the other ranks."""

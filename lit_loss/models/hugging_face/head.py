@@ -16,7 +16,7 @@ _STRETCH = 100.0  # of the probe's logits, so that any cap shows
 
 
 def softcap_of(net: Any) -> float | None:
-    return getattr(net.config, _SOFTCAP, None)
+    return getattr(net.config.get_text_config(), _SOFTCAP, None)
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def without_head(net: Any) -> Iterator[None]:
             children = {name: nn.Identity() if child is head else child for name, child in parent._modules.items()}
             patches.set(parent, "_modules", children)
         if softcap_of(net) is not None:
-            patches.set(net.config, _SOFTCAP, None)
+            patches.set(net.config.get_text_config(), _SOFTCAP, None)
         yield
 
 
