@@ -21,7 +21,7 @@ from lit_loss.models.hugging_face.faults import Faults, faults_of
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out, unwrapped
 from lit_loss.models.hugging_face.media import media_in, rows_to_borrow, with_borrowed_rows
 from lit_loss.models.hugging_face.noise import warning_of_noise
-from lit_loss.models.hugging_face.routers import Routers, own_router_weight, routers_of
+from lit_loss.models.hugging_face.routers import Routers, routers_of
 from lit_loss.models.hugging_face.whole_model import auto_class_for, inputs_of_whole_model
 from lit_loss.models.pretrained import PretrainedModule
 from lit_loss.network.isolation import Packs
@@ -57,9 +57,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
         self._take_softcap()
         self._keeps_noise = kwargs.get("dropout", False)
-        self.router_loss_weight = (
-            own_router_weight(self.net.config) if router_loss_weight is None else router_loss_weight
-        )
+        own_weight = 0.0 if self._routers is None else self._routers.weight
+        self.router_loss_weight = own_weight if router_loss_weight is None else router_loss_weight
         if self.router_loss_weight and self._routers is None:
             raise ValueError(f"{model_name} has no routers of the usual kind. Set router_loss_weight to 0.")
         self._router_logits: list[Tensor] | None = None  # while they are being collected
@@ -95,6 +94,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         if not self.router_loss_weight:
             return microbatches
         assert self._routers is not None
+        self._tried_faults()
         self._borrow_rows(microbatches, window)
         loads = []
         for microbatch, is_filler in zip(microbatches, window.is_filler, strict=True):
@@ -130,7 +130,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
 
     @cached_property
     def _routers(self) -> Routers | None:
-        return routers_of(self.net.config)
+        return routers_of(self.net)
 
     @cached_property
     def _model_inputs(self) -> frozenset[str]:
@@ -206,23 +206,27 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
                 "images, and don't pack."
             )
 
-    def _refuse_faults(self, batch: Mapping[str, Any]) -> None:
-        """The first step tries the model. What it finds is refused for the batches that it would make inexact."""
+    def _tried_faults(self) -> Faults:
+        """The first step tries the model, since only then are its weights sure to be there."""
         if self._faults is None:
-
-            def logits_of(input_ids: Tensor, **inputs: Tensor) -> Tensor:
-                return self._run({"input_ids": input_ids, **inputs}).logits
-
             routers = self._routers if self.router_loss_weight else None
             # A model's own loss expects whole logits, which tensor parallelism may have split.
-            self._faults = faults_of(self, logits_of, routers, tries_loss=not self._shares_rows)
-        faults = self._faults
-        if faults.always:
-            self._refuse_if(torch.tensor(True), f"{self.model_name} {faults.always}")
-        elif (faults.unless_alone or faults.if_packed) and "input_ids" in batch:
-            mask, is_packed = batch.get("attention_mask"), Packs.of(batch).longest > 0
-            is_alone = len(batch["input_ids"]) == 1 and not is_packed and (mask is None or mask.ndim > 2 or mask.all())
-            if fault := (not is_alone and faults.unless_alone) or (is_packed and faults.if_packed):
+            tries_loss = not self._shares_rows
+            self._faults = faults_of(self, lambda **inputs: self._run(inputs).logits, routers, tries_loss=tries_loss)
+        return self._faults
+
+    def _refuse_faults(self, batch: Mapping[str, Any]) -> None:
+        faults = self._tried_faults()
+        if faults == Faults() or "input_ids" not in batch:
+            return
+        mask, is_packed = batch.get("attention_mask"), Packs.of(batch).longest > 0
+        is_alone = len(batch["input_ids"]) == 1 and not is_packed and (mask is None or mask.ndim > 2 or mask.all())
+        for applies, fault in (
+            (batch.get("token_type_ids") is None, faults.without_token_types),
+            (not is_alone, faults.unless_alone),
+            (is_packed, faults.if_packed),
+        ):
+            if applies and fault:
                 self._refuse_if(torch.tensor(True), f"{self.model_name} {fault}")
 
     def _watching_noise(self, batch: Mapping[str, Any]) -> AbstractContextManager[None]:

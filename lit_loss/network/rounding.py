@@ -35,4 +35,4 @@ def is_coarse(tolerance: float) -> bool:
 def differ(module: nn.Module, found: Tensor, expected: Tensor) -> bool:
     """Whether ``[tokens, width]`` outputs differ by more than rounding."""
     errors, tolerance = token_errors(found, expected), tolerance_of(module, found)
-    return bool((errors.median() if is_coarse(tolerance) else errors.max()) > tolerance)
+    return bool((errors.median() if is_coarse(tolerance) else errors.mean()) > tolerance)

@@ -45,6 +45,11 @@ def _save(folder, architecture, auto_class):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(architecture, **options)
         getattr(transformers, auto_class).from_config(config).save_pretrained(folder)
-    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)}, chat_template=CHAT_TEMPLATE)
-    tokenizer.save_pretrained(folder)
+    save_tokenizer(folder)
     return str(folder)
+
+
+def save_tokenizer(folder):
+    from transformers import BertTokenizer
+
+    BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)}, chat_template=CHAT_TEMPLATE).save_pretrained(folder)

@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_loss.functional.routing import expert_loads, router_loss_total
+from lit_loss.models.hugging_face.inputs import inputs_of
 from lit_loss.models.hugging_face.routers import Routers, routers_of
 from lit_loss.network.inference import evaluating
 from lit_loss.network.rounding import differ, tolerance_of
 from lit_loss.parallel.vocabulary import local_columns
 
 _LENGTH, _KEPT = 8, 5
+_NOT_CAUSAL = "is not causal: a token's logits depend on later tokens, so it would see its answers"
 _OWN_MODULE = "Give it a LightningModule of your own."
 _SINGLE_ROWS = "Give it one row in each microbatch, without padding or packing, and accumulate."
 
@@ -23,56 +25,71 @@ _SINGLE_ROWS = "Give it one row in each microbatch, without padding or packing, 
 class Faults:
     """The rest of a sentence that starts with the model's name, for each kind of batch that must be refused."""
 
-    always: str | None = None
     unless_alone: str | None = None  # for anything but one row without padding
     if_packed: str | None = None
+    without_token_types: str | None = None
 
 
 @torch.compiler.disable
 def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | None, *, tries_loss: bool) -> Faults:
-    """Every rank makes the same few passes. ``logits_of`` takes ids, a mask and positions, and runs ``module.net``."""
+    """Every rank makes the same few passes, so all raise together if no batch could be trained on exactly.
+
+    ``logits_of`` runs ``module.net`` on inputs that are given by name.
+    """
     own = torch.arange(5, 5 + _LENGTH, device=module.device)
     other, is_kept = own.flip(0) + _LENGTH, own < own[_KEPT]
     changed, positions = torch.where(is_kept, own, other), torch.where(is_kept, own - own[0], own - own[_KEPT])
+    is_prefix_lm = False
 
     def start_of_last(*rows: Tensor, **inputs: Tensor) -> Tensor:
-        logits = local_columns(logits_of(torch.stack(rows), **inputs), -1)[0]
-        if logits.shape[:-1] != (len(rows), len(rows[0])):
+        ids = torch.stack(rows)
+        inputs |= {"token_type_ids": torch.ones_like(ids)} if is_prefix_lm else {}
+        logits = local_columns(logits_of(input_ids=ids, **inputs), -1)[0]
+        if logits.shape[:-1] != ids.shape:
             raise ValueError(f"its logits have shape {tuple(logits.shape)}, and not one row for each token")
         return logits[-1, :_KEPT]
 
+    def sees_later_tokens() -> bool:
+        return differ(module, start_of_last(other, changed), start_of_last(other, own))
+
     with evaluating(module), torch.random.fork_rng(devices=[]):
         try:
-            # A twin competes with its row for the same experts, which shows a limit on their capacity.
-            plain, again, beside_twin = (start_of_last(mate, own) for mate in (other, other, own))
-            before_other_tokens, alone = start_of_last(other, changed), start_of_last(own[:_KEPT])
-            padded = start_of_last(other, own, attention_mask=torch.stack([own > 0, is_kept]).long())
+            plain, again = start_of_last(other, own), start_of_last(other, own)
         except Exception as error:
-            return Faults(f"cannot be run on tokens alone ({type(error).__name__}: {error}). {_OWN_MODULE}")
+            cause = f"cannot be run on tokens alone ({type(error).__name__}: {error})"
+            raise ValueError(f"{module.model_name} {cause}. {_OWN_MODULE}") from error
+        if differ(module, again, plain):
+            return Faults()  # noise that stays on in evaluation hides all else, and is warned of
+        if differ(module, start_of_last(other, changed), plain):
+            # A prefix language model, such as PaliGemma, is causal over the tokens of type 1.
+            is_prefix_lm = {"token_type_ids", "pixel_values"} <= inputs_of(module.net)
+            if not is_prefix_lm or sees_later_tokens():
+                raise ValueError(f"{module.model_name} {_NOT_CAUSAL}. If its config has is_decoder, set that to true.")
+            plain = start_of_last(other, own)
+        if tries_loss and (fault := _fault_of_loss(module, own[None], routers)):
+            raise ValueError(f"{module.model_name} {fault}")
+        # A twin competes with its row for the same experts, which shows a limit on their capacity.
+        beside_twin, alone = start_of_last(own, own), start_of_last(own[:_KEPT])
+        padded = start_of_last(other, own, attention_mask=torch.stack([own > 0, is_kept]).long())
         try:
-            is_pack_wrong = differ(module, start_of_last(changed, position_ids=positions[None]), alone)
+            packs = not is_prefix_lm and not differ(module, start_of_last(changed, position_ids=positions[None]), alone)
         except Exception:  # such as a model that takes positions in another shape
-            is_pack_wrong = True
-        loss_fault = _fault_of_loss(module, own[None], routers) if tries_loss else None
-    if differ(module, again, plain):
-        return Faults()  # noise that stays on in evaluation hides all else, and is warned of
-    if differ(module, before_other_tokens, plain):
-        return Faults(
-            "is not causal: a token's logits depend on later tokens, so it would see its answers. If its config has "
-            "a setting such as is_decoder or causal, set that to true."
-        )
+            packs = False
     unless_alone = None
     if differ(module, beside_twin, plain):
         unless_alone = f"lets one row change another's logits. {_SINGLE_ROWS}"
     elif differ(module, padded, alone):
         unless_alone = f"gives a row other logits when it is padded. {_SINGLE_ROWS}"
-    if_packed = "gives a document other logits in a pack than alone. Pad the rows, and don't pack."
-    return Faults(loss_fault, unless_alone, if_packed if is_pack_wrong else None)
+    return Faults(
+        unless_alone,
+        None if packs else "gives a document other logits in a pack than alone. Pad the rows, and don't pack.",
+        f"{_NOT_CAUSAL}. Add `token_type_ids`, with 0 in the prompt and 1 in the answer." if is_prefix_lm else None,
+    )
 
 
 def _fault_of_loss(module: Any, ids: Tensor, routers: Routers | None) -> str | None:
     """Does the model's own loss hold anything that ours does not?"""
-    asked = {"output_router_logits": routers is not None} if routers_of(module.net.config) else {}
+    asked = {"output_router_logits": routers is not None} if routers_of(module.net) else {}
     try:
         output = module.net(input_ids=ids, labels=ids.clone(), use_cache=False, **asked)
         loss, logits = output.loss.float(), output.logits[0].float()
@@ -89,6 +106,6 @@ def _fault_of_loss(module: Any, ids: Tensor, routers: Routers | None) -> str | N
     if not torch.isclose(plain, loss, rtol=tolerance, atol=1e-6).any():
         return (
             "has a loss of its own that is more than the cross-entropy of its logits, and the rest would be left out. "
-            f"Set the weight of its other terms to 0 in its config. Or: {_OWN_MODULE}"
+            "Set the weight of its other terms to 0 in its config, or give it a LightningModule of your own."
         )
     return None

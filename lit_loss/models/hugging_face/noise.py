@@ -14,6 +14,8 @@ from lit_loss.data.extras import import_extra
 
 _NOISE = re.compile(
     r"dropout(?!_seed)|pdrop$|layer_?drop$|drop_?path|drop_(prob|rate)$|stochastic_depth|jitter_noise$|mask_\w+_prob$"
+    # No noise, but RWKV divides its weights in place while it evaluates, and a checkpoint would hold them so.
+    r"|^rescale_every$"
 )
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
