@@ -9,6 +9,7 @@ It fails if any update differs from the model's own on single rows without havin
 import argparse
 import logging
 import multiprocessing
+import re
 import resource
 import sys
 import tempfile
@@ -62,15 +63,18 @@ def examine(architecture):
         except Exception as error:
             return dict.fromkeys(LAYOUTS, Finding(UNBUILT, described(error)))
         rows = [row | token_types(architecture, row) for row in text_rows()]
+        is_whole = architecture in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         try:
-            expected = own_loss_and_gradient(folder, rows)
+            expected = own_loss_and_gradient(
+                folder, rows, transformers.AutoModelForImageTextToText if is_whole else None
+            )
         except Exception as error:  # with nothing to compare with, only a refusal counts
             with suppress(Exception):
-                found = findings_of(folder, rows, None)
+                found = findings_of(folder, rows, None, multimodal=is_whole)
                 if all(one.outcome == REFUSED for one in found.values()):
                     return found
             return dict.fromkeys(LAYOUTS, Finding(UNBUILT, described(error)))
-        return findings_of(folder, rows, expected)
+        return findings_of(folder, rows, expected, multimodal=is_whole)
 
 
 def token_types(architecture, row):
@@ -81,7 +85,10 @@ def token_types(architecture, row):
 
 
 def described(error):
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    """The first sentence of the innermost error."""
+    return (
+        described(error.__cause__) if error.__cause__ else re.split(r"\. |: \[", " ".join(str(error).split()))[0][:160]
+    )
 
 
 def examine_within_limits(architecture):
@@ -115,9 +122,12 @@ def summary(finding):
 
 
 def table(findings):
-    groups = defaultdict(list)
+    groups, unbuilt = defaultdict(list), defaultdict(list)
     for architecture, by_layout in findings.items():
         right, left, packed = map(summary, by_layout.values())
+        if right == UNBUILT:
+            unbuilt[by_layout["right"].detail].append(architecture)
+            continue
         groups[right if right == left else f"right {right}, left {left}", packed].append(architecture)
     errors = [float(one.detail) for each in findings.values() for one in each.values() if one.outcome == EXACT]
     lines = [
@@ -127,8 +137,10 @@ def table(findings):
         "| Padded | Packed | Count | Model types |",
         "|---|---|---|---|",
     ]
-    ranked = sorted(groups.items(), key=lambda item: (UNBUILT in item[0], item[0][0] != EXACT, -len(item[1])))
+    ranked = sorted(groups.items(), key=lambda item: (item[0][0] != EXACT, -len(item[1])))
     lines += [f"| {padded} | {packed} | {len(names)} | {', '.join(names)} |" for (padded, packed), names in ranked]
+    lines += ["", "| No tiny version, or none that transformers can train | Why |", "|---|---|"]
+    lines += [f"| {', '.join(names)} | {why} |" for why, names in unbuilt.items()]
     return "\n".join(lines)
 
 

@@ -21,7 +21,7 @@ from lit_loss.models.hugging_face.faults import Faults, faults_of
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out, unwrapped
 from lit_loss.models.hugging_face.media import media_in, rows_to_borrow, with_borrowed_rows
 from lit_loss.models.hugging_face.noise import warning_of_noise
-from lit_loss.models.hugging_face.routers import Routers, routers_of
+from lit_loss.models.hugging_face.routers import Routers, reports_routers, routers_of
 from lit_loss.models.hugging_face.whole_model import auto_class_for, inputs_of_whole_model
 from lit_loss.models.pretrained import PretrainedModule
 from lit_loss.network.isolation import Packs
@@ -44,7 +44,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     """
 
     _auto_class = "AutoModelForCausalLM"
-    _keeps_noise = False
+    _keeps_noise = _has_own_router_weight = False
     _borrowed_rows: Mapping[str, Any] | None = None  # for this window's microbatches without media
     _faults: Faults | None = None
     _watched_inputs: frozenset[frozenset[str]] = frozenset()
@@ -57,6 +57,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
         self._take_softcap()
         self._keeps_noise = kwargs.get("dropout", False)
+        self._has_own_router_weight = router_loss_weight is None
         own_weight = 0.0 if self._routers is None else self._routers.weight
         self.router_loss_weight = own_weight if router_loss_weight is None else router_loss_weight
         if self.router_loss_weight and self._routers is None:
@@ -91,10 +92,10 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
 
     def prepare_window(self, microbatches: list[Any], window: Window) -> list[Any]:
         """For the router's loss, find each expert's load over the whole window. That takes an extra forward pass."""
-        if not self.router_loss_weight:
+        if self.router_loss_weight:
+            self._tried_faults()  # which may find that there are no routers
+        if not self.router_loss_weight or self._routers is None:
             return microbatches
-        assert self._routers is not None
-        self._tried_faults()
         self._borrow_rows(microbatches, window)
         loads = []
         for microbatch, is_filler in zip(microbatches, window.is_filler, strict=True):
@@ -209,6 +210,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     def _tried_faults(self) -> Faults:
         """The first step tries the model, since only then are its weights sure to be there."""
         if self._faults is None:
+            if self.router_loss_weight and self._has_own_router_weight and not reports_routers(self.net, self.device):
+                self.router_loss_weight = 0.0  # a dense model of a family that also has mixtures of experts
             routers = self._routers if self.router_loss_weight else None
             # A model's own loss expects whole logits, which tensor parallelism may have split.
             tries_loss = not self._shares_rows

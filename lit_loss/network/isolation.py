@@ -68,6 +68,7 @@ class PackingProbe:
         self.packs = Packs()
         self.leaks: bool | None = None
         self.column_limit: int | None = None  # the longest pack that is exact, if a longer one is known not to be
+        self._declared_limit: int | None = None
         self._longest_tried = 0
 
     @torch.compiler.disable
@@ -84,11 +85,13 @@ class PackingProbe:
                 for parts in ((neighbour.flip(0), own), (own, neighbour))
             )
         self.leaks = differ(module, after[_LENGTH : 2 * _LENGTH], before[:_LENGTH])
-        self.column_limit = _declared_column_limit(module)
+        self.column_limit = self._declared_limit = _declared_column_limit(module)
 
     @property
     def has_longer_pack(self) -> bool:
-        return self.packs.longest > max(self._longest_tried, 2 * _LENGTH)
+        """Whether there is a pack that is neither known to be exact nor known not to be."""
+        longest = self.packs.longest
+        return max(self._longest_tried, 2 * _LENGTH) < longest <= (self._declared_limit or longest)
 
     @torch.compiler.disable
     def try_columns(self, module: nn.Module, batch: Mapping[str, Any], step: Step | None) -> None:

@@ -74,6 +74,8 @@ def own_loss_and_gradient(folder, rows, auto_class=None):
 
 def _row_loss(net, row):
     inputs = row | {"attention_mask": torch.ones_like(row["input_ids"]), "use_cache": False}
+    if net.config.model_type == "git":  # whose own loss skips the tokens of an image, even if there is none
+        return F.cross_entropy(net(**inputs | {"labels": None}).logits[0, :-1], row["labels"][0, 1:])
     output = net(**inputs | {"labels": row["labels"].clone()})
     logits, labels = output.logits[0], row["labels"][0]
     shifted, unshifted = F.cross_entropy(logits[:-1], labels[1:]), F.cross_entropy(logits, labels)
@@ -100,18 +102,21 @@ def finding_of(folder, microbatches, expected, **options):
         accumulate_grad_batches=len(microbatches),
         callbacks=watch,
     )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*draws random numbers")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         try:
             module = PretrainedCausalLM(folder, **options)
             trainer.fit(module, loader_of(microbatches))
-        except (ValueError, UserWarning) as error:
+        except ValueError as error:
             if not _is_raised_by_lit_loss(error):
                 raise
             return Finding(REFUSED, str(error).replace(folder, "The model"))
     loss, gradient = expected
     loss_error = abs(trainer.callback_metrics["train_loss"].item() / loss - 1)
     error = max(((found[0] - gradient).norm() / gradient.norm()).item(), loss_error)
+    noise = [str(warning.message) for warning in caught if "draws random numbers" in str(warning.message)]
+    if noise and not error <= TOLERANCE:
+        return Finding(REFUSED, noise[0])
     return Finding(EXACT if error <= TOLERANCE else WRONG, f"{error:.0e}")
 
 

@@ -36,12 +36,12 @@ _SIZES = {
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 # Published configs set these, and some defaults leave them out.
 _NEEDED = re.compile(
-    r"head_dim|num_key_value_heads|num_experts_per_tok|n_(routed_experts|shared_experts|group)|topk_group"
+    r"head_dim|num_key_value_heads|num_experts(_per_tok)?|top_k_experts|moe_intermediate_size|n_(routed_experts|shared_experts|group)|topk_group"
 )
 _IDS = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3, "decoder_start_token_id": 2}
 # What the patterns cannot know, by model type: mostly sizes that must agree with each other.
 _SETTINGS = {
-    "apertus1p5": {"image_token_offset": 110, "audio_token_offset": 119},
+    "apertus1p5": {"image_token_offset": 110, "audio_token_offset": 118},
     "apertus1p5_vision_tokenizer": {"codebook_size": 8},
     "wavtokenizer_encoder": {"codebook_size": 8},
     "chameleon": {"vocabulary_map": {"<image>": 100, "IMGIMGAZ": 101}},
@@ -50,16 +50,27 @@ _SETTINGS = {
     "deepseek_ocr2_text": {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]},
     "emu3": {"vocabulary_map": {"<image>": 100, "<|extra_200|>": 101, "<|visual token 000000|>": 102}},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [WIDTH, WIDTH]},
-    "falcon_h1": {"mamba_d_ssm": 2 * WIDTH},
+    "falcon_h1": {"mamba_d_ssm": 2 * WIDTH, "mamba_d_head": 16},
+    "gemma3": {"mm_tokens_per_image": 4},
     "gemma3n_text": {"num_hidden_layers": 10, "num_kv_shared_layers": 5, "intermediate_size": WIDTH},
-    "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2", "spatial_target_layers": [1]},
+    "granite4_vision": {
+        "deepstack_layer_map": [[0, 0]],
+        "downsample_rate": "2/2",
+        "vision_config": {"hidden_size": 64},
+        "spatial_target_layers": [1],
+    },
     "hy_v4_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}},
+    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
+    "florence2": {"vision_config": {"embed_dim": [WIDTH] * 4, "num_heads": [HEADS] * 4, "num_groups": [HEADS] * 4}},
+    "dots3_note_vision_encoder": {"per_layer_config": {}, "adapter_in_dim": WIDTH, "adapter_out_dim": WIDTH},
+    "dots3_note_text": {"per_layer_config": {}},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_attention_heads": 4, "head_dim": 24},
     "muse_spark_audio": {"hidden_sizes": [WIDTH] * 4},
+    "paddleocr_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 120},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 120},
     "radio": {"video_temporal_patch_size": 2},
@@ -134,7 +145,7 @@ def _shrunk(kind, depth, default=None):
             arguments[name] = _IDS[name]
         elif name == "is_decoder":  # as in a checkpoint that was trained on the next token
             arguments[name] = True
-        elif name == "rope_parameters" and "mrope_section" in (kind.ignore_keys_at_rope_validation or ()):
+        elif name == "rope_parameters" and value and "mrope_section" in (kind.ignore_keys_at_rope_validation or ()):
             arguments[name] = value | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 1.0}
         elif type(value) is int and re.search(r"token_(id|index)$", name):
             arguments[name] = next(special)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_loss.models.hugging_face.inputs import unwrapped
+from lit_loss.network.inference import evaluating
 
 
 @dataclass(frozen=True)
@@ -35,3 +36,10 @@ def routers_of(net: Any) -> Routers | None:
     # Some configs, such as Llama 4's, have a weight for a loss that the model never computes.
     computes_loss = "aux_loss" in inspect.unwrap(type(model).forward).__code__.co_varnames
     return Routers(top_k, (setting("router_aux_loss_coef", "aux_loss_coef") or 0.0) if computes_loss else 0.0)
+
+
+def reports_routers(net: Any, device: torch.device) -> bool:
+    """Whether any layer routes its tokens. This takes one tiny pass."""
+    with evaluating(net):
+        output = net(input_ids=torch.arange(5, 9, device=device)[None], output_router_logits=True, use_cache=False)
+    return bool(getattr(output, "router_logits", None))
