@@ -1,0 +1,86 @@
+"""A model's dtypes in a run: what stays in float32 beside half precision, and what an engine cannot keep."""
+
+import copy
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from torch import Tensor, nn
+
+from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
+from lit_loss.strategies.fsdp.strategy import ExactModelParallel
+from lit_loss.strategies.weights.float32 import keep_in_float32, stays_in_float32
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def check_engine(net: Any, trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    if getattr(net, "is_quantized", False) and isinstance(strategy, ExactDeepSpeed | ExactModelParallel):
+        raise ValueError(
+            "DeepSpeed and FSDP2 would cast or cut up the packed weights of a quantized model. "
+            'Train it on one device, or with strategy="exact_ddp".'
+        )
+    if isinstance(strategy, ExactDeepSpeed) and net.config.dtype in _HALF:
+        config = strategy.config or {}
+        if not any(config.get(section, {}).get("enabled") for section in ("bf16", "fp16")):
+            raise ValueError(
+                f"The model's dtype is {net.config.dtype}, but DeepSpeed would cast it to the Trainer's precision, "
+                f'{trainer.precision}. Set that to "bf16-mixed", or leave dtype out.'
+            )
+
+
+def warn_of_half_precision(module: nn.Module, trainer: Trainer) -> None:
+    if isinstance(trainer.strategy, ExactDeepSpeed):
+        return  # its optimizer keeps a copy in float32
+    if trainer.precision.endswith("16-true") or any(p.requires_grad and p.dtype in _HALF for p in module.parameters()):
+        rank_zero_warn(
+            "Weights that are trained are in half precision, where small updates round away. Set the Trainer's "
+            'precision to "bf16-mixed", and either leave dtype out or train LoRA adapters alone.'
+        )
+
+
+def mark_float32(net: Any) -> None:
+    """Mark what the model lists, and what it makes in float32 whatever its dtype, such as rotary frequencies."""
+    fixed = _fixed_in_float32(net)
+    strict = list(getattr(net, "_keep_in_fp32_modules_strict", None) or ())
+    listed = {torch.bfloat16: strict, torch.float16: [*strict, *(getattr(net, "_keep_in_fp32_modules", None) or ())]}
+    for name, _ in chain(net.named_parameters(), net.named_buffers(remove_duplicate=False)):
+        layer, _, attribute = name.rpartition(".")
+        for half, patterns in listed.items():
+            if name in fixed or any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns):
+                keep_in_float32(net.get_submodule(layer), attribute, half)
+
+
+def sparing_float32(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A conversion for ``module._apply`` that only moves the marked tensors, where it would round them."""
+    marked = {
+        (id(tensor), half)
+        for layer in module.modules()
+        for name, tensor in chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
+        for half in _HALF
+        if tensor.dtype == torch.float32 and stays_in_float32(layer, name, half)
+    }
+
+    def spare(tensor: Tensor) -> Tensor:
+        converted = convert(tensor)
+        return tensor.to(converted.device) if (id(tensor), converted.dtype) in marked else converted
+
+    return spare
+
+
+def _fixed_in_float32(net: Any) -> set[str]:
+    with suppress(Exception), torch.device("meta"):  # a model that needs further arguments or real values
+        config = copy.deepcopy(net.config)
+        for part in (config, *(getattr(config, key) for key in config.sub_configs)):
+            if part is not None:
+                part.dtype = torch.bfloat16
+        twin = type(net)._from_config(config, dtype=torch.bfloat16)
+        tensors = chain(twin.named_parameters(), twin.named_buffers(remove_duplicate=False))
+        return {name for name, tensor in tensors if tensor.dtype == torch.float32}
+    return {name for name, _ in net.named_buffers(remove_duplicate=False) if name.endswith("inv_freq")}
