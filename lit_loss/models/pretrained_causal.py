@@ -18,7 +18,7 @@ from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins import TokenLossMixin
 from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.models.hugging_face.faults import Faults, faults_of
-from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out, unwrapped
+from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out
 from lit_loss.models.hugging_face.media import media_in, rows_to_borrow, with_borrowed_rows
 from lit_loss.models.hugging_face.noise import warning_of_noise
 from lit_loss.models.hugging_face.routers import Routers, reports_routers, routers_of
@@ -47,6 +47,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     _keeps_noise = _has_own_router_weight = False
     _borrowed_rows: Mapping[str, Any] | None = None  # for this window's microbatches without media
     _faults: Faults | None = None
+    _inputs_of_whole_model: frozenset[str] = frozenset()
     _watched_inputs: frozenset[frozenset[str]] = frozenset()
 
     def __init__(
@@ -127,6 +128,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     # Loading and calling the model.
 
     def _auto_class_for(self, config: Any) -> str:
+        self._inputs_of_whole_model = inputs_of_whole_model(config)
         return auto_class_for(config, self.model_name, multimodal=self._wants_whole_model)
 
     @cached_property
@@ -137,9 +139,9 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     def _model_inputs(self) -> frozenset[str]:
         return inputs_of(self.net)
 
-    @cached_property
+    @property
     def _inputs_of_unloaded_parts(self) -> frozenset[str]:
-        return inputs_of_whole_model(self._source.config()) - self._model_inputs
+        return self._inputs_of_whole_model - self._model_inputs
 
     def _further_inputs(self) -> Collection[str]:
         return self._model_inputs
@@ -199,12 +201,16 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
                 warnings.warn(
                     f"{name} would read the batch's `{key}`, but your `forward` does not take it.", stacklevel=1
                 )
-        numbers_media = hasattr(unwrapped(self.net).base_model, "get_rope_index")
-        positions = laid_out(given)[0].get("position_ids") if numbers_media and media_in(given) else None
-        if positions is not None and positions.ndim < 3:
+        # No made-up pack can vouch for these. Qwen2-VL numbers an image's tokens in three dimensions, and Gemma 3 in
+        # transformers takes a token's position for its column when it looks up which image the token is in.
+        if "input_ids" not in given or "position_ids" not in given:
+            return
+        media = media_in(given)
+        further = [key for key in given if key in media or (key not in ROW_KEYS and given[key].any())]
+        if further and (positions := laid_out(given)[0].get("position_ids")) is not None and positions.ndim < 3:
             raise ValueError(
-                f"{name} gives images positions of its own, which `position_ids` would replace. Pad rows that have "
-                "images, and don't pack."
+                f"The batch is packed and has `{further[0]}`, which {name} may not place rightly in a pack. Pad the "
+                "rows that have it, and leave their `position_ids` out."
             )
 
     def _tried_faults(self) -> Faults:

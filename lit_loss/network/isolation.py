@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from lit_loss.functional.documents import number_documents
 from lit_loss.functional.targets import TOKEN_KEYS, per_token_entries
-from lit_loss.network.inference import evaluating
-from lit_loss.network.rounding import differ, is_coarse, token_errors, tolerance_of
+from lit_loss.network.probing import differ, is_coarse, probing, token_errors, tolerance_of
 from lit_loss.network.view import LogitsOf, Network
 from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.step import Step
@@ -34,7 +33,6 @@ COLUMN_ADVICE = (
 _LENGTH = 4
 _PERIOD = 7  # the length of the long pack's documents; odd, so that chunks of a power of two cut through one
 _COMPARED_FEATURES = 256
-_ROUNDING_MARGIN = 10  # the worst of thousands of tokens is further off than the worst of a few
 
 
 class Packs(NamedTuple):
@@ -79,7 +77,7 @@ class PackingProbe:
             return
         columns = torch.arange(2 * _LENGTH, device=batch["input_ids"].device)
         own, neighbour = columns[:_LENGTH] + 2, columns[_LENGTH:] - 1
-        with evaluating(module):
+        with probing(module):
             after, before = (
                 all_columns(logits_of(self._made_up(module, batch, torch.cat(parts), columns % _LENGTH)))[0]
                 for parts in ((neighbour.flip(0), own), (own, neighbour))
@@ -101,7 +99,7 @@ class PackingProbe:
             return
         length = self.packs.longest
         positions = torch.arange(length, device=batch["input_ids"].device) % _PERIOD
-        with evaluating(module):
+        with probing(module):
             outputs = Network(module).run(self._made_up(module, batch, positions + 2, positions), step)
         if outputs.values.ndim != 3 or outputs.shape[1] != length:
             return  # the step refuses such outputs
@@ -113,7 +111,8 @@ class PackingProbe:
         if is_coarse(tolerance):
             limits = [known_to_be_exact] if errors[-4 * _PERIOD :].median() > tolerance else []
         else:
-            limits = (errors > _ROUNDING_MARGIN * tolerance).nonzero()[:1, 0].tolist()
+            by_copy = F.pad(errors, (0, -len(errors) % _PERIOD)).view(-1, _PERIOD).mean(1)
+            limits = (_PERIOD * (by_copy > tolerance).nonzero()[:1, 0]).tolist()
         self.column_limit = min(filter(None, [self.column_limit, *limits]), default=None)
 
     def _made_up(self, module: nn.Module, batch: Mapping[str, Any], ids: Tensor, positions: Tensor) -> dict[str, Any]:

@@ -117,4 +117,4 @@ def test_the_probe_finds_what_depends_on_the_column_when_one_rank_meets_a_longer
     outcomes = run(layout, script, use_distributed_sampler=False, may_fail=longest > 40)
     assert [outcome.global_step for outcome in outcomes] == [1 if longest > 40 else 2] * 2, outcomes[0].traceback
     if longest > 40:
-        assert_all_raise(outcomes, ValueError, "at most 39 tokens")
+        assert_all_raise(outcomes, ValueError, "at most 35 tokens")

@@ -43,13 +43,13 @@ def rows_with_images(folder, has_image=(False, False, True, False, True)):
     return rows
 
 
-@pytest.mark.parametrize(("architecture", "if_packed"), [("gemma3", EXACT), ("llava", EXACT), ("qwen2_vl", REFUSED)])
-def test_images_give_the_models_own_update_beside_a_microbatch_without_any(architecture, if_packed, tmp_path):
+@pytest.mark.parametrize("architecture", ["gemma3", "llava", "qwen2_vl"])
+def test_images_give_the_models_own_update_beside_a_microbatch_without_any(architecture, tmp_path):
     folder = save_tiny(tmp_path, architecture)
     rows = rows_with_images(folder)
     found = findings_of(folder, rows, own_loss_and_gradient(folder, rows))
-    assert [finding.outcome for finding in found.values()] == [EXACT, EXACT, if_packed], found
-    assert if_packed == EXACT or "positions of its own" in found["packed"].detail
+    assert [finding.outcome for finding in found.values()] == [EXACT, EXACT, REFUSED], found
+    assert "Pad the rows" in found["packed"].detail
 
 
 def test_images_for_a_part_that_is_not_loaded_are_refused_and_the_advice_works(tmp_path):
@@ -87,10 +87,13 @@ def test_ranks_stay_in_step_when_only_some_have_images(layout, tmp_path):
     first = [collated(rows[:2], "packed"), collated(rows[2:3], "right"), collated(rows[3:4], "right")]
     outcomes = fit_by_sgd(layout, folder, [first, [collated(rows[4:], "left")]])  # the second rank has two fillers
     loss, gradient = own_loss_and_gradient(folder, rows)
+    net = WHOLE.from_pretrained(folder)
+    torch.nn.utils.vector_to_parameters(outcomes[0].weights[1].float(), net.parameters())
+    loss_after = net(**collated(rows, "right")).loss.item()
     for outcome in outcomes:
         assert relative_error(outcome.weights[0] - outcome.weights[1], gradient) < TOLERANCE
         assert outcome.updates[0]["train_loss"] == pytest.approx(loss, rel=1e-5)
-        assert outcome.validations[0]["val_loss"] > 0
+        assert outcome.validations[0]["val_loss"] == pytest.approx(loss_after, rel=1e-4)
 
 
 @on(FSDP)

@@ -11,8 +11,7 @@ from torch import Tensor
 from lit_loss.functional.routing import expert_loads, router_loss_total
 from lit_loss.models.hugging_face.inputs import inputs_of
 from lit_loss.models.hugging_face.routers import Routers, routers_of
-from lit_loss.network.inference import evaluating
-from lit_loss.network.rounding import differ, tolerance_of
+from lit_loss.network.probing import differ, probing, tolerance_of
 from lit_loss.parallel.vocabulary import local_columns
 
 _LENGTH, _KEPT = 8, 5
@@ -52,7 +51,7 @@ def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | 
     def sees_later_tokens() -> bool:
         return differ(module, start_of_last(other, changed), start_of_last(other, own))
 
-    with evaluating(module), torch.random.fork_rng(devices=[]):
+    with probing(module):
         try:
             plain, again = start_of_last(other, own), start_of_last(other, own)
         except Exception as error:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_loss.models.hugging_face.inputs import unwrapped
-from lit_loss.network.inference import evaluating
+from lit_loss.network.probing import probing
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ def routers_of(net: Any) -> Routers | None:
     return Routers(top_k, (setting("router_aux_loss_coef", "aux_loss_coef") or 0.0) if computes_loss else 0.0)
 
 
+@torch.compiler.disable
 def reports_routers(net: Any, device: torch.device) -> bool:
     """Whether any layer routes its tokens. This takes one tiny pass."""
-    with evaluating(net):
+    with probing(net):
         output = net(input_ids=torch.arange(5, 9, device=device)[None], output_router_logits=True, use_cache=False)
     return bool(getattr(output, "router_logits", None))

@@ -1,13 +1,24 @@
-"""Telling a real difference between two forward passes from rounding."""
+"""Running a network on made-up tokens, and telling a real difference between two passes from rounding."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from lit_loss.loops.attach import trainer_of
+from lit_loss.network.inference import evaluating
 
 _FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 3e-3
 _MASKED_LOGIT = -1e4  # some models rule tokens out with a logit far below this
+
+
+@contextmanager
+def probing(module: nn.Module) -> Iterator[None]:
+    """Passes that leave no trace. Compiling their shapes would use up the recompilations that torch allows a layer."""
+    with evaluating(module), torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def tolerance_of(module: nn.Module, outputs: Tensor) -> float:
