@@ -11,6 +11,7 @@ from lit_loss.network.inference import evaluating
 
 _FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 3e-3
+_OTHER_KERNELS = 4  # how much more rounding is allowed for, where it builds up through every layer
 _MASKED_LOGIT = -1e4  # some models rule tokens out with a logit far below this
 
 
@@ -43,7 +44,9 @@ def is_coarse(tolerance: float) -> bool:
     return tolerance > _FLOAT32_TOLERANCE
 
 
-def differ(module: nn.Module, found: Tensor, expected: Tensor) -> bool:
-    """Whether ``[tokens, width]`` outputs differ by more than rounding."""
+def differ(module: nn.Module, found: Tensor, expected: Tensor, *, is_same_shape: bool = True) -> bool:
+    """Whether ``[tokens, width]`` outputs differ by more than rounding. Batches of two shapes use other kernels."""
     errors, tolerance = token_errors(found, expected), tolerance_of(module, found)
-    return bool((errors.median() if is_coarse(tolerance) else errors.mean()) > tolerance)
+    if is_coarse(tolerance):
+        return bool(errors.median() > tolerance * (1 if is_same_shape else _OTHER_KERNELS))
+    return bool(errors.mean() > tolerance)

@@ -44,6 +44,7 @@ _SETTINGS = {
     "apertus1p5": {"image_token_offset": 110, "audio_token_offset": 118},
     "apertus1p5_vision_tokenizer": {"codebook_size": 8},
     "wavtokenizer_encoder": {"codebook_size": 8},
+    "big_bird": {"attention_type": "original_full"},  # its sparse attention is not causal
     "chameleon": {"vocabulary_map": {"<image>": 100, "IMGIMGAZ": 101}},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},

@@ -71,13 +71,14 @@ def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | 
         beside_twin, alone = start_of_last(own, own), start_of_last(own[:_KEPT])
         padded = start_of_last(other, own, attention_mask=torch.stack([own > 0, is_kept]).long())
         try:
-            packs = not is_prefix_lm and not differ(module, start_of_last(changed, position_ids=positions[None]), alone)
+            in_pack = start_of_last(changed, position_ids=positions[None])
+            packs = not is_prefix_lm and not differ(module, in_pack, alone, is_same_shape=False)
         except Exception:  # such as a model that takes positions in another shape
             packs = False
     unless_alone = None
     if differ(module, beside_twin, plain):
         unless_alone = f"lets one row change another's logits. {_SINGLE_ROWS}"
-    elif differ(module, padded, alone):
+    elif differ(module, padded, alone, is_same_shape=False):
         unless_alone = f"gives a row other logits when it is padded. {_SINGLE_ROWS}"
     return Faults(
         unless_alone,
