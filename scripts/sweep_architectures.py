@@ -49,6 +49,7 @@ CAUSES = {
     "one row change": "rows affect each other",
     "when it is padded": "padding changes a row",
     "in a pack than alone": "a document differs in a pack",
+    "is packed and has": "it needs token types",
     "one document change": "documents affect each other",
     "far into a pack": "a token's column matters",
     "draws random numbers": "noise stays on, with a warning",

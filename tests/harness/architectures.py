@@ -60,6 +60,7 @@ def own_loss_and_gradient(folder, rows, auto_class=None):
     net, report = auto_class.from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"], f"transformers does not load what it saved: {sorted(report['missing_keys'])}"
     text = net.config.get_text_config()
+    net.train(text.model_type == "reformer")  # whose reversible layers have no backward pass in evaluation
     has_routers = hasattr(text, "output_router_logits")
     counts = [(row["labels"][:, 1:] != -100).sum() for row in rows]
     loss = sum(_row_loss(net, row) * count for row, count in zip(rows, counts, strict=True)) / sum(counts)
