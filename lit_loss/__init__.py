@@ -2,6 +2,7 @@
 
 from lit_loss import functional, moved  # noqa: F401
 from lit_loss.functional.terms import KeyedCount, LossTerm
+from lit_loss.loops.validation import ValidateEvery
 from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
 from lit_loss.mixins.grpo import DiffusionGRPOMixin, Rollouts, step_penalty
 from lit_loss.parallel.sequence import SequenceSlice
@@ -23,6 +24,7 @@ __all__ = [
     "Rollouts",
     "SequenceSlice",
     "TokenLossMixin",
+    "ValidateEvery",
     "VocabShard",
     "Window",
     "functional",

@@ -3,8 +3,11 @@
 import logging
 import os
 import sys
+import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,8 +16,9 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
+from lit_loss.cli import optimizers
 from lit_loss.cli.configs import Utf8Parser, reading_configs
-from lit_loss.cli.ending import Ending, failing_on_sigterm, print_summary
+from lit_loss.cli.ending import Ending, failing_on_sigterm, figures_of
 from lit_loss.cli.errors import caching
 from lit_loss.cli.given_checkpoint import GivenCheckpoint
 from lit_loss.cli.named_code import (
@@ -43,10 +47,11 @@ class TrainerCLI(LightningCLI):
     _model_flags: Sequence[str] = ()
     _has_trust_flag = False
     _checkpoint: GivenCheckpoint
+    _parse_given: Callable[[], Namespace]  # the config without any defaults
 
     def __init__(self, **options: Any) -> None:
         with Patches() as self._patches:
-            super().__init__(parser_class=Utf8Parser, **options)
+            super().__init__(parser_class=Utf8Parser, auto_configure_optimizers=False, **options)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -55,6 +60,7 @@ class TrainerCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # The accumulation is left open, so that the default model's is not imposed on a user's own.
         parser.set_defaults({"trainer.devices": 1, "trainer.accumulate_grad_batches": None})
+        optimizers.add_arguments(parser)
         parser.usage = "%(prog)s [--config FILE] [--ckpt_path PATH] [options]"  # in full, it would bury each error
         parser.epilog = f"{TRUST_FLAG}: {TRUST_HELP}."
 
@@ -72,9 +78,12 @@ class TrainerCLI(LightningCLI):
             else:  # a config may hold the subcommand
                 self.config = parser.parse_args(args)
                 subcommand = self.config.subcommand
+                self._parse_given = partial(parser.parse_args, args, defaults=False)
                 path = self.config[subcommand].ckpt_path
                 self._checkpoint = GivenCheckpoint(path, subcommand, is_trusted=self._has_trust_flag)
             self._restore_model_arguments(subcommand)
+            if self.config[subcommand].optimizer is not None:
+                optimizers.drop_defaults(self.config[subcommand], self._parse_given()[subcommand])
         if not self._checkpoint.is_trusted:
             self._patches.enter_context(no_remote_code(self._checkpoint.path))
 
@@ -104,6 +113,7 @@ class TrainerCLI(LightningCLI):
         if model != _DEFAULT_MODEL or data:
             self.config = self._parse(subcommand, model, data or _DEFAULT_DATA, given)
             self._has_data |= data is not None
+        self._parse_given = partial(self._parse, subcommand, model, data or _DEFAULT_DATA, given, defaults=False)
 
     def _parse(
         self, subcommand: str, model: str | dict, data: str | dict, given: list[str], **options: Any
@@ -169,6 +179,13 @@ class TrainerCLI(LightningCLI):
         if is_default_model and self.subcommand != "fit" and config.ckpt_path is None:
             rank_zero_warn("There is no --ckpt_path, so the model is untrained.")
 
+    def instantiate_classes(self) -> None:
+        config, parser = self.config[str(self.subcommand)], self._parser(self.subcommand)
+        recipes = optimizers.read_recipes(parser, config, self._checkpoint.arguments["model"])
+        super().instantiate_classes()
+        if self.subcommand == "fit":
+            optimizers.use_recipes(self.model, *recipes)
+
     def after_instantiate_classes(self) -> None:
         config = self.config[str(self.subcommand)]
         hooks = ("train_dataloader", "val_dataloader", "test_dataloader")
@@ -199,17 +216,16 @@ class TrainerCLI(LightningCLI):
                 f"{self._checkpoint.path} holds only weights, so training cannot resume from it. "
                 "Name a checkpoint that was saved without `save_weights_only`."
             )
-        ending = Ending()
         trainer: Any = self.trainer
-        trainer.callbacks.insert(0, ending)
-        trainer.fit(**kwargs)
-        checkpoint = getattr(trainer.checkpoint_callback, "best_model_path", "")
-        metrics = dict(trainer.callback_metrics)
-        if trainer.enable_validation and ending.validated_at != trainer.global_step and trainer.global_step:
+        with tempfile.TemporaryDirectory() as folder:
+            trainer.callbacks.insert(0, ending := Ending(Path(folder, "summary.json")))
+            trainer.fit(**kwargs)
+            summary = ending.summary()
+        if trainer.enable_validation and summary.last.step and summary.last.figures is None:
             trainer.validate(self.model, datamodule=self.datamodule, verbose=False)  # it stopped between validations
-            metrics = dict(trainer.callback_metrics)
+            summary.last.figures = figures_of(trainer)
         if trainer.is_global_zero:
-            print_summary(metrics, checkpoint)
+            summary.print()
 
 
 def _joined_flags(arguments: list[str]) -> list[str]:

@@ -16,6 +16,7 @@ from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.progress import progress_of
 from lit_loss.loops.run import Run
 from lit_loss.loops.training import window_of
+from lit_loss.loops.validation import UpdateInterval
 from lit_loss.patches import Patches, require
 
 Hook = Callable[..., Any]
@@ -30,6 +31,8 @@ def adapt(run: Run, original: Callable[[], None]) -> None:
     for callback in run.trainer.callbacks:
         if reason := _refusal(run, callback):
             raise ValueError(f"{type(callback).__name__} {reason}")
+        if isinstance(callback, UpdateInterval):
+            callback.attach(run.trainer, patches)
         if isinstance(callback, stock.SpikeDetection):
             show_updates(run, callback, patches)
         if isinstance(callback, stock.LearningRateMonitor):

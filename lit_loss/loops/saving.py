@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.rank_zero import rank_prefixed_message
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.progress import progress_of
 from lit_loss.loops.run import Run
-from lit_loss.patches import Patches
+from lit_loss.patches import Patches, require
 
 SECONDS_TO_MEET = 15.0  # how long a rank that has raised waits for the others to raise too
 _POLL_SECONDS = 0.05
@@ -32,6 +32,14 @@ def is_spawning(trainer: Any) -> bool:
 def has_lost_its_ranks(trainer: Any) -> bool:
     """Whether this is that process after an exception, when its module is still as it was before the run."""
     return trainer.interrupted and is_spawning(trainer) and not dist.is_initialized()
+
+
+def save_as_last(trainer: Any, saver: Any, path: str | None = None) -> None:
+    """Bring a ModelCheckpoint's ``last.ckpt`` up to date. If that is a link, it then points to ``path``."""
+    if path is not None:
+        require(saver, "_last_checkpoint_saved")
+        saver._last_checkpoint_saved = path
+    require(saver, "_save_last_checkpoint")(trainer, require(saver, "_monitor_candidates")(trainer))
 
 
 class Saving:

@@ -11,12 +11,13 @@ from typing import Any
 
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_loss.loops import callbacks, logs, setup, tuner
+from lit_loss.loops import callbacks, logs, optimizers, setup, tuner
 from lit_loss.loops.compat.internals import locate
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.epochs import Epochs
 from lit_loss.loops.evaluation import Evaluation
 from lit_loss.loops.loaders import set_up_data
+from lit_loss.loops.resume import optimizers as saved_optimizers
 from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.resume.plateau import PlateauSteps
 from lit_loss.loops.resume.requeued import restore_whole_checkpoint
@@ -29,6 +30,7 @@ Wrapped = tuple[str, Callable[..., Any]]  # a path from the Trainer, and what is
 
 _EPOCH_LOOP = "fit_loop.epoch_loop"
 _VALIDATION_LOOP = f"{_EPOCH_LOOP}.val_loop"
+_STEP_SCHEDULERS = f"{_EPOCH_LOOP}.update_lr_schedulers(interval, update_plateau_schedulers)"
 _UPDATE_METRICS = "_results.update_metrics(key, value, batch_size)"
 _OPTIMIZER_STEP = f"{_EPOCH_LOOP}.automatic_optimization._optimizer_step(batch_idx, train_step_and_backward_closure)"
 
@@ -100,6 +102,8 @@ def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
     yield _OPTIMIZER_STEP, updater.run_optimizer_hook
     # Leaves out the step of a window that is empty or not finite.
     yield "strategy.optimizer_step", updater.optimizer_step
+    # A step scheduler's `frequency` counts updates.
+    yield _STEP_SCHEDULERS, partial(optimizers.step_schedulers, run.trainer)
     if not run.ranks.is_alone:
         # Keeps fillers out of what `self.log` averages over an epoch.
         yield f"{_EPOCH_LOOP}.{_UPDATE_METRICS}", partial(logs.update_value, run, run.trainer.fit_loop.epoch_loop)
@@ -110,15 +114,15 @@ def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
     yield "fit_loop.load_state_dict", bookmark.load_loops
     yield f"{_EPOCH_LOOP}.reset()", bookmark.enter_epoch
     yield "fit_loop.on_advance_end()", bookmark.leave_epoch
+    # Lets a shipped module fit its optimizer to a checkpoint that has other groups.
+    yield "_checkpoint_connector.restore_optimizers_and_schedulers()", partial(saved_optimizers.restore, run)
 
 
 def _of_saving(saving: Saving, plateau: PlateauSteps) -> Iterator[Wrapped]:
-    step_schedulers = f"{_EPOCH_LOOP}.update_lr_schedulers(interval, update_plateau_schedulers)"
-
     # These three note what ReduceLROnPlateau has yet to do for the last update.
     yield _OPTIMIZER_STEP, plateau.note_update
     yield f"{_VALIDATION_LOOP}._on_evaluation_end", plateau.note_validation
-    yield step_schedulers, plateau.note_steps
+    yield _STEP_SCHEDULERS, plateau.note_steps
     # A resumed run does that first, even one that has nothing left to train.
     yield "fit_loop.run()", plateau.catch_up
     yield "fit_loop.on_run_start()", plateau.catch_up
@@ -126,7 +130,7 @@ def _of_saving(saving: Saving, plateau: PlateauSteps) -> Iterator[Wrapped]:
     yield f"{_EPOCH_LOOP}._get_monitor_value(key)", plateau.monitor_value
     # These two mark the start and the end of the stretch in which nothing may be saved.
     yield "precision_plugin._after_closure(model, optimizer)", saving.before_optimizer_step
-    yield step_schedulers, saving.step_schedulers
+    yield _STEP_SCHEDULERS, saving.step_schedulers
 
 
 def _of_signals(signals: Signals) -> Iterator[Wrapped]:
@@ -196,6 +200,7 @@ USED_OF_TRAINER = (
     # `resume` puts the loops at a checkpoint's position.
     "_checkpoint_connector._loaded_checkpoint",
     "_logger_connector._first_loop_iter",
+    "_run(model, ckpt_path, weights_only)",
     "fit_loop._combined_loader_states_to_load",
     "fit_loop._load_combined_loader_states()",
     "fit_loop.on_iteration_done()",

@@ -3,6 +3,7 @@
 from lit_loss.models.causal_lm import CausalLM
 from lit_loss.models.diffusion_lm import DiffusionLM
 from lit_loss.models.grpo_lm import DiffusionGRPOLM
+from lit_loss.models.optimization.schedule import WarmupSchedule
 from lit_loss.models.planner import PlannerHead
 from lit_loss.models.pretrained_causal import PretrainedCausalLM
 from lit_loss.models.pretrained_masked import PretrainedDiffusionLM, PretrainedMaskedLM
@@ -17,4 +18,5 @@ __all__ = [
     "PretrainedDiffusionLM",
     "PretrainedMaskedLM",
     "TeacherReward",
+    "WarmupSchedule",
 ]

@@ -1,100 +1,110 @@
 """The optimizer of the shipped models."""
 
-import math
+import inspect
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
-from lit_loss.loops.plan import Plan, Resumption, plan_of
+from lit_loss.models.optimization.building import WARMUP_ARGUMENTS, build_optimizer, build_scheduler
+from lit_loss.models.optimization.recipe import Given, Recipe
+from lit_loss.models.optimization.saved import groups_for, take_up
+from lit_loss.models.optimization.schedule import WarmupSchedule
 
-_MIDDLE, _AMPLITUDE = 0.55, 0.45  # of the cosine, which so falls from 1 to a tenth
+_ADAMW = Recipe(torch.optim.AdamW, {"betas": (0.9, 0.95)})
+_COSINE = Recipe(WarmupSchedule)
 
 
 class OptimizedModule(LightningModule):
-    """Gives the shipped modules their optimizer and its schedule."""
+    """Gives the shipped modules their optimizer, which decays matrices only, and its schedule.
+
+    Args:
+        optimizer: In place of AdamW: the name of a class of ``torch.optim``, a config's ``class_path`` and
+            ``init_args``, or a function of the parameter groups, such as a class or a ``functools.partial`` of one.
+        lr_scheduler: In place of the cosine: ``"constant"``, ``"linear"``, ``"cosine"`` or ``"warmup_stable_decay"``,
+            or a scheduler in any form that ``optimizer`` takes. It steps with each update.
+    """
 
     learning_rate: float
     weight_decay: float
     warmup_steps: int
+    optimizer_recipe: Recipe | None = None
+    scheduler_recipe: Recipe | None = None
+    _has_built_optimizer = False  # a subclass may build its own instead
 
-    def __init__(self) -> None:
+    def __init__(self, *, optimizer: Given = None, lr_scheduler: Given = None) -> None:
         super().__init__()
+        self.optimizer_recipe = Recipe.of("optimizer", optimizer)
+        self.scheduler_recipe = Recipe.of("lr_scheduler", lr_scheduler)
+        is_chosen = optimizer is not None or lr_scheduler is not None
+        if is_chosen and not builds_from_recipes(type(self)):
+            rank_zero_warn(
+                f"{type(self).__name__} has its own `configure_optimizers`. Unless that calls the base class's, "
+                "`optimizer` and `lr_scheduler` are not used."
+            )
+
+    def save_hyperparameters(self, *args: Any, frame: Any = None, **kwargs: Any) -> None:
+        super().save_hyperparameters(*args, frame=frame or inspect.currentframe().f_back, **kwargs)  # type: ignore[union-attr]
+        self._save_recipes()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        return adamw_with_cosine(self, self.learning_rate, self.weight_decay, self.warmup_steps)
+        recipe, schedule = self.optimizer_recipe or _ADAMW, self.scheduler_recipe or _COSINE
+        others: dict[str, Any] = {"lr": self.learning_rate}
+        # The default is meant for AdamW. Other optimizers add it to the gradient, where it is far too strong.
+        if recipe.is_a(torch.optim.AdamW) or self._is_set("weight_decay"):
+            others["weight_decay"] = self.weight_decay
+        others = {name: value for name, value in others.items() if recipe.leaves_open(name)}
+        optimizer = build_optimizer(recipe, groups_for(self), self.trainer, **others)
+        group = optimizer.param_groups[0]
+        used = {"learning_rate": group.get("lr"), "weight_decay": optimizer.defaults.get("weight_decay", 0)}
+        scheduler = build_scheduler(schedule, optimizer, self.trainer, self.warmup_steps)
+        if schedule.arguments.get("max_lr") is not None:
+            used["learning_rate"] = schedule.arguments["max_lr"]
+        warmups = [schedule.arguments.get(name) for name in WARMUP_ARGUMENTS if schedule.takes(name)] or [0]
+        used["warmup_steps"] = self.warmup_steps if warmups[0] is None else warmups[0]
+        self._report(used, f"{type(optimizer).__name__} with {type(scheduler['scheduler']).__name__}")
+        self._has_built_optimizer = True
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}  # type: ignore[return-value]
 
+    def _take_up_optimizers(self, checkpoint: dict[str, Any]) -> None:
+        if self._has_built_optimizer and len(self.trainer.optimizers) == 1:
+            take_up(self, checkpoint, self.scheduler_recipe or _COSINE)
 
-def adamw_with_cosine(
-    module: LightningModule, learning_rate: float, weight_decay: float, warmup_steps: int
-) -> OptimizerLRScheduler:
-    """AdamW that decays matrices only. Its rate warms up, then falls to a tenth by the run's last update."""
-    # By module rather than by shape, because ZeRO-3 may have emptied the parameters already.
-    matrices = {id(m.weight) for m in module.modules() if isinstance(m, torch.nn.Linear | torch.nn.Embedding)}
-    trained = [p for p in module.parameters() if p.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if id(p) in matrices]},
-        {"params": [p for p in trained if id(p) not in matrices], "weight_decay": 0.0},
-    ]
-    groups = [group for group in groups if group["params"]]  # DeepSpeed drops empty ones behind the scheduler's back
-    optimizer = torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.95), weight_decay=weight_decay)
-    plan = plan_of(module.trainer)
-    if plan.total() == math.inf:
-        rank_zero_warn(
-            "The number of updates in this run is not known, so the learning rate will not decay. "
-            "Set the Trainer's max_steps, and it falls to a tenth by then."
+    def _save_recipes(self) -> None:
+        """As plain values, since a function would keep the checkpoint from loading."""
+        for saved in (self.hparams, vars(self).get("_hparams_initial", {})):
+            for key, recipe in (("optimizer", self.optimizer_recipe), ("lr_scheduler", self.scheduler_recipe)):
+                if recipe is not None and key in saved:
+                    saved[key] = recipe.as_config()
+
+    def _report(self, used: dict[str, Any], builder: str) -> None:
+        """What the optimizer or the scheduler was given itself wins over the module's settings, but never silently."""
+        for name, value in used.items():
+            if value == (own := getattr(self, name)):
+                continue
+            if self._is_set(name):
+                rank_zero_warn(f"The model's {name}={own} is not used: {builder} has {value}. Set it in one place.")
+            else:
+                rank_zero_info(f"{builder} has {name}={value}, in place of the model's default of {own}.")
+
+    def _is_set(self, name: str) -> bool:
+        """Whether a setting differs from its default. A saved config spells out every default."""
+        signatures = (
+            inspect.signature(vars(kind)["__init__"]) for kind in type(self).__mro__ if "__init__" in vars(kind)
         )
-    scheduler = WarmupThenCosine(optimizer, warmup_steps, plan)
-    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        defaults = (signature.parameters[name].default for signature in signatures if name in signature.parameters)
+        return bool(getattr(self, name) != next(defaults, None))
 
 
-class WarmupThenCosine(torch.optim.lr_scheduler.LambdaLR):
-    """After a resume that changes the number of updates, the rest of the cosine is fitted to those that are left."""
+def builds_from_recipes(kind: Any) -> bool:
+    """Whether a class has not replaced ``configure_optimizers``."""
+    return getattr(kind, "configure_optimizers", None) is OptimizedModule.configure_optimizers
 
-    def __init__(self, optimizer: torch.optim.Optimizer, warmup_steps: int, plan: Plan) -> None:
-        self._warmup_steps, self._plan = warmup_steps, plan
-        self._saved_per_epoch: dict[int, float] | None = None
-        self.surplus = 0.0  # the updates that the run has over its plan, since it began in another layout
-        self.fitted_at = (0, 0.0)  # a step, and the share of the cosine that had passed by then
-        super().__init__(optimizer, self._factor)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Without what a resumed run sets anew, such as its limits."""
-        own = ("_warmup_steps", "_plan", "_saved_per_epoch")
-        state = {name: value for name, value in super().state_dict().items() if name not in own}
-        return state | {"per_epoch": self._saved_per_epoch or self._plan.per_epoch}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict({name: value for name, value in state_dict.items() if name != "per_epoch"})
-        self._saved_per_epoch = state_dict.get("per_epoch", {0: math.inf})  # unknown, as for a loader with no length
-
-    def follow_resumption(self, resumption: Resumption) -> None:
-        """Go on from the rate that was reached. A run that only has other limits moves to their curve instead."""
-        plan, saved, self._saved_per_epoch = self._plan, self._saved_per_epoch, None
-        if saved is None:
-            return
-        is_known = plan.per_epoch[0] < math.inf
-        surplus = resumption.step_at_epoch_end - plan.in_epochs(resumption.epoch + 1) if is_known else 0.0
-        if is_known and saved[0] < math.inf:
-            has_moved = resumption.is_inside_epoch and not resumption.is_same_layout and surplus != self.surplus
-            has_changed = has_moved or saved != plan.per_epoch
-        else:
-            has_changed = not resumption.is_same_layout or plan.is_scheduled or self.fitted_at[0] > 0
-        if not has_changed:
-            return
-        step, reached, base = self.last_epoch, float(self.get_last_lr()[0]), float(self.base_lrs[0])
-        fits = plan.total(surplus) == plan.total(self.surplus) and reached == base * self._factor(step)
-        self.surplus = surplus
-        if base and not fits:
-            cosine = (reached / base / self._warmup(step) - _MIDDLE) / _AMPLITUDE
-            self.fitted_at = step, math.acos(min(max(cosine, -1.0), 1.0)) / math.pi
-
-    def _warmup(self, step: int) -> float:
-        return min((step + 1) / max(self._warmup_steps, 1), 1.0)
-
-    def _factor(self, step: int) -> float:
-        (start, passed), end = self.fitted_at, self._plan.total(self.surplus)
-        share = min((step - start) / (end - start), 1.0) if end > start else 0.0
-        return self._warmup(step) * (_MIDDLE + _AMPLITUDE * math.cos(math.pi * (passed + (1 - passed) * share)))
+def give_recipes(module: OptimizedModule, optimizer: Recipe | None, lr_scheduler: Recipe | None) -> None:
+    """As if they had been the module's arguments, so that its checkpoints remember them."""
+    module.optimizer_recipe = optimizer or module.optimizer_recipe
+    module.scheduler_recipe = lr_scheduler or module.scheduler_recipe
+    module._save_recipes()

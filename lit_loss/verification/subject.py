@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lit_loss.data import TextDataModule
 from lit_loss.loops.attach import use_running_ranks
 from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.validation import UpdateInterval
 from lit_loss.verification.controls import undisturbed
 
 _EPOCHS, _STEPS = 1000, 100_000  # never reached; schedulers are built from them
@@ -90,7 +91,8 @@ class Subject:
         return [
             callback
             for callback in _listed(callbacks)
-            if not any(
+            if not isinstance(callback, UpdateInterval)
+            and not any(
                 base.__name__ in _LEFT_OUT and base.__module__.startswith(package) for base in type(callback).__mro__
             )
         ]

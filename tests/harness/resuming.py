@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lit_loss import TokenLossMixin
 from lit_loss.data import PackedBatchSampler, TextDataModule, collate_packed, collate_padded
 from lit_loss.data.samplers import PackedWindowSampler, WindowSampler
-from lit_loss.models.optimizer import adamw_with_cosine
+from lit_loss.models.optimizer import OptimizedModule
 from tests.harness.layouts import ONE_DEVICE
 from tests.harness.runs import run
 
@@ -21,18 +21,16 @@ ROWS = [[number] * _rng.randint(2, 16) for number in range(200)]
 RATE = 3e-3
 
 
-class Numbers(TokenLossMixin, L.LightningModule):
-    def __init__(self, uses=1):
-        super().__init__(shift=True, vocab_size=len(ROWS))
+class Numbers(TokenLossMixin, OptimizedModule):
+    def __init__(self, uses=1, learning_rate=RATE, weight_decay=0.0, warmup_steps=2, **options):
+        super().__init__(shift=True, vocab_size=len(ROWS), **options)
+        self.learning_rate, self.weight_decay, self.warmup_steps = learning_rate, weight_decay, warmup_steps
         self.net = torch.nn.Sequential(torch.nn.Embedding(len(ROWS), 2), torch.nn.Linear(2, len(ROWS)))
         if uses > 1:  # as GRPO has it
             self._window_uses, self.prepare_window = uses, lambda batches, window: batches
 
     def forward(self, input_ids, attention_mask=None, position_ids=None):
         return self.net(input_ids)
-
-    def configure_optimizers(self):
-        return adamw_with_cosine(self, RATE, 0.0, warmup_steps=2)
 
 
 @dataclass
@@ -67,7 +65,9 @@ class Seen(L.Callback):
         return any(all(text in warning for text in texts) for warning in self.warnings)
 
 
-def train(source, layout=ONE_DEVICE, *, load=None, save=None, stop=None, uses=1, seed=0, callbacks=(), **arguments):
+def train(
+    source, layout=ONE_DEVICE, *, load=None, save=None, stop=None, uses=1, seed=0, callbacks=(), model=None, **arguments
+):
     """What all ranks saw together. ``source()`` gives a DataModule or a loader, and ``stop`` is a step."""
 
     def stop_in_time(trainer, *_):
@@ -76,7 +76,7 @@ def train(source, layout=ONE_DEVICE, *, load=None, save=None, stop=None, uses=1,
     def script(trainer, rank):
         torch.manual_seed(0 if load is None else 1) if seed is None else L.seed_everything(seed, verbose=False)
         trainer.callbacks.append(seen := Seen())
-        trainer.fit(Numbers(uses), source(), ckpt_path=load)
+        trainer.fit(Numbers(uses, **model or {}), source(), ckpt_path=load)
         if save is not None:
             trainer.save_checkpoint(save)
         return replace(seen)  # without the module's `log`, which Lightning has given it

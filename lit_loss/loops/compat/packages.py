@@ -27,10 +27,12 @@ def refuse_other_package(trainer: Any, parts: Iterable[Any]) -> None:
     for part in parts:
         if (base := _base_from(other, type(part))) is not None:
             is_shipped = type(part).__module__.startswith("lit_loss.")
+            advice = f"It needs a Trainer from `{other}`." if is_shipped else "Import both from the same package."
+            if is_shipped and base.__name__.endswith("Callback"):
+                advice = f"Import it from `lit_loss{f'.{STANDALONE}' if own == STANDALONE else ''}`."
             raise TypeError(
                 f"The Trainer is from `{own}`, but {type(part).__name__} is built on `{other}`'s {base.__name__}, "
-                "and the two packages do not recognize each other's classes. "
-                + (f"It needs a Trainer from `{other}`." if is_shipped else "Import both from the same package.")
+                f"and the two packages do not recognize each other's classes. {advice}"
             )
 
 

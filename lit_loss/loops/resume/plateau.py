@@ -1,7 +1,8 @@
 """``ReduceLROnPlateau`` across a resume.
 
 It steps after the hooks in which checkpoints are saved, and on metrics that a checkpoint does not hold. So a checkpoint
-notes which of its steps are still owed, and on what values, and a resumed run takes those first.
+notes which of its steps are still owed, and on what values, and a resumed run takes those first. So it does
+with a validation that ``ValidateEvery`` had yet to start.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lit_loss.functional.floats import as_float64
 from lit_loss.loops.resume.progress import Owed, monitored, progress_of
 from lit_loss.loops.run import Run
+from lit_loss.loops.validation import updates_between_validations
 from lit_loss.patches import Patches
 
 
@@ -27,7 +29,8 @@ class PlateauSteps:
         original(*args)
         trainer, owed = self._trainer, self._progress.owed
         owed.steps, owed.metrics = {"step": self._epoch_loop.batch_progress.current.ready}, {}
-        if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+        has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
+        if has_plateau or updates_between_validations(trainer):
             is_counted = trainer._val_check_time_interval is None  # one by the clock is never the same twice
             owed.validation = is_counted and self._epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
 

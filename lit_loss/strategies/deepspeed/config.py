@@ -34,6 +34,7 @@ def read_config(config: str | Path | dict[str, Any]) -> dict[str, Any]:
 def settle_config(config: dict[str, Any], trainer: Trainer) -> None:
     """Give the config and the Trainer the same accumulation, clipping and precision, or refuse."""
     _refuse_other_layouts(config)
+    _refuse_second_optimizer(config, trainer)
     _settle_accumulation(config, trainer)
     _settle_clipping(config, trainer)
     _settle_precision(config, trainer)
@@ -98,6 +99,15 @@ def _settle_precision(config: dict[str, Any], trainer: Trainer) -> None:
                 )
     if wanted == "fp16" and "fp16" in config:
         config["fp16"]["auto_cast"] = False  # Lightning has cast the batch; a second cast would reach its weights
+
+
+def _refuse_second_optimizer(config: dict[str, Any], trainer: Trainer) -> None:
+    """Lightning does not call ``configure_optimizers`` if the config has an optimizer, and prefers its scheduler."""
+    sections = [section for section in ("optimizer", "scheduler") if section in config]
+    for key, attribute in (("optimizer", "optimizer_recipe"), ("lr_scheduler", "scheduler_recipe")):
+        clashes = "optimizer" in config or ("scheduler" in config and key == "lr_scheduler")
+        if clashes and trainer.training and getattr(trainer.lightning_module, attribute, None) is not None:
+            raise ValueError(f'`{key}` conflicts with the DeepSpeed config\'s "{sections[0]}". Remove one of them.')
 
 
 def _refuse_other_layouts(config: dict[str, Any]) -> None:

@@ -1,0 +1,97 @@
+"""A config's ``optimizer`` and ``lr_scheduler``.
+
+LightningCLI would build them before the model is sharded, ignore a scheduler that comes alone, and step it by epochs.
+"""
+
+import pkgutil
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningArgumentParser, ReduceLROnPlateau
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lit_loss.loops.optimizers import optimizers_in
+from lit_loss.models.optimization.building import LENGTH_ARGUMENTS, build_optimizer, build_scheduler
+from lit_loss.models.optimization.recipe import Recipe
+from lit_loss.models.optimization.schedule import ScheduleName
+from lit_loss.models.optimizer import OptimizedModule, builds_from_recipes, give_recipes
+
+KEYS = ("optimizer", "lr_scheduler")
+
+
+def add_arguments(parser: LightningArgumentParser) -> None:
+    parser.add_optimizer_args((Optimizer,))
+    scheduler: Any = parser.add_argument(
+        "--lr_scheduler",
+        type=ScheduleName | LRScheduler | ReduceLROnPlateau | None,
+        sub_configs=True,
+        help="A name or a class to use in place of the model's schedule. It steps with each update.",
+    )
+    scheduler.sub_add_kwargs = {
+        "instantiate": False,
+        "fail_untyped": False,
+        "skip": {"optimizer", "trainer"},
+        "linked_targets": {*LENGTH_ARGUMENTS, "max_lr"},  # which makes them optional, since the run can fill them in
+    }
+
+
+def drop_defaults(config: Namespace, given: Namespace) -> None:
+    """Take out the optimizer's defaults for what a shipped model sets too. ``given`` is the config without defaults."""
+    for name in ("lr", "weight_decay"):
+        key = f"optimizer.init_args.{name}"
+        if key in config and key not in given and _is_shipped(config):
+            config.pop(key)
+
+
+def read_recipes(parser: LightningArgumentParser, config: Namespace, saved: Mapping[str, Any]) -> list[Recipe | None]:
+    """The two keys' recipes. They replace a checkpoint's ``saved`` arguments, but not others of the model."""
+    if all(config.get(key) is None for key in KEYS):
+        return [None, None]
+    as_yaml = yaml.safe_load(parser.dump(config, skip_none=False, skip_validation=True))
+    recipes = [Recipe.of(key, as_yaml.get(key)) for key in KEYS]
+    for key, recipe in zip(KEYS, recipes, strict=True):
+        own = config.get(f"model.init_args.{key}")
+        if recipe is None or not isinstance(own, str | dict) or not _is_shipped(config):
+            continue
+        if Recipe.of(key, own) not in (recipe, Recipe.of(key, saved.get(key))):
+            raise ValueError(f"`{key}` and `model.{key}` differ. Give only one of them.")
+        config[f"model.init_args.{key}"] = None
+    return recipes
+
+
+def use_recipes(module: LightningModule, optimizer: Recipe | None, scheduler: Recipe | None) -> None:
+    if optimizer is None and scheduler is None:
+        return
+    if isinstance(module, OptimizedModule) and builds_from_recipes(type(module)):
+        give_recipes(module, optimizer, scheduler)
+        return
+    name, has_own = type(module).__name__, is_overridden("configure_optimizers", module)
+    if optimizer is None and not has_own:
+        raise ValueError(f"{name} has no `configure_optimizers`, so `lr_scheduler` needs an `optimizer` too.")
+    if optimizer is not None and has_own:
+        rank_zero_warn(f"The config's `optimizer` replaces `{name}.configure_optimizers`, with any scheduler in it.")
+    vars(module).update(optimizer_recipe=optimizer, scheduler_recipe=scheduler)
+    vars(module)["configure_optimizers"] = partial(_configure, module, optimizer, scheduler)
+
+
+def _is_shipped(config: Namespace) -> bool:
+    """Whether the model builds its optimizer as the shipped ones do."""
+    return builds_from_recipes(pkgutil.resolve_name(config.model.class_path))
+
+
+def _configure(module: LightningModule, optimizer: Recipe | None, scheduler: Recipe | None) -> Any:
+    """For a user's own module. As in LightningCLI, a config's optimizer gets all parameters in one group."""
+    if optimizer is not None:
+        optimizers = [build_optimizer(optimizer, [{"params": list(module.parameters())}], module.trainer)]
+    else:
+        optimizers = optimizers_in(type(module).configure_optimizers(module), module.trainer)
+        for group in (group for each in optimizers for group in each.param_groups):
+            group["lr"] = group.pop("initial_lr", group["lr"])  # the module's own scheduler has set its first rate
+    return optimizers, [build_scheduler(scheduler, each, module.trainer) for each in optimizers if scheduler]
