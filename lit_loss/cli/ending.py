@@ -1,6 +1,7 @@
 """How ``lit-loss fit`` ends: with a checkpoint of its last update, also after SIGTERM, and a summary."""
 
 import json
+import math
 import os
 import shlex
 from collections.abc import Callable, Iterator
@@ -36,6 +37,10 @@ class Saved:
     monitor: str = ""  # by which it is the best
     mode: str = "min"
 
+    def is_beaten_by(self, other: "Saved") -> bool:
+        own, others = ((saved.figures or {}).get(self.monitor, math.nan) for saved in (self, other))
+        return others < own if self.mode == "min" else others > own
+
 
 @dataclass
 class Summary:
@@ -45,14 +50,7 @@ class Summary:
     def print(self) -> None:
         last = self.last
         for best in self.best:
-            own, lasts = ((saved.figures or {}).get(best.monitor) for saved in (best, last))
-            # ModelCheckpoint has not seen a validation that came after the fit.
-            if (
-                last.path
-                and own is not None
-                and lasts is not None
-                and (lasts < own if best.mode == "min" else lasts > own)
-            ):
+            if last.path and best.is_beaten_by(last):  # ModelCheckpoint does not see a validation after the fit
                 best = Saved(last.path, last.step, last.figures, best.monitor)
             print(f"Best by {best.monitor}: {'an earlier run' if best.step is None else f'update {best.step}'}")
             for label, text in _lines(best.figures or {}, best.monitor):

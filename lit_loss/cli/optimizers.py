@@ -3,6 +3,7 @@
 LightningCLI would build them before the model is sharded, ignore a scheduler that comes alone, and step it by epochs.
 """
 
+import json
 import pkgutil
 from collections.abc import Mapping
 from functools import partial
@@ -17,7 +18,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lit_loss.loops.optimizers import optimizers_in
+from lit_loss.loops.optimizers import unpacked
 from lit_loss.models.optimization.building import LENGTH_ARGUMENTS, build_optimizer, build_scheduler
 from lit_loss.models.optimization.recipe import Recipe
 from lit_loss.models.optimization.schedule import ScheduleName
@@ -52,15 +53,18 @@ def drop_defaults(config: Namespace, given: Namespace) -> None:
 
 def read_recipes(parser: LightningArgumentParser, config: Namespace, saved: Mapping[str, Any]) -> list[Recipe | None]:
     """The two keys' recipes. They replace a checkpoint's ``saved`` arguments, but not others of the model."""
+    of_model = {key: config.get(f"model.init_args.{key}") if _is_shipped(config) else None for key in KEYS}
+    # Built here too, since the parser would bury an error of the model's under its own.
+    own = {key: Recipe.of(key, given) for key, given in of_model.items() if isinstance(given, str | dict)}
     if all(config.get(key) is None for key in KEYS):
         return [None, None]
     as_yaml = yaml.safe_load(parser.dump(config, skip_none=False, skip_validation=True))
     recipes = [Recipe.of(key, as_yaml.get(key)) for key in KEYS]
     for key, recipe in zip(KEYS, recipes, strict=True):
-        own = config.get(f"model.init_args.{key}")
-        if recipe is None or not isinstance(own, str | dict) or not _is_shipped(config):
+        if recipe is None or key not in own:
             continue
-        if Recipe.of(key, own) not in (recipe, Recipe.of(key, saved.get(key))):
+        as_given, as_saved = (json.dumps(of.get(key), sort_keys=True, default=str) for of in (of_model, saved))
+        if own[key] != recipe and as_given != as_saved:
             raise ValueError(f"`{key}` and `model.{key}` differ. Give only one of them.")
         config[f"model.init_args.{key}"] = None
     return recipes
@@ -83,7 +87,7 @@ def use_recipes(module: LightningModule, optimizer: Recipe | None, scheduler: Re
 
 def _is_shipped(config: Namespace) -> bool:
     """Whether the model builds its optimizer as the shipped ones do."""
-    return builds_from_recipes(pkgutil.resolve_name(config.model.class_path))
+    return config.model is not None and builds_from_recipes(pkgutil.resolve_name(config.model.class_path))
 
 
 def _configure(module: LightningModule, optimizer: Recipe | None, scheduler: Recipe | None) -> Any:
@@ -91,7 +95,7 @@ def _configure(module: LightningModule, optimizer: Recipe | None, scheduler: Rec
     if optimizer is not None:
         optimizers = [build_optimizer(optimizer, [{"params": list(module.parameters())}], module.trainer)]
     else:
-        optimizers = optimizers_in(type(module).configure_optimizers(module), module.trainer)
+        optimizers = unpacked(type(module).configure_optimizers(module), module.trainer)[0]
         for group in (group for each in optimizers for group in each.param_groups):
             group["lr"] = group.pop("initial_lr", group["lr"])  # the module's own scheduler has set its first rate
     return optimizers, [build_scheduler(scheduler, each, module.trainer) for each in optimizers if scheduler]

@@ -7,12 +7,14 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.plan import FollowsResumption
 from lit_loss.patches import Patches, require
 
 
-def optimizers_in(configured: Any, trainer: Any) -> list[Optimizer]:
-    """The optimizers, from any of the forms that Lightning takes."""
-    return list(require(package_of(trainer).core.optimizer, "_configure_optimizers")(configured)[0])
+def unpacked(configured: Any, trainer: Any) -> tuple[list[Optimizer], list[Any]]:
+    """The optimizers and the schedulers, from any of the forms that ``configure_optimizers`` may return."""
+    optimizers, entries, _ = require(package_of(trainer).core.optimizer, "_configure_optimizers")(configured)
+    return list(optimizers), [entry["scheduler"] if isinstance(entry, dict) else entry for entry in entries]
 
 
 def regrouped(saved: dict[str, Any], before: list[dict[str, Any]], after: list[dict[str, Any]]) -> dict[str, Any]:
@@ -39,6 +41,11 @@ def step_schedulers(
     """Lightning tests a step scheduler's ``frequency`` against the number of microbatches in the epoch so far."""
     with Patches() as patches:
         for config in trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, FollowsResumption) and config.interval != "step":
+                raise ValueError(
+                    f"{type(config.scheduler).__name__} counts updates, but Lightning would step it once an epoch. "
+                    'Return it as {"scheduler": scheduler, "interval": "step"}.'
+                )
             if interval == config.interval == "step" and config.frequency > 1:
                 patches.set(config, "frequency", math.inf if trainer.global_step % config.frequency else 1)
         original(interval, update_plateau_schedulers)

@@ -6,13 +6,14 @@ the same for every split, and what the checkpoint does not bring back is put bac
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lit_loss.loops.callbacks import Hook, show_updates
 from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.optimizers import unpacked
 from lit_loss.loops.plan import FollowsResumption
 from lit_loss.loops.resume.randomness import random_state, set_random_state
 from lit_loss.loops.run import Run
@@ -93,10 +94,9 @@ def _follow_batch_size(trainer: Trainer) -> None:
 
 def _plan_schedule_again(trainer: Trainer) -> None:
     """The shipped schedule was planned for the earlier rate and number of updates, and would go back to those."""
-    for config in trainer.lr_scheduler_configs if trainer.global_step == 0 else ():
+    for index, config in enumerate(trainer.lr_scheduler_configs if trainer.global_step == 0 else ()):
         if isinstance(config.scheduler, FollowsResumption):
-            configured: Any = trainer.lightning_module.configure_optimizers()
-            planned = configured["lr_scheduler"]["scheduler"]
+            planned = unpacked(trainer.lightning_module.configure_optimizers(), trainer)[1][index]
             for group, new in zip(config.scheduler.optimizer.param_groups, planned.optimizer.param_groups, strict=True):
                 group.update(lr=new["lr"], initial_lr=new["initial_lr"])
             planned.optimizer, config.scheduler = config.scheduler.optimizer, planned

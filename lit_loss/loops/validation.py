@@ -85,7 +85,7 @@ class UpdateInterval:
         def end_batch(original: Callable[..., None], *args: Any) -> None:
             if self._is_due(trainer) and sum(trainer.num_val_batches):
                 postponed.append(partial(original, *args))
-            else:
+            elif trainer.global_step != self._step_before:  # inside the first window, step 0 is a multiple of anything
                 original(*args)
 
         def end_validation(original: Callable[..., None], *args: Any) -> None:

@@ -20,7 +20,7 @@ class DiffusionLM(MaskedDiffusionMixin, SmallModule):
         layers: The number of transformer blocks.
         heads: The number of attention heads.
         learning_rate: The peak learning rate.
-        weight_decay: AdamW's decay, for matrices only.
+        weight_decay: The optimizer's decay, for matrices only.
         warmup_steps: The number of updates over which the learning rate rises.
     """
 

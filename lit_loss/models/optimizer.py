@@ -98,6 +98,15 @@ class OptimizedModule(LightningModule):
         return bool(getattr(self, name) != next(defaults, None))
 
 
+def adamw_with_cosine(
+    module: LightningModule, learning_rate: float, weight_decay: float, warmup_steps: int
+) -> OptimizerLRScheduler:
+    """The shipped modules' default, for a module that is none of them. Version 0.1.0 has it under this name."""
+    optimizer = build_optimizer(_ADAMW, groups_for(module), module.trainer, lr=learning_rate, weight_decay=weight_decay)
+    scheduler: Any = build_scheduler(_COSINE, optimizer, module.trainer, warmup_steps)
+    return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+
 def builds_from_recipes(kind: Any) -> bool:
     """Whether a class has not replaced ``configure_optimizers``."""
     return getattr(kind, "configure_optimizers", None) is OptimizedModule.configure_optimizers

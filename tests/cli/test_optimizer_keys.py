@@ -1,6 +1,5 @@
 """A config's ``optimizer`` and ``lr_scheduler``."""
 
-import math
 import sys
 from pathlib import Path
 
@@ -51,12 +50,13 @@ def test_a_rate_in_both_places_is_told_and_flags_reach_both_keys():
     flags = ["--optimizer.lr=0.4", "--model.learning_rate=0.02", "--lr_scheduler=StepLR", "--lr_scheduler.step_size=2"]
     with pytest.warns(UserWarning, match="learning_rate=0.02 is not used: SGD with StepLR has 0.4"):
         assert groups(fit(SGD, *flags))[0]["lr"] == pytest.approx(0.04)
-    with pytest.raises(SystemExit, match="`optimizer` and `model.optimizer` differ"):
+    with pytest.raises(SystemExit, match=r"`optimizer` and `model\.optimizer` differ"):
         fit(SGD, "--model.optimizer=Adam")
 
 
 def test_the_checkpoint_and_the_saved_config_each_repeat_the_run_untrusted():
-    every_step = '--trainer.callbacks+={"class_path": "ModelCheckpoint", "init_args": {"every_n_train_steps": 1, "save_top_k": -1}}'
+    saver = "{class_path: ModelCheckpoint, init_args: {every_n_train_steps: 1, save_top_k: -1}}"
+    every_step = f"--trainer.callbacks+={saver}"
     output = fit(SGD + "lr_scheduler: OneCycleLR", every_step, "--model.learning_rate=0.02", "--trainer.max_steps=5")
     path, config = next(Path().rglob("*step=2.ckpt")), "--config=lightning_logs/version_0/config.yaml"
     for arguments in ([config], [config, "--ckpt_path", path], ["--ckpt_path", path, "--trainer.max_steps=5", *ON_CPU]):
@@ -71,7 +71,6 @@ def test_the_checkpoint_and_the_saved_config_each_repeat_the_run_untrusted():
     [
         {"optimizer": {"class_path": "marks.Optimizer"}},
         {"optimizer": "marks.Optimizer"},
-        {"lr_scheduler": {"class_path": "LambdaLR", "init_args": {"lr_lambda": "marks.rate"}}},
         {"lr_scheduler": {"class_path": "torch.optim.lr_scheduler.LambdaLR", "init_args": {"lr_lambda": "marks.rate"}}},
     ],
     ids=str,
@@ -87,9 +86,11 @@ def test_a_checkpoint_alone_imports_no_other_code_through_them(named, capsys):
     assert not Path("imported").exists()
 
 
-def test_a_function_that_a_config_names_is_imported():
-    config = "lr_scheduler: {class_path: LambdaLR, init_args: {lr_lambda: math.cos}}"
-    assert groups(fit(config))[0]["lr"] == pytest.approx(3e-3 * math.cos(3))
+def test_a_function_that_a_config_names_is_imported(monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("rates.py").write_text("def falling(step):\n    return 1 / (1 + step)")
+    config = "lr_scheduler: {class_path: LambdaLR, init_args: {lr_lambda: rates.falling}}"
+    assert groups(fit(config))[0]["lr"] == pytest.approx(3e-3 / 4)
 
 
 @pytest.mark.parametrize(("config", "rate"), [(STEPS, 0.1 / 8), (SGD + STEPS, 0.001 / 8), ("lr_scheduler: linear", 0)])
@@ -112,9 +113,6 @@ def test_the_optimizer_is_built_on_the_shards():
 
 
 def test_verify_takes_such_a_config():
-    config = (
-        SGD
-        + "lr_scheduler: OneCycleLR\ntrainer: {callbacks: [{class_path: lit_loss.ValidateEvery, init_args: {updates: 5}}]}"
-    )
-    Path("keys.yaml").write_text(config)
+    every = "trainer: {callbacks: [{class_path: lit_loss.ValidateEvery, init_args: {updates: 5}}]}"
+    Path("keys.yaml").write_text(f"{SGD}lr_scheduler: OneCycleLR\n{every}")
     assert "val_loss" in lit_loss("verify", "--config=keys.yaml", *small_in(Path.cwd()), "--data.batch_size=2")

@@ -1,7 +1,9 @@
 """Other optimizers and schedules for a shipped module, from Python."""
 
 import math
+import os
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from tests.harness.layouts import OFFLOAD, ONE_DEVICE, ZERO_2, deepspeed_config,
 from tests.harness.resuming import RATE, ROWS, Numbers, plain, text, train
 from tests.harness.runs import Unsized, assert_all_raise, flat_weights, run
 
+BUILDS_CPU_ADAM = os.environ.get("LIT_LOSS_BUILD_CPU_ADAM") == "1"
 FALLING = ("linear", "cosine", "warmup_stable_decay")
 
 
@@ -77,6 +80,16 @@ def test_a_learned_length_must_be_known_and_a_change_of_it_is_told():
     assert train(plain(50), load="saved.ckpt", model=model, max_epochs=3).warned("T_max=8", "12 updates")
 
 
+def test_a_schedule_that_would_step_by_epochs_is_refused():
+    class ByEpochs(Numbers):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters())
+            return [optimizer], [WarmupSchedule(optimizer, self.trainer, "linear")]
+
+    with pytest.raises(ValueError, match='"interval": "step"'):
+        run(ONE_DEVICE, lambda trainer, rank: trainer.fit(ByEpochs(), plain(50)()))
+
+
 def test_a_plateau_is_judged_once_for_each_validation():
     plateau = partial(lr_scheduler.ReduceLROnPlateau, factor=0.5, patience=0, threshold=0.9)
     seen = train(
@@ -98,10 +111,11 @@ def test_a_named_schedule_resumes_exactly_and_in_another_layout_goes_on_to_its_e
     assert rates[-1] > last == pytest.approx(RATE / 10 if name == "cosine" else 0)
 
 
-def fit(layout=ONE_DEVICE, *, load=None, save=None, may_fail=False, max_steps=4, **model):
+def fit(layout=ONE_DEVICE, *, load=None, save=None, may_fail=False, max_steps=4, environment=(), **model):
     def script(trainer, rank):
         torch.manual_seed(0)
-        trainer.fit(Numbers(**model), plain(16 // layout.ranks)(), ckpt_path=load)
+        with patch.dict(os.environ, environment):
+            trainer.fit(Numbers(**model), plain(16 // layout.ranks)(), ckpt_path=load)
         if save:
             trainer.save_checkpoint(save)
         return type(getattr(trainer.strategy.model, "basic_optimizer", None)).__name__
@@ -201,12 +215,16 @@ def test_deepspeeds_own_optimizer_would_replace_the_chosen_one(layout):
 
 @on(*OFFLOAD[1:])
 def test_offload_uses_deepspeeds_adam_which_makes_torchs_updates_and_takes_its_state(layout, tmp_path):
+    """Compiling it takes over a minute, so by default the ranks get no compiler, and must go on with torch's."""
     model = {"weight_decay": 0.3, "lr_scheduler": "constant"}
+    if not BUILDS_CPU_ADAM:
+        model["environment"] = {"CXX": "false", "TORCH_EXTENSIONS_DIR": str(tmp_path)}
     expected = fit(**model)[0].weights[-1]
     torchs = partial(type("Own", (torch.optim.AdamW,), {}), betas=(0.9, 0.95))  # a subclass is left as it is
     assert fit(layout, max_steps=2, save=tmp_path / "saved.ckpt", optimizer=torchs, **model)[0].result == "Own"
     for outcome in (fit(layout, **model)[0], fit(layout, load=tmp_path / "saved.ckpt", **model)[0]):
-        assert outcome.result == ("AdamW" if outcome.warned("could not be built") else "DeepSpeedCPUAdam")
+        assert outcome.result == ("DeepSpeedCPUAdam" if BUILDS_CPU_ADAM else "AdamW")
+        assert outcome.warned("could not be built") != BUILDS_CPU_ADAM
         torch.testing.assert_close(outcome.weights[-1], expected, atol=2e-6, rtol=0)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from lit_loss.models import CausalLM, PretrainedCausalLM
 from lit_loss.models.optimization.groups import decay_groups
-from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_0, ZERO_1, ZERO_2, ZERO_3, on, zero
+from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_0, ZERO_1, ZERO_2, ZERO_3, deepspeed_config, on, zero
 from tests.harness.pretrained import save_decoder
 from tests.harness.resuming import ROWS, as_format_1, plain
 from tests.harness.runs import flatten, run
@@ -137,6 +137,14 @@ def test_in_half_precision_the_master_weights_move_too(layout, tmp_path):
     fit(layout, AsReleased, stop=2, save=tmp_path / "saved.ckpt", **arguments)
     resumed = fit(layout, Model, load=tmp_path / "saved.ckpt", **arguments)
     assert torch.equal(resumed.weights[-1], fit(layout, AsReleased, **arguments).weights[-1])
+
+
+@on(deepspeed_config({"zero_optimization": {"stage": 2, "elastic_checkpoint": True}}))
+def test_a_state_that_cannot_be_regrouped_goes_on_in_its_saved_groups(layout, tmp_path):
+    fit(layout, AsReleased, stop=2, save=tmp_path / "saved.ckpt")
+    resumed = fit(layout, Model, load=tmp_path / "saved.ckpt")
+    assert resumed.warned("cannot be regrouped")
+    assert torch.equal(resumed.weights[-1], fit(layout, AsReleased, load=tmp_path / "saved.ckpt").weights[-1])
 
 
 class WithReleasedKey(Model):

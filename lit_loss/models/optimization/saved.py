@@ -1,5 +1,6 @@
 """Taking up a checkpoint's optimizer, whose groups or settings may not be this run's."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,8 +56,11 @@ def take_up(module: LightningModule, checkpoint: dict[str, Any], schedule: Recip
     if isinstance(scheduler, LambdaLR) != ("lr_lambdas" in saved):
         raise ValueError(
             f"The checkpoint was saved with another kind of scheduler than {type(scheduler).__name__}. "
-            "Give the lr_scheduler of the run that saved it."
+            "Give the lr_scheduler of the run that saved it, or none if version 0.1.0 had it without an optimizer."
         )
+    is_by_updates = trainer.lr_scheduler_configs[0].interval == "step" and not trainer.lr_scheduler_configs[0].monitor
+    if is_by_updates and saved.get("last_epoch", math.inf) <= checkpoint["epoch"] + 1 < checkpoint["global_step"]:
+        rank_zero_warn(f"{schedule.name} was stepped once an epoch in the saved run, and now steps with each update.")
     count = len(scheduler.optimizer.param_groups)
     if isinstance(scheduler, LambdaLR) and len(saved["base_lrs"]) != count:  # regrouping has added or emptied a group
         saved.update({name: saved[name][:1] * count for name in ("base_lrs", "_last_lr", "lr_lambdas")})

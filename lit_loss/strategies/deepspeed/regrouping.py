@@ -29,8 +29,10 @@ _WEIGHTS = "master weights"  # among a flat tensor's moments
 def saved_group_sizes(strategy: Any, path: Any) -> list[int] | None:
     """The number of parameters in each group of a DeepSpeed checkpoint. None for any other, or if it does not say."""
     saved = _peek(path, "*model_states.pt") if hasattr(strategy, "zero_stage_3") else {}
-    if saved.get("param_shapes"):
-        return [len(shapes) for shapes in saved["param_shapes"]]
+    if sizes := [len(shapes) for shapes in saved.get("param_shapes") or ()]:
+        state = _peek(path, "*optim_states.pt").get("optimizer_state_dict") or {}
+        groups = state.get("optimizer_state_dict", {}).get("param_groups")  # ZeRO-3's, of several flat tensors each
+        return sizes if groups is None else [sum(sizes[key] for key in group["params"]) for group in groups]
     state = saved.get("optimizer") or {}
     groups = state.get("optimizer_state_dict", state).get("param_groups")
     return None if groups is None or "fp32_groups_flat" in state else [len(group["params"]) for group in groups]
