@@ -41,11 +41,11 @@ class UpdateInterval:
                 self._save_after_validating(trainer, saver, patches)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit" or self._is_attached:
+        if stage != "fit" or self._is_attached or trainer.fast_dev_run:
             return
         self._patches = _OwnPatches()
         self.attach(trainer, self._patches)
-        for earlier in trainer.callbacks[: trainer.callbacks.index(self)] if self._is_attached else ():
+        for earlier in trainer.callbacks[: trainer.callbacks.index(self)]:
             if isinstance(earlier, package_of(trainer).callbacks.EarlyStopping):  # its `setup` has chosen epochs
                 self._patches.set(earlier, "_check_on_train_epoch_end", False)
 

@@ -9,8 +9,8 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from lit_loss.loops.coming_checkpoint import coming_checkpoint
 from lit_loss.loops.optimizers import regrouped
-from lit_loss.loops.resume.optimizers import resumed_path
 from lit_loss.models.optimization.building import learned_lengths
 from lit_loss.models.optimization.groups import Groups, decay_groups, released_groups
 from lit_loss.models.optimization.recipe import Recipe
@@ -23,7 +23,7 @@ _NOW_DECAYED = "Version 0.1.0 did not decay all of this model's matrices."
 
 def groups_for(module: LightningModule) -> Groups:
     """The groups to build the optimizer on. DeepSpeed flattens them at once, before it reads the checkpoint."""
-    groups, strategy, path = decay_groups(module), module.trainer.strategy, resumed_path(module.trainer)
+    groups, strategy, path = decay_groups(module), module.trainer.strategy, coming_checkpoint(module.trainer)
     saved = saved_group_sizes(strategy, path)
     if saved is None or saved == _sizes(groups):
         return groups

@@ -34,7 +34,7 @@ def saved_group_sizes(strategy: Any, path: Any) -> list[int] | None:
         groups = state.get("optimizer_state_dict", {}).get("param_groups")  # ZeRO-3's, of several flat tensors each
         return sizes if groups is None else [sum(sizes[key] for key in group["params"]) for group in groups]
     state = saved.get("optimizer") or {}
-    groups = state.get("optimizer_state_dict", state).get("param_groups")
+    groups = (state.get("optimizer_state_dict") or state).get("param_groups")
     return None if groups is None or "fp32_groups_flat" in state else [len(group["params"]) for group in groups]
 
 
