@@ -32,7 +32,7 @@ def adapt(run: Run, original: Callable[[], None]) -> None:
         if reason := _refusal(run, callback):
             raise ValueError(f"{type(callback).__name__} {reason}")
         if isinstance(callback, UpdateInterval):
-            callback.attach(run.trainer, patches)
+            callback._attach(run.trainer, patches)
         if isinstance(callback, stock.SpikeDetection):
             show_updates(run, callback, patches)
         if isinstance(callback, stock.LearningRateMonitor):

@@ -41,7 +41,7 @@ class Resumption:
 class FollowsResumption(Protocol):
     """A learning-rate scheduler that is told of a resume, before the first update."""
 
-    def follow_resumption(self, resumption: Resumption) -> None: ...
+    def _follow_resumption(self, resumption: Resumption) -> None: ...
 
 
 def plan_updates(trainer: Any, microbatches: float) -> Plan:

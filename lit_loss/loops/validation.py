@@ -26,7 +26,7 @@ class UpdateInterval:
         self._patches: Patches | None = None
         self._is_attached = False
 
-    def attach(self, trainer: Any, patches: Patches) -> None:
+    def _attach(self, trainer: Any, patches: Patches) -> None:
         """Take over the Trainer's decision to validate, until the patches are undone."""
         if trainer.fast_dev_run:
             return
@@ -44,7 +44,7 @@ class UpdateInterval:
         if stage != "fit" or self._is_attached or trainer.fast_dev_run:
             return
         self._patches = _OwnPatches()
-        self.attach(trainer, self._patches)
+        self._attach(trainer, self._patches)
         for earlier in trainer.callbacks[: trainer.callbacks.index(self)]:
             if isinstance(earlier, package_of(trainer).callbacks.EarlyStopping):  # its `setup` has chosen epochs
                 self._patches.set(earlier, "_check_on_train_epoch_end", False)

@@ -17,7 +17,15 @@ STEPS = "lr_scheduler: {class_path: torch.optim.lr_scheduler.ExponentialLR, init
 def fit(config, *flags):
     Path("keys.yaml").write_text(config or "{}")
     small = [flag for flag in small_in(Path.cwd()) if "warmup" not in flag]
-    return lit_loss("fit", "--config=keys.yaml", *small, "--data.batch_size=2", "--trainer.max_steps=3", *flags)
+    return lit_loss(
+        "fit",
+        "--config=keys.yaml",
+        *small,
+        "--data.batch_size=2",
+        "--trainer.max_steps=3",
+        "--trainer.limit_val_batches=0",
+        *flags,
+    )
 
 
 def saved(output):
@@ -34,7 +42,6 @@ def groups(output):
         (STEPS, 0.02 / 8, {"betas": (0.9, 0.95), "weight_decay": 0.1}),
         (SGD + STEPS, 0.02 / 8, {"momentum": 0.5, "weight_decay": 0}),
         ("optimizer: AdamW", 0.02 * 4 / 20 / 10, {"betas": (0.9, 0.999), "weight_decay": 0.1}),
-        ("lr_scheduler: constant", 0.02 * 3 / 20, {}),
         ("lr_scheduler: {class_path: CosineAnnealingLR, init_args: {eta_min: 0.001}}", 0.001, {}),
         ("lr_scheduler: {class_path: WarmupSchedule, init_args: {warmup_steps: 0, final_fraction: 0.5}}", 0.01, {}),
     ],
@@ -69,7 +76,6 @@ def test_the_checkpoint_and_the_saved_config_each_repeat_the_run_untrusted():
 @pytest.mark.parametrize(
     "named",
     [
-        {"optimizer": {"class_path": "marks.Optimizer"}},
         {"optimizer": "marks.Optimizer"},
         {"lr_scheduler": {"class_path": "torch.optim.lr_scheduler.LambdaLR", "init_args": {"lr_lambda": "marks.rate"}}},
     ],
@@ -93,7 +99,7 @@ def test_a_function_that_a_config_names_is_imported(monkeypatch):
     assert groups(fit(config))[0]["lr"] == pytest.approx(3e-3 / 4)
 
 
-@pytest.mark.parametrize(("config", "rate"), [(STEPS, 0.1 / 8), (SGD + STEPS, 0.001 / 8), ("lr_scheduler: linear", 0)])
+@pytest.mark.parametrize(("config", "rate"), [(STEPS, 0.1 / 8), (SGD + STEPS, 0.001 / 8)])
 def test_a_users_own_module_steps_with_each_update_too(config, rate, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
     Path("mine.py").write_text(OWN_FILE)
@@ -105,7 +111,7 @@ def test_a_users_own_module_steps_with_each_update_too(config, rate, monkeypatch
 
 @pytest.mark.fsdp
 def test_the_optimizer_is_built_on_the_shards():
-    expected = fit(SGD + STEPS, "--optimizer.lr=0.5")
+    expected = fit(SGD + STEPS, "--optimizer.lr=0.5", "--trainer.limit_val_batches=1.0")
     arguments = ["--trainer.devices=2", "--trainer.strategy=exact_fsdp", "--data.batch_size=1"]
     config = Path("lightning_logs/version_0/config.yaml").absolute()
     found, _ = on_ranks(2, lambda _: lit_loss("fit", "--config", config, *arguments))

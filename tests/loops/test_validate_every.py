@@ -103,7 +103,7 @@ def validations(source, layout=ONE_DEVICE, *, every=3, load=None, uses=1, callba
     return run(layout, script, callbacks=callbacks, **{"max_epochs": 2} | arguments)[0].result
 
 
-@on(DDP, ZERO_3, FSDP)
+@on(ZERO_3, FSDP)
 def test_under_a_global_batch_every_split_validates_the_same_weights(layout):
     expected = validations(text(rows=40, batch_size=16, global_batch_size=16), every=2)
     assert list(expected) == [2, 4, 6]

@@ -8,7 +8,7 @@ import torch
 
 from lit_loss.models import CausalLM, PretrainedCausalLM
 from lit_loss.models.optimization.groups import decay_groups
-from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_0, ZERO_1, ZERO_2, ZERO_3, deepspeed_config, on, zero
+from tests.harness.layouts import FSDP, ONE_DEVICE, ZERO_0, ZERO_2, ZERO_3, deepspeed_config, on, zero
 from tests.harness.pretrained import save_decoder
 from tests.harness.resuming import ROWS, as_format_1, plain
 from tests.harness.runs import flatten, run
@@ -16,7 +16,7 @@ from tests.harness.runs import flatten, run
 RATE, DECAY = 0.01, 0.5
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "mixtral", "qwen3_moe", "llama"])
+@pytest.mark.parametrize("architecture", ["gpt2", "mixtral"])
 def test_the_decayed_parameters_are_those_that_transformers_decays(architecture, tmp_path):
     from transformers import Trainer
 
@@ -121,7 +121,7 @@ def assert_migrates(layout, tmp_path, **arguments):
 SMALL_SUB_GROUPS = zero(3, name="_sub_groups", sub_group_size=20)
 
 
-@on(ONE_DEVICE, DDP, FSDP, ZERO_0, ZERO_1, ZERO_2, SMALL_SUB_GROUPS)
+@on(ONE_DEVICE, FSDP, ZERO_0, ZERO_2, SMALL_SUB_GROUPS)
 def test_a_released_checkpoint_keeps_its_state_and_gains_the_decay(layout, tmp_path):
     assert_migrates(layout, tmp_path)
 

@@ -75,7 +75,7 @@ class ResumedEpoch:
         )
         for config in trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, FollowsResumption):
-                config.scheduler.follow_resumption(resumption)
+                config.scheduler._follow_resumption(resumption)
 
     def validates_at_its_end(self) -> bool:
         """Whether a validation that a whole epoch has in its last batches must now wait for this one's last."""

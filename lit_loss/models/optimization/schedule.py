@@ -71,12 +71,8 @@ class WarmupSchedule(torch.optim.lr_scheduler.LambdaLR):
         super().load_state_dict({name: value for name, value in state_dict.items() if name != "per_epoch"})
         self._saved_per_epoch = state_dict.get("per_epoch", {0: math.inf})  # unknown, as for a loader with no length
 
-    def follow_resumption(self, resumption: Resumption) -> None:
-        """Go on from the rate that was reached. A run that only has other limits moves to their curve instead.
-
-        Args:
-            resumption: Where the run has taken up its checkpoint. lit_loss calls this itself.
-        """
+    def _follow_resumption(self, resumption: Resumption) -> None:
+        """Go on from the rate that was reached. A run that only has other limits moves to their curve instead."""
         plan, saved, self._saved_per_epoch = self._plan, self._saved_per_epoch, None
         if saved is None:
             return
