@@ -34,6 +34,10 @@ class Plain(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+class Mixed(lit_loss.NormalizedLossMixin, Plain):
+    pass
+
+
 def fit_plain(layout=ONE_DEVICE, *, first=(), last=(), validates=True, **arguments):
     """7 microbatches on each rank make 3 updates an epoch, of which the last is short."""
 
@@ -135,3 +139,9 @@ def test_a_resumed_run_makes_the_validations_that_were_left(saving, tmp_path):
         first = int(path.stem.removeprefix("step=")) + (not saving)
         assert validations(load=path, every=2, **arguments) == {s: loss for s, loss in unbroken.items() if s >= first}
     assert list(unbroken) == [2, 4, 6]
+
+
+@on(*standalone(ONE_DEVICE))
+def test_the_other_packages_class_names_its_twin(layout):
+    with pytest.raises(TypeError, match=r"Import it from `lit_loss\.pytorch_lightning`"):
+        run(layout, lambda trainer, _: trainer.fit(layout.own(Mixed)(), [0]), callbacks=[lit_loss.ValidateEvery(2)])

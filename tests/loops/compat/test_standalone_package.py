@@ -178,7 +178,7 @@ def test_a_stock_strategy_is_refused_with_the_name_of_the_twin():
     assert_all_raise(outcomes, ValueError, "lit_loss.pytorch_lightning.ExactDDPStrategy(...)")
 
 
-@pytest.mark.parametrize("name", twins.__all__)
+@pytest.mark.parametrize("name", ["ExactDDPStrategy", "ExactDeepSpeedStrategy", "ExactModelParallelStrategy"])
 def test_a_strategy_of_the_other_package_names_its_twin(name):
     with pytest.raises(ValueError, match=r"needs the class from lit_loss\.pytorch_lightning>"):
         pl.Trainer(strategy=getattr(lit_loss, name)())
