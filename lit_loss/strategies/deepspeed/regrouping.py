@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lit_loss.loops.attach import current_run
 from lit_loss.loops.optimizers import regrouped, with_keys
-from lit_loss.patches import Patches, unexpected
+from lit_loss.patches import Patches, require, unexpected
 from lit_loss.strategies.deepspeed.checkpoints import pickled_classes
 
 Groups = list[dict[str, Any]]
@@ -140,8 +140,10 @@ def _regroup_stage_1_and_2(engine: Any, of_ranks: list[State], saved: State) -> 
     kinds, flats = next(iter(pieces.values()))[0], []
     for parameters, own in zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True):
         flats.append({kind: like.new_zeros(own.numel()) for kind, like in kinds.items()})
-        for parameter in (p for p in parameters if p._hp_mapping is not None):  # those that this rank has a part of
-            source, target = parameter._hp_mapping.lp_fragment_address, parameter._hp_mapping.hp_fragment_address
+        for parameter in parameters:
+            if (part := require(parameter, "_hp_mapping")) is None:  # this rank has no part of it
+                continue
+            source, target = part.lp_fragment_address, part.hp_fragment_address
             for kind, values in _slice(flats[-1], target.start, target.numel).items():
                 whole = torch.cat([piece[kind] for piece in pieces[zero.param_names[parameter]]])
                 values.copy_(whole.narrow(0, source.start, source.numel))
