@@ -1,11 +1,14 @@
 """``lit-loss export``."""
 
 import argparse
+import inspect
 from pathlib import Path
 
 from lit_loss.cli.errors import saving
 from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
 from lit_loss.data.chats.choice import save_chosen_template
+from lit_loss.models.hugging_face.export import DTYPES
+from lit_loss.models.pretrained import PretrainedModule
 
 
 def main(args: list[str]) -> None:
@@ -14,6 +17,7 @@ def main(args: list[str]) -> None:
     add_checkpoint_arguments(parser)
     parser.add_argument("--output", type=Path, required=True, help="a folder that is new or empty")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapters alone, instead of merging them")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: the one that the model was loaded in")
     print(f"Exported: {run_command(parser, args, _export)}")
 
 
@@ -24,8 +28,14 @@ def _export(options: argparse.Namespace) -> Path:
     module = run.module()
     if not callable(save := getattr(module, "save_pretrained", None)):
         raise ValueError(f"{type(module).__name__} is no Hugging Face model: it has no `save_pretrained`.")
-    data = run.data() if run.has_chat_template else None  # first, so that a refusal leaves no folder behind
+    arguments = ({"merge_lora": False} if options.adapter else {}) | ({"dtype": options.dtype} if options.dtype else {})
+    try:
+        inspect.signature(save).bind(options.output, **arguments)
+    except TypeError as error:
+        raise ValueError(f"`{type(module).__name__}.save_pretrained` can't do what was asked: {error}.") from None
+    # A user's own module knows nothing of the data. It is built first, so that a refusal leaves no folder behind.
+    data = run.data() if not isinstance(module, PretrainedModule) and run.has_chat_template else None
     with saving(options.output):
-        save(options.output, **({"merge_lora": False} if options.adapter else {}))
+        save(options.output, **arguments)
         save_chosen_template(data, options.output)
     return options.output

@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from itertools import takewhile
 from typing import Any, get_args
 
 import torch
@@ -10,9 +11,12 @@ import torch
 from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
 from lit_loss.data.chats import ChatEncoder
 from lit_loss.data.chats.choice import chosen_template
+from lit_loss.data.text_format import TextFormat
 from lit_loss.data.tokenizer import HuggingFaceTokenizer, Tokenizer, tokenizer_of
 from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
+from lit_loss.models import PretrainedCausalLM
+from lit_loss.models.hugging_face.decoding import end_ids_of
 
 _BLANK = re.compile(r"\[MASK(?:\*(\d+))?\]")
 _DIFFUSION_OPTIONS = ("sampler", "steps", "threshold", "block_size")
@@ -59,24 +63,31 @@ def _generate(options: argparse.Namespace) -> list[str]:
     module, data = run.module(), run.data()
     if not isinstance(module, MaskedDiffusionMixin | TokenLossMixin):
         raise ValueError(f"{type(module).__name__} has neither TokenLossMixin nor MaskedDiffusionMixin.")
-    tokenizer = _tokenizer(options.tokenizer_name, data)
+    text = run.text_format if options.tokenizer_name is None else None
+    tokenizer = _tokenizer(options.tokenizer_name if text is None else text.tokenizer_name, data)
     if module.vocab_size is not None and module.vocab_size < tokenizer.vocab_size - 1:  # the mask may be the last
         raise ValueError(f"The model has {module.vocab_size} token ids, but the tokenizer {tokenizer.vocab_size}.")
 
     arguments: dict[str, Any] = {k: v for k in _DIFFUSION_OPTIONS if (v := getattr(options, k)) is not None}
     has_blanks = not options.chat and _BLANK.search(options.prompt) is not None
+    chats = _chats(tokenizer, data, text) if options.chat else None
+    end_ids = sorted(
+        tokenizer.stop_ids
+        | {*(chats.answer_end_ids() if chats else ())}
+        | {*(end_ids_of(module.net, text) if isinstance(module, PretrainedCausalLM) else ())}
+    )
     masks_left: list[torch.Tensor] = []  # in each row, after each pass
     if isinstance(module, TokenLossMixin):
         if arguments or has_blanks:
             given = f"--{next(iter(arguments))}" if arguments else "[MASK]"
             raise ValueError(f"{given} is for diffusion models, but {type(module).__name__} is causal.")
-        arguments["end_token_id"] = tokenizer.end_id
+        arguments["end_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]
     else:
         arguments["on_step"] = lambda ids: masks_left.append((ids == module.mask_token_id).sum(1))
     if options.temperature is not None:
         arguments["temperature"] = options.temperature
     mask_id = getattr(module, "mask_token_id", -1)
-    prompt = _question(options.prompt, tokenizer, data) if options.chat else _encode(options.prompt, tokenizer, mask_id)
+    prompt = chats.encode_question(options.prompt) if chats else _encode(options.prompt, tokenizer, mask_id)
     new_tokens = options.max_new_tokens
     if new_tokens is None:
         room = getattr(data, "max_length", len(prompt) + _MOST_NEW_TOKENS) - len(prompt)
@@ -95,10 +106,9 @@ def _generate(options: argparse.Namespace) -> list[str]:
     )
     if masks_left:
         _report_passes(torch.stack(masks_left), prompt.count(mask_id) + new_tokens)
-    ended = [[*row, tokenizer.end_id] for row in rows.tolist()]
-    return [
-        tokenizer.decode(row[len(prompt) * options.chat : row.index(tokenizer.end_id, len(prompt))]) for row in ended
-    ]
+    continuations = (takewhile(lambda token: token not in end_ids, row[len(prompt) :]) for row in rows.tolist())
+    starts = [[] if chats else row[: len(prompt)] for row in rows.tolist()]  # with their blanks filled in
+    return [tokenizer.decode([*start, *rest]) for start, rest in zip(starts, continuations, strict=True)]
 
 
 def _report_passes(masks_left: torch.Tensor, tokens: int) -> None:
@@ -118,10 +128,12 @@ def _tokenizer(name: str | None, data: Any) -> Tokenizer:
     return data.tokenizer
 
 
-def _question(prompt: str, tokenizer: Tokenizer, data: Any) -> list[int]:
-    """By the template that the run was trained with."""
+def _chats(tokenizer: Tokenizer, data: Any, text: TextFormat | None) -> ChatEncoder:
+    """With the template that the run was trained with."""
+    if text is not None:
+        return ChatEncoder(tokenizer, text.chat_template)
     template = chosen_template(getattr(data, "chat_template", None), tokenizer)
-    return ChatEncoder(tokenizer, template, getattr(data, "chat_template_kwargs", None)).encode_question(prompt)
+    return ChatEncoder(tokenizer, template, getattr(data, "chat_template_kwargs", None))
 
 
 def _encode(prompt: str, tokenizer: Tokenizer, mask_token_id: int) -> list[int]:

@@ -30,6 +30,8 @@ from lit_loss.cli.named_code import (
 from lit_loss.cli.remote_code import no_remote_code
 from lit_loss.data import TextDataModule
 from lit_loss.data.files.limits import one_line
+from lit_loss.data.text_format import TextFormat
+from lit_loss.models.pretrained import PretrainedModule
 
 _TEXT_ARGUMENTS = {"path", "tokenizer_name", "add_end_token", "max_length", "overlong", "global_batch_tokens"}
 
@@ -77,6 +79,8 @@ class SavedRun:
             )
         module: LightningModule = self._build("model", arguments)
         module.configure_model()
+        if isinstance(module, PretrainedModule):  # which reads from them how its text was written
+            self._checkpoint[LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY] = self._arguments("data")
         module.on_load_checkpoint(self._checkpoint)
         try:
             module.load_state_dict(self._checkpoint["state_dict"], strict=module.strict_loading)
@@ -96,6 +100,11 @@ class SavedRun:
             return None
         self._check("data", {CLASS_KEY: "lit_loss.data.TextDataModule"} | arguments)
         return TextDataModule(**arguments)
+
+    @property
+    def text_format(self) -> TextFormat | None:
+        """What a pretrained module has noted of its data, also where the data's arguments could not be saved."""
+        return TextFormat.saved_in(self._checkpoint)
 
     @property
     def has_chat_template(self) -> bool:

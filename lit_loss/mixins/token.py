@@ -1,7 +1,7 @@
 """The mixin for cross-entropy over tokens."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns
-from lit_loss.functional.keys import uniform
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, token_targets
 from lit_loss.functional.terms import LossTerm
 from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
+from lit_loss.network.continuation import Continuation, on_any_rank
 from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.view import Network
@@ -66,12 +66,13 @@ class TokenLossMixin(TokenBatchMixin):
         attention_mask: Tensor | None = None,
         temperature: float = 1.0,
         top_p: float = 1.0,
-        end_token_id: int | None = None,
+        end_token_id: int | Sequence[int] | None = None,
         seed: int = 0,
         sample_id: Tensor | None = None,
+        cache: bool = True,
         **inputs: Any,
     ) -> Tensor:
-        """Continue each row from left to right, and return it with its prompt. There is no key-value cache.
+        """Continue each row from left to right, and return it with its prompt.
 
         Args:
             input_ids: ``[rows, length]`` prompts.
@@ -79,31 +80,58 @@ class TokenLossMixin(TokenBatchMixin):
             attention_mask: ``[rows, length]``, with 0 at padding.
             temperature: The logits are divided by it. At 0 the likeliest token is taken.
             top_p: Sample from the smallest set of likeliest tokens that holds this much probability.
-            end_token_id: A row that draws this token is filled up with it, and the call returns once every row has
-                drawn it.
+            end_token_id: One id or several. A row that draws one is filled up with it, and the call returns once every
+                row has drawn one. By default ``PretrainedCausalLM`` stops where its export would, and other modules
+                never do. ``[]`` never stops.
             seed: The same seed gives the same text.
             sample_id: ``[rows]`` integers that seed each row's random draws, together with ``seed``. By default, the
                 row's index.
+            cache: Use the model's cache, if it is a ``PretrainedCausalLM`` that has one. The tokens are the
+                same without it, up to rounding.
             **inputs: Further inputs of the network, which are added to the batch.
         """
         if not self.shift:
             raise ValueError("`generate` needs a model that predicts the next token, but shift is False.")
-        draw = TokenSampler(temperature, top_p)
+        sampler, end_ids = TokenSampler(temperature, top_p), self._checked_end_ids(end_token_id)
         prompts = Prompts(input_ids, attention_mask, max_new_tokens, 0, seed, sample_id)
-        ids, rows, starts = prompts.ids, torch.arange(len(input_ids), device="cpu"), prompts.lengths
-        if max_new_tokens and not starts.all():
+        if max_new_tokens and not prompts.lengths.all():
             raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")
         batch_of = prompts.batcher(Network(self), inputs, self.device, sees_padding=False, may_fuse=False)
-        has_ended = torch.zeros_like(rows, dtype=torch.bool)
+        cached = self._cached_logits(prompts.ids.shape[1]) if cache and not inputs else None
+        rows = Continuation(prompts, max_new_tokens, end_ids, in_step=cached is not None)
+
+        def next_logits() -> Tensor:
+            ids = rows.ids[:, : int(rows.columns.max())]
+            if cached is not None:
+                return all_columns(cached(ids.to(self.device)))
+            return all_columns(self.token_logits(batch_of(ids)))[torch.arange(len(ids), device="cpu"), rows.columns - 1]
+
+        def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
+            return sampler(real_columns(logits, self.vocab_size), uniforms)[0]
+
+        goes_on = on_any_rank(self, self.device)
         with evaluating(self):
-            for count in range(max_new_tokens):
-                columns = starts + count
-                logits = all_columns(self.token_logits(batch_of(ids[:, : int(columns.max())])))[rows, columns - 1]
-                tokens, _ = draw(real_columns(logits, self.vocab_size), uniform(prompts.keys[rows, columns]))
-                ids[rows, columns] = tokens if end_token_id is None else tokens.masked_fill(has_ended, end_token_id)
-                if end_token_id is not None and (has_ended := ids[rows, columns] == end_token_id).all():
-                    return prompts.as_given(ids)[:, : input_ids.shape[1] + count + 1]
-        return prompts.as_given(ids)
+            while goes_on(not rows.is_finished):
+                if rows.is_finished:  # only for the other ranks' sake
+                    all_columns(self.token_logits(batch_of(rows.ids)))
+                else:
+                    rows.advance(next_logits(), draw)
+        return prompts.as_given(rows.ids)[:, : input_ids.shape[1] + rows.new_tokens]
+
+    def _cached_logits(self, length: int) -> Callable[[Tensor], Tensor] | None:
+        """If the model has a cache for rows of this length: a function from growing rows to their last logits."""
+        return None
+
+    def _default_end_ids(self) -> Sequence[int]:
+        return ()
+
+    def _checked_end_ids(self, given: int | Sequence[int] | None) -> Sequence[int]:
+        if given is None:
+            return self._default_end_ids()
+        try:
+            return torch.as_tensor(given, dtype=torch.long).flatten().tolist()
+        except (TypeError, ValueError):
+            raise ValueError(f"end_token_id must be a token id or a list of them, but is {given!r}.") from None
 
     def _checked_targets(self, batch: Any) -> Targets:
         batch = mapping_of(self, batch)

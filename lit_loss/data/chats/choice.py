@@ -49,6 +49,25 @@ def chosen_template(given: str | None, tokenizer: Tokenizer) -> str | Mapping[st
     return template
 
 
+def with_defaults(
+    template: str | Mapping[str, str] | None, variables: Mapping[str, Any]
+) -> str | dict[str, str] | None:
+    """A template that takes these values where its caller gives none, since a tokenizer has no place for them."""
+
+    def with_preamble(source: str) -> str:
+        # The new line after a tag is dropped, and keeps the first line of the source a line of its own.
+        lines = [
+            f"{{% if {name} is undefined or {name} is none %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n"
+            for name, value in variables.items()
+            if name.isidentifier() and name in source
+        ]
+        return "".join(lines) + source
+
+    if isinstance(template, Mapping):
+        return {name: with_preamble(source) for name, source in template.items()}
+    return template and with_preamble(template)
+
+
 def save_chosen_template(data: Any, folder: str | Path) -> None:
     """Give the tokenizer in ``folder`` the template that a DataModule was told to train with, if it was told one."""
     given = getattr(data, "chat_template", None)
@@ -61,3 +80,8 @@ def save_chosen_template(data: Any, folder: str | Path) -> None:
 
 def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
+
+
+def _literal(value: Any) -> str:
+    """Jinja reads Python's own spelling of JSON's values. Any other, such as a date, becomes its text."""
+    return repr(json.loads(json.dumps(value, default=str)))

@@ -71,6 +71,11 @@ class ChatEncoder:
         spans = self._spans_without_template([question, Message("assistant", "", weight=1.0)])
         return [token for ids, weight in spans if not weight for token in ids]
 
+    def answer_end_ids(self) -> list[int]:
+        """The tokens in which the template ends the answers that are trained on."""
+        writers = [self._writer(has_tools=has_tools) for has_tools in (False, True)] if self._sources else []
+        return [token for writer in writers for token in writer.endings.answer_end_ids()]
+
     def _with_scored_turns(self, messages: list[Message], findings: Findings) -> list[Message]:
         if messages[-1].role != "assistant":
             findings.add("the chat goes on after its last answer, and nothing is learnt from that part")
@@ -115,15 +120,15 @@ class _Writer:
 
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         self.template, self._tokenizer = template, tokenizer
-        self._endings = Endings(template, tokenizer)
-        self._omissions = Omissions(template, self._endings)
+        self.endings = Endings(template, tokenizer)
+        self._omissions = Omissions(template, self.endings)
         # Reasoning and calls that are written into the content are meant as markers.
         self._unmeant = any_of([m for m in tokenizer.special_markers if not re.search("think|tool", m)])
 
     def plan(self, chat: Chat, findings: Findings) -> Plan:
         for found in filter(None, (self._unmeant.search(message.content) for message in chat.messages)):
             findings.add(f"a message spells out {found[0]}, which is read as that special token, as in transformers")
-        turns = turns_of(chat, self.template, self._endings, findings)
+        turns = turns_of(chat, self.template, self.endings, findings)
         if not turns:  # it stays a document, to be counted among those with nothing to score
             template = self.template
             text = template.render(template.written(chat.messages), template.written_tools(chat.tools), chat.options)
@@ -132,8 +137,8 @@ class _Writer:
         pieces, stop = [], ""
         for turn in turns:
             context = stop + turn.context if turn.continues else turn.context
-            header, stop = self._endings.from_last_marker(context), self._endings.from_last_marker(turn.answer)
-            pieces.append(_Pieces(turn, self._endings.pieces(context), header, header + turn.answer, stop + turn.rest))
+            header, stop = self.endings.from_last_marker(context), self.endings.from_last_marker(turn.answer)
+            pieces.append(_Pieces(turn, self.endings.pieces(context), header, header + turn.answer, stop + turn.rest))
         texts = [text for p in pieces for text in (*p.context, p.header, p.headed_answer)] + [pieces[-1].rest]
         return Plan(texts, True, lambda ids: Document.of(self._sequences(pieces, ids)))
 

@@ -60,6 +60,16 @@ class Endings:
             )
         return answer, rest
 
+    def answer_end_ids(self) -> list[int]:
+        """The tokens in which a plain answer and a tool call end."""
+        ids = []
+        for answer in (_ANSWER, _CALL):
+            _, is_shown, closing = self._template.try_out(_QUESTION, answer).rpartition(ANSWER)
+            text, _ = self.cut(closing, awaits_tool=answer is _CALL, findings=Findings())
+            if is_shown and (marker := self.from_last_marker(text)) in self.markers:
+                ids.append(self.markers[marker])
+        return ids
+
     def from_last_marker(self, text: str) -> str:
         """A marker is never merged with its neighbours, so this much of a text decides the tokens that follow."""
         return text[max([0, *map(text.rfind, self.markers)]) :]
