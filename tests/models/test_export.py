@@ -150,7 +150,7 @@ def test_a_quantized_base_is_expanded_and_never_quantized_again():
     module = adapted(save_decoder("base", "phi"))
     for layer in (layer.base_layer for layer in module.modules() if hasattr(layer, "lora_A")):
         layer.__class__, layer.weight = Int8Linear, nn.Parameter((layer.weight * 32).to(torch.int8), False)
-        nn.init.normal_(layer.bias)
+        layer.bias.data.normal_()
     module.save_pretrained("merged")
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained("merged")(IDS).logits, module(IDS), atol=1e-4, rtol=0
@@ -193,9 +193,9 @@ def save_base(folder="base"):
     return folder
 
 
-def fitted(steps, dataset=None, **data):
+def fitted(steps, dataset=None, options=None, **data):
     Path("chats.json").write_text(json.dumps([{"messages": CHAT}]))
-    module = PretrainedCausalLM(save_base(), learning_rate=0.05, warmup_steps=1)
+    module = PretrainedCausalLM(save_base(), learning_rate=0.05, warmup_steps=1, **options or {})
     trainer = L.Trainer(accelerator="cpu", max_steps=steps, limit_val_batches=0, logger=False, **QUIET)
     source = {"path": "chats.json"} if dataset is None else {"dataset": dataset}
     trainer.fit(module, TextDataModule(**source, val_fraction=0, test_fraction=0, **data))
@@ -263,3 +263,18 @@ def test_the_templates_variables_become_its_defaults():
     trained, exported = (AutoTokenizer.from_pretrained(folder).apply_chat_template for folder in (own, "out"))
     assert exported(CHAT) == trained(CHAT, **variables) != trained(CHAT)
     assert exported(CHAT, brief=False) == trained(CHAT)
+
+
+def test_added_tokens_are_exported_with_their_trained_rows_also_without_frozen_weights_and_from_an_adapter():
+    tokenizer = AutoTokenizer.from_pretrained(save_base())
+    tokenizer.add_special_tokens({"eos_token": "<|new|>"})
+    tokenizer.chat_template = TEMPLATES["plain"].replace("<|end|>", "<|new|>")
+    tokenizer.save_pretrained("own")
+    module = fitted(2, tokenizer_name="own", options={"lora": {"r": 2}, "save_frozen": False}).eval()
+    lit_loss("export", "--ckpt_path=run.ckpt", MODEL, "--output=merged")
+    lit_loss("export", "--ckpt_path=run.ckpt", MODEL, "--output=alone", "--adapter")
+    PretrainedCausalLM("alone").save_pretrained("again")
+    ids = tokenizer.apply_chat_template(CHAT, return_tensors="pt").input_ids
+    for folder in ("merged", "again"):
+        torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(folder)(ids).logits, module(ids))
+        assert end_tokens(folder) == ["<|new|>", "<|eos|>"]

@@ -1,6 +1,7 @@
 """Generating with a Hugging Face model: its key-value cache, and the tokens on which it stops."""
 
 import inspect
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,7 +9,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from lit_loss.data.extras import import_extra
 from lit_loss.data.text_format import TextFormat
+from lit_loss.models.hugging_face.source import Source
 from lit_loss.network.inference import evaluating
 from lit_loss.network.view import overrides
 from lit_loss.parallel.hooks import has_users_hooks
@@ -79,3 +82,10 @@ def end_ids_of(net: Any, text: TextFormat | None) -> list[int]:
     own = getattr(getattr(net, "generation_config", None), "eos_token_id", None)
     own = [] if own is None else [own] if isinstance(own, int) else own
     return list(dict.fromkeys([*(text.end_ids if text else ()), *own]))
+
+
+def take_generation_config(net: Any, adapter: Source) -> None:
+    """That of an exported adapter, which may end its answers in other tokens than its base."""
+    with suppress(OSError):  # PEFT itself writes none
+        load = import_extra("transformers").GenerationConfig.from_pretrained
+        net.generation_config = load(adapter.name, **adapter.file_options)

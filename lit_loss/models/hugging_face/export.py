@@ -122,7 +122,7 @@ def _processors(net: Any, source: Source) -> list[Any]:
     if net.config.get_text_config() is net.config:
         return []
     try:
-        processor = transformers.AutoProcessor.from_pretrained(source.name)
+        processor = transformers.AutoProcessor.from_pretrained(source.model.name, **source.model.tokenizer_options)
     except (OSError, ValueError, ImportError) as error:
         warnings.warn(f"The export has no processor, since that of {source.name} does not load: {error}", stacklevel=1)
         return []

@@ -1,7 +1,6 @@
 """A copy of a trained model with plain weights: adapters merged, quantized layers expanded, and all in one dtype."""
 
 import copy
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -13,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from lit_loss.network.inference import evaluating
+from lit_loss.strategies.weights.float32 import stays_in_float32
+from lit_loss.strategies.weights.unread import Unread, peeking, values_of
 
 _ADAPTERS_ALONE = "Export the adapters alone, with merge_lora=False or --adapter."
 _PROBE_IDS = range(4, 8)
@@ -46,10 +47,6 @@ class _Copier:
     def __init__(self, model: Any, dtype: torch.dtype, scratch: Path) -> None:
         self._dtype, self._files = dtype, (scratch / f"{number}.pt" for number in count())
         self._inputs = _inputs_of_adapted_layers(model)
-        # `from_pretrained` leaves these in float32, and has no public way to tell.
-        kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-        kept += (getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else ()
-        self._kept_in_float32 = [pattern.replace("*", ".*") for pattern in kept]
 
     def copy(self, module: nn.Module, name: str, *, is_new: bool = False) -> Any:
         """``is_new`` says that the module's weights were made here, and are not the live model's."""
@@ -61,19 +58,21 @@ class _Copier:
         children, weights = module._modules.items(), module._parameters.items()
         vars(plain).update(
             _modules={key: None if m is None else self.copy(m, prefix + key, is_new=is_new) for key, m in children},
-            _parameters={key: None if w is None else self._cast(w, prefix + key, is_new) for key, w in weights},
+            _parameters={key: None if w is None else self._cast(module, key, prefix, is_new) for key, w in weights},
         )
         return plain
 
-    def _cast(self, weight: Tensor, name: str, is_new: bool) -> nn.Parameter:
+    def _cast(self, layer: nn.Module, key: str, prefix: str, is_new: bool) -> nn.Parameter:
+        weight, name = getattr(layer, key), prefix + key
         if not _is_plain(weight):
             raise ValueError(f"{name} is quantized, and is no linear layer that could be expanded. {_ADAPTERS_ALONE}")
-        is_kept = self._dtype.itemsize < 4 and any(re.search(pattern, name) for pattern in self._kept_in_float32)
-        cast = weight.detach().to(torch.float32 if is_kept else self._dtype)
+        is_new, weight = is_new or isinstance(weight, Unread), values_of(weight).detach()
+        cast = weight.to(torch.float32 if stays_in_float32(layer, key, self._dtype) else self._dtype)
         if cast.dtype != weight.dtype and (cast.isinf() & weight.isfinite()).any():
             raise ValueError(f"{name} has values that are too large for {cast.dtype}. Export in bfloat16 or float32.")
         if is_new or cast.dtype != weight.dtype:
-            torch.save(cast.cpu().contiguous(), file := next(self._files))
+            # A copy, since `torch.save` would write all of the storage that a view lies in.
+            torch.save(cast.to("cpu", copy=True, memory_format=torch.contiguous_format), file := next(self._files))
             cast = torch.load(file, mmap=True, weights_only=True)
         return nn.Parameter(cast, requires_grad=False)
 
@@ -133,10 +132,12 @@ def _inputs_of_adapted_layers(model: Any) -> Mapping[nn.Module, tuple[Any, ...]]
         found[layer] = () if kwargs else args
 
     adapted = [layer for layer in model.modules() if _is_adapted(layer)]
-    with ExitStack() as hooks, evaluating(model), suppress(Exception):  # it may need a GPU that it is not on
+    if not adapted:
+        return found
+    with ExitStack() as hooks, evaluating(model), peeking(model.parameters()):
         for layer in adapted:
             hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
-        if adapted:
+        with suppress(Exception):  # its kernels may need a GPU that it is not on
             model(input_ids=torch.tensor([_PROBE_IDS], device=model.device))
     return found
 
@@ -200,4 +201,4 @@ def _is_quantized(module: nn.Module) -> bool:
 
 
 def _is_plain(weight: Any) -> bool:
-    return type(weight) in (nn.Parameter, Tensor) and weight.is_floating_point() and weight.dtype.itemsize > 1
+    return type(weight) in (nn.Parameter, Tensor, Unread) and weight.is_floating_point() and weight.dtype.itemsize > 1

@@ -5,7 +5,6 @@ gives parameters new memory cuts that tie: a move to a GPU, a cast, or an engine
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -16,10 +15,11 @@ from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
 from lit_loss.strategies.fsdp.strategy import ExactModelParallel
 
 
-def load_untied_adapters_apart(net: nn.Module) -> None:
-    """Otherwise the head's values would overwrite the embedding's, when such a run's checkpoint is loaded."""
-    if getattr(getattr(net, "active_peft_config", None), "ensure_weight_tying", False):
-        net.register_load_state_dict_pre_hook(_untie_if_different)
+def load_untied_adapters_apart(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Before a state is loaded. If its run had cut the tie, the head's values would overwrite the embedding's."""
+    for view, owner in _views(module).items():
+        if {view, owner} <= state.keys() and not torch.equal(state[view].T, state[owner]):
+            _untie(module.get_parameter(view))
 
 
 def untie_if_tie_cannot_hold(net: nn.Module, trainer: Trainer) -> None:
@@ -39,17 +39,10 @@ def untie_if_tie_cannot_hold(net: nn.Module, trainer: Trainer) -> None:
 def _views(net: nn.Module) -> dict[str, str]:
     """The name of each trained parameter that lies in another one's memory, and that one's name."""
     trained = [(name, weight) for name, weight in net.named_parameters() if weight.requires_grad and "lora_" in name]
+    trained = trained if any("lora_embedding_" in name for name, _ in trained) else []
     addresses = {name: weight.data_ptr() for name, weight in trained if type(weight) is nn.Parameter}
     owners = {address: name for name, address in reversed(addresses.items()) if address}
     return {name: owners[address] for name, address in addresses.items() if owners.get(address, name) != name}
-
-
-def _untie_if_different(net: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-    for view, owner in _views(net).items():
-        if {prefix + view, prefix + owner} <= state.keys() and not torch.equal(
-            state[prefix + view].T, state[prefix + owner]
-        ):
-            _untie(net.get_parameter(view))
 
 
 def _untie(view: nn.Parameter) -> None:
