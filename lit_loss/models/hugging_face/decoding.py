@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,42 +25,38 @@ _HAS_EXACT_CACHE: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 class CachedLogits:
     """Gives the ``[rows, columns]`` logits after unpadded rows of ids. Each call must extend the last one's rows."""
 
-    def __init__(self, net: Any, first_position: int) -> None:
+    def __init__(self, net: Any) -> None:
         model = net.get_base_model() if hasattr(net, "get_base_model") else net
-        self._net, self._first_position = net, first_position
-        self._arguments = inspect.signature(model.forward).parameters
+        can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._run = partial(net, use_cache=True, **({"logits_to_keep": 1} if can_skip_logits else {}))
         self._cache: dict[str, Any] = {}
         self._length = 0  # of the rows in the cache
 
     def __call__(self, ids: Tensor) -> Tensor:
-        new = ids[:, self._length :]
-        columns = torch.arange(self._length, ids.shape[1], device=ids.device)
-        optional = {"position_ids": (columns + self._first_position).expand_as(new), "logits_to_keep": 1}
-        inputs = {name: value for name, value in optional.items() if name in self._arguments}
-        output = self._net(input_ids=new, use_cache=True, **inputs, **self._cache)
+        output = self._run(input_ids=ids[:, self._length :], **self._cache)
         self._cache = {name: value for name, value in output.items() if name in _CACHE_NAMES and value is not None}
         self._length = ids.shape[1] if self._cache else 0
         return output.logits[:, -1]
 
 
-def cached_logits(module: LightningModule, net: Any, length: int, first_position: int) -> CachedLogits | None:
+def cached_logits(module: LightningModule, net: Any, length: int) -> CachedLogits | None:
     """For rows of up to ``length`` tokens, if the module's logits are those that ``net`` gives with its cache."""
     is_changed = overrides(module, "forward", "token_logits") or "forward" in vars(module)
     if is_changed or has_users_hooks(module) or has_users_hooks(net):
         return None
     if net not in _HAS_EXACT_CACHE:  # before the length is looked at, which may differ between the ranks
-        _HAS_EXACT_CACHE[net] = _has_exact_cache(net, first_position, module.device)
-    return CachedLogits(net, first_position) if _HAS_EXACT_CACHE[net] and length <= _longest_cached_row(net) else None
+        _HAS_EXACT_CACHE[net] = _has_exact_cache(net, module.device)
+    return CachedLogits(net) if _HAS_EXACT_CACHE[net] and length <= _longest_cached_row(net) else None
 
 
-def _has_exact_cache(net: Any, first_position: int, device: torch.device) -> bool:
+def _has_exact_cache(net: Any, device: torch.device) -> bool:
     """Whether the model gives the same logits with its cache as without. That is tried rather than looked up."""
     if getattr(getattr(net, "active_peft_config", None), "alora_invocation_tokens", None):
         return False  # these adapters look for their tokens in the whole row
-    ids, cached = torch.arange(4, 16, device=device).view(2, 6), CachedLogits(net, first_position)
+    ids, cached = torch.arange(4, 16, device=device).view(2, 6), CachedLogits(net)
     try:
         with evaluating(net):
-            expected = CachedLogits(net, first_position)(ids)
+            expected = CachedLogits(net)(ids)
             *_, found = (cached(ids[:, :length]) for length in (4, 5, 6))
     except Exception:  # such as a model with its own code, written for the caches of older versions
         return False
