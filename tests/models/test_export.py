@@ -166,6 +166,27 @@ def test_a_layer_that_merging_would_change_is_refused_and_nothing_is_written():
     assert not Path("merged").exists()
 
 
+def test_an_adapter_that_the_model_bypasses_stays_without_effect_and_a_wrong_model_is_never_written():
+    module = adapted(save_decoder("base"))
+    mlp = module.net.get_base_model().model.layers[0].mlp
+
+    class Bypassing(type(mlp)):
+        def forward(self, states):
+            return self.down_proj(self.act_fn(self.gate_proj(states)) * (states @ self.up_proj.weight.T))
+
+    class HalfBypassing(Bypassing):
+        def forward(self, states):
+            return super().forward(states) + self.up_proj(states)
+
+    mlp.__class__ = Bypassing
+    module.save_pretrained("merged")
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged(IDS).logits, module(IDS), atol=1e-4, rtol=0)
+    mlp.__class__ = HalfBypassing
+    with pytest.raises(ValueError, match="no longer gives the logits"):
+        module.save_pretrained("wrong")
+
+
 def test_what_a_folder_could_not_hold_is_refused():
     module = adapted(save_decoder("base"))
     with pytest.raises(ValueError, match="dtype must be one of"):

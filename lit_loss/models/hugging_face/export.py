@@ -55,6 +55,7 @@ def export(
                 model = plain_copy(net, asked or source.dtype, scratch)
             model.generation_config = _generation_config(net, text)
             _name_end_token(model.config.get_text_config(), text)
+            _warn_if_no_auto_class_loads(model, source)
             model.save_pretrained(files, max_shard_size=_SHARD_SIZE)
         else:
             net.save_pretrained(files, state_dict=_with_trained_weights_in(net, asked))
@@ -93,6 +94,16 @@ def _check_adapters_suffice(net: Any) -> None:
         is_written = net.active_adapter in name.split(".") or (lora.bias != "none" and name.endswith("bias"))
         if weight.requires_grad and not is_written:
             raise ValueError(f"{name} is trained, but is no part of the adapters. {advice}")
+
+
+def _warn_if_no_auto_class_loads(model: Any, source: Source) -> None:
+    is_part = type(model.config) is not type(source.config())
+    if is_part and type(model.config) not in import_extra("transformers").MODEL_FOR_CAUSAL_LM_MAPPING:
+        warnings.warn(
+            f"The export is the text part of {source.name}, which AutoModelForCausalLM does not load alone. Use "
+            f"`{type(model).__name__}.from_pretrained`, or train with multimodal=True.",
+            stacklevel=1,
+        )
 
 
 def _with_trained_weights_in(net: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:

@@ -1,8 +1,7 @@
 """A copy of a trained model with plain weights: adapters merged, quantized layers expanded, and all in one dtype."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -11,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_loss.network.inference import evaluating
+from lit_loss.models.hugging_face.trial_pass import TrialPass
 from lit_loss.strategies.weights.float32 import stays_in_float32
-from lit_loss.strategies.weights.unread import Unread, peeking, values_of
+from lit_loss.strategies.weights.unread import Unread, values_of
 
 _ADAPTERS_ALONE = "Export the adapters alone, with merge_lora=False or --adapter."
-_PROBE_IDS = range(4, 8)
 _ROWS_AT_ONCE = 1024
-_TOLERANCE = 1e-2  # of a merged layer's output, relative. It allows for a GPU's TF32 products.
+_TOLERANCE = 1e-2  # of an output after merging, relative. It allows for a GPU's TF32 products.
 
 
 def plain_copy(net: Any, dtype: torch.dtype, scratch: Path) -> Any:
@@ -32,28 +30,35 @@ def plain_copy(net: Any, dtype: torch.dtype, scratch: Path) -> Any:
         model, lora = net.get_base_model(), net.active_peft_config
         if getattr(lora, "alora_invocation_tokens", None) or getattr(lora, "arrow_config", None):
             raise ValueError(f"These adapters act on some tokens only, so no weights can hold them. {_ADAPTERS_ALONE}")
+    adapted = [layer for layer in model.modules() if _is_adapted(layer)]
+    trial = TrialPass(model, adapted) if adapted else None
     with torch.no_grad():
-        plain = _Copier(model, dtype, scratch).copy(model, "")
+        plain = _Copier(trial, dtype, scratch).copy(model, "")
     plain.config = copy.deepcopy(model.config)
     for config in _configs(plain.config):
         config.dtype = dtype
         vars(config).pop("quantization_config", None)
     vars(plain).pop("hf_quantizer", None)
     _settle_ties(plain)
+    if trial is not None:
+        _check_logits(plain, model, trial.logits)
     return plain
 
 
 class _Copier:
-    def __init__(self, model: Any, dtype: torch.dtype, scratch: Path) -> None:
+    def __init__(self, trial: TrialPass | None, dtype: torch.dtype, scratch: Path) -> None:
         self._dtype, self._files = dtype, (scratch / f"{number}.pt" for number in count())
-        self._inputs = _inputs_of_adapted_layers(model)
+        self._trial = trial
 
     def copy(self, module: nn.Module, name: str, *, is_new: bool = False) -> Any:
         """``is_new`` says that the module's weights were made here, and are not the live model's."""
+        trial = self._trial
+        if trial and "lora_A" in module._modules and trial.bypasses(module, _base_of(module)):
+            module = _base_of(module)  # its adapter had no effect, and must get none
         if _is_quantized(module):
             module, is_new = _dequantized(module, name), True
         elif _is_adapted(module):
-            return self.copy(_merged(module, name, self._inputs.get(module)), name, is_new=True)
+            return self.copy(_merged(module, name, trial.inputs.get(module) if trial else None), name, is_new=True)
         plain, prefix = copy.copy(module), f"{name}." if name else ""
         children, weights = module._modules.items(), module._parameters.items()
         vars(plain).update(
@@ -91,7 +96,7 @@ def _merged(adapted: Any, name: str, inputs: tuple[Any, ...] | None) -> nn.Modul
             layer.merge()
             layer = layer.base_layer
         is_comparable = inputs and isinstance(expected, Tensor)
-        if is_comparable and (layer(*inputs) - expected).norm() > _TOLERANCE * expected.norm():
+        if is_comparable and _differs(layer(*inputs), expected):
             raise ValueError(
                 f"Once merged, {name} no longer gives the output that it was trained to. {_ADAPTERS_ALONE}"
             )
@@ -124,22 +129,17 @@ def _detached_copy(layer: nn.Module) -> Any:
     return copy.deepcopy(layer, {id(kept): kept for kept in arguments if kept}).eval()
 
 
-def _inputs_of_adapted_layers(model: Any) -> Mapping[nn.Module, tuple[Any, ...]]:
-    """What each gets when the model reads a few tokens, so that its merge can be checked on real input."""
-    found: dict[nn.Module, tuple[Any, ...]] = {}
+def _check_logits(plain: Any, model: Any, expected: Tensor | None) -> None:
+    """Where nothing was rounded and the copy can run, since it has its new weights on the host."""
+    weights = [*plain.parameters(), *model.parameters()]
+    if expected is None or not all(w.is_cpu and _is_plain(w) and w.element_size() >= 4 for w in weights):
+        return
+    if (found := TrialPass(plain).logits) is not None and _differs(found, expected):
+        raise ValueError(f"Once merged, the model no longer gives the logits that it was trained to. {_ADAPTERS_ALONE}")
 
-    def note(layer: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        found[layer] = () if kwargs else args
 
-    adapted = [layer for layer in model.modules() if _is_adapted(layer)]
-    if not adapted:
-        return found
-    with ExitStack() as hooks, evaluating(model), peeking(model.parameters()):
-        for layer in adapted:
-            hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
-        with suppress(Exception):  # its kernels may need a GPU that it is not on
-            model(input_ids=torch.tensor([_PROBE_IDS], device=model.device))
-    return found
+def _differs(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() > _TOLERANCE * expected.norm())
 
 
 def _settle_ties(model: Any) -> None:
