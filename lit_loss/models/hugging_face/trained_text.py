@@ -1,6 +1,7 @@
 """A module's memory of how its training text was written, which outlasts the Trainer and travels in checkpoints."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -22,11 +23,17 @@ class TrainedText:
         self._format = self._format or TextFormat.from_data_arguments(self._data_arguments, self._model_name)
         return self._format or TextFormat.of(getattr(trainer_of(module), "datamodule", None))
 
+    def format_if_available(self, module: LightningModule) -> TextFormat | None:
+        """Also None if it would take a tokenizer that is gone. Only an export can't do without that."""
+        with suppress(OSError):
+            return self.format(module)
+        return None
+
     def on_setup(self, module: LightningModule) -> None:
         self._format = _being_fitted(module) or self._format
 
     def on_save(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if (text := self.format(module)) is not None:
+        if (text := self.format_if_available(module)) is not None:
             text.save_in(checkpoint)
 
     def on_load(self, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:

@@ -28,16 +28,17 @@ class TrialPass(TorchFunctionMode):
         self.inputs: dict[nn.Module, tuple[Any, ...]] = {}
         self.logits: Tensor | None = None
         self._weights_read: set[int] = set()
-        with ExitStack() as hooks, evaluating(model), peeking(model.parameters()):
+        with ExitStack() as stack, evaluating(model), peeking(model.parameters()):
             for layer in watched:
-                hooks.enter_context(layer.register_forward_pre_hook(self._note_call, with_kwargs=True))
+                stack.enter_context(layer.register_forward_pre_hook(self._note_call, with_kwargs=True))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled layer would hide its calls
             with suppress(Exception), self, torch.autocast(model.device.type, enabled=False):
                 self.logits = model(input_ids=torch.tensor([_IDS], device=model.device)).logits
 
     def bypasses(self, layer: nn.Module, base: nn.Module) -> bool:
-        """Whether the model reads the base's weight and never calls the layer, as Jamba does with ``dt_proj``."""
-        is_read = id(getattr(base, "weight", None)) in self._weights_read
-        return self.logits is not None and is_read and layer not in self.inputs
+        """Whether the model reads the base's weights and none of the adapter's, as Jamba does with ``dt_proj``."""
+        read = {id(weight) for weight in layer.parameters()} & self._weights_read
+        return self.logits is not None and bool(read) and read <= {id(weight) for weight in base.parameters()}
 
     def _note_call(self, layer: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.inputs[layer] = () if kwargs else args
