@@ -11,8 +11,7 @@ from torch import Tensor
 from lit_loss.functional.routing import expert_loads, router_loss_total
 from lit_loss.models.hugging_face.inputs import inputs_of
 from lit_loss.models.hugging_face.routers import Routers, routers_of
-from lit_loss.network.inference import evaluating
-from lit_loss.network.rounding import differ, tolerance_of
+from lit_loss.network.probing import differ, probing, tolerance_of
 from lit_loss.parallel.vocabulary import local_columns
 
 _LENGTH, _KEPT = 8, 5
@@ -52,7 +51,7 @@ def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | 
     def sees_later_tokens() -> bool:
         return differ(module, start_of_last(other, changed), start_of_last(other, own))
 
-    with evaluating(module), torch.random.fork_rng(devices=[]):
+    with probing(module):
         try:
             plain, again = start_of_last(other, own), start_of_last(other, own)
         except Exception as error:
@@ -72,13 +71,14 @@ def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | 
         beside_twin, alone = start_of_last(own, own), start_of_last(own[:_KEPT])
         padded = start_of_last(other, own, attention_mask=torch.stack([own > 0, is_kept]).long())
         try:
-            packs = not is_prefix_lm and not differ(module, start_of_last(changed, position_ids=positions[None]), alone)
+            in_pack = start_of_last(changed, position_ids=positions[None])
+            packs = not is_prefix_lm and not differ(module, in_pack, alone, is_same_shape=False)
         except Exception:  # such as a model that takes positions in another shape
             packs = False
     unless_alone = None
     if differ(module, beside_twin, plain):
         unless_alone = f"lets one row change another's logits. {_SINGLE_ROWS}"
-    elif differ(module, padded, alone):
+    elif differ(module, padded, alone, is_same_shape=False):
         unless_alone = f"gives a row other logits when it is padded. {_SINGLE_ROWS}"
     return Faults(
         unless_alone,

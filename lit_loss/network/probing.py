@@ -1,13 +1,25 @@
-"""Telling a real difference between two forward passes from rounding."""
+"""Running a network on made-up tokens, and telling a real difference between two passes from rounding."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from lit_loss.loops.attach import trainer_of
+from lit_loss.network.inference import evaluating
 
 _FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 3e-3
+_OTHER_KERNELS = 4  # how much more rounding is allowed for, where it builds up through every layer
 _MASKED_LOGIT = -1e4  # some models rule tokens out with a logit far below this
+
+
+@contextmanager
+def probing(module: nn.Module) -> Iterator[None]:
+    """Passes that leave no trace. Compiling their shapes would use up the recompilations that torch allows a layer."""
+    with evaluating(module), torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def tolerance_of(module: nn.Module, outputs: Tensor) -> float:
@@ -32,7 +44,9 @@ def is_coarse(tolerance: float) -> bool:
     return tolerance > _FLOAT32_TOLERANCE
 
 
-def differ(module: nn.Module, found: Tensor, expected: Tensor) -> bool:
-    """Whether ``[tokens, width]`` outputs differ by more than rounding."""
+def differ(module: nn.Module, found: Tensor, expected: Tensor, *, is_same_shape: bool = True) -> bool:
+    """Whether ``[tokens, width]`` outputs differ by more than rounding. Batches of two shapes use other kernels."""
     errors, tolerance = token_errors(found, expected), tolerance_of(module, found)
-    return bool((errors.median() if is_coarse(tolerance) else errors.mean()) > tolerance)
+    if is_coarse(tolerance):
+        return bool(errors.median() > tolerance * (1 if is_same_shape else _OTHER_KERNELS))
+    return bool(errors.mean() > tolerance)
