@@ -107,7 +107,7 @@ def _generate(options: argparse.Namespace) -> list[str]:
     if masks_left:
         _report_passes(torch.stack(masks_left), prompt.count(mask_id) + new_tokens)
     continuations = (takewhile(lambda token: token not in end_ids, row[len(prompt) :]) for row in rows.tolist())
-    starts = [[] if chats else row[: len(prompt)] for row in rows.tolist()]  # with their blanks filled in
+    starts: list[list[int]] = [[] if chats else row[: len(prompt)] for row in rows.tolist()]
     return [tokenizer.decode([*start, *rest]) for start, rest in zip(starts, continuations, strict=True)]
 
 

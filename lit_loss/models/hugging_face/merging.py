@@ -95,8 +95,7 @@ def _merged(adapted: Any, name: str, inputs: tuple[Any, ...] | None) -> nn.Modul
         else:
             layer.merge()
             layer = layer.base_layer
-        is_comparable = inputs and isinstance(expected, Tensor)
-        if is_comparable and _differs(layer(*inputs), expected):
+        if inputs and isinstance(expected, Tensor) and _differs(layer(*inputs), expected):
             raise ValueError(
                 f"Once merged, {name} no longer gives the output that it was trained to. {_ADAPTERS_ALONE}"
             )
