@@ -92,6 +92,18 @@ class SequenceSlice:
         return shared.redistribute(placements=[Shard(to)]).to_local()
 
 
+class Sliceable:
+    """A module whose network must be told before a run that it will get slices."""
+
+    def _prepare_for_slices(self, slices: DeviceMesh | None) -> None:
+        """Called on every rank before the module is sharded, with None if the run has no sequence parallelism."""
+
+
+def prepare_for_slices(module: object, slices: DeviceMesh | None) -> None:
+    if isinstance(module, Sliceable):
+        module._prepare_for_slices(slices)
+
+
 def sliced_batch(part: SequenceSlice) -> dict[str, Any]:
     """The slice of the batch that the network gets. It always has positions, or each slice would start again at 0."""
     ids, batch = part.whole["input_ids"], dict(part.whole)
