@@ -18,7 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
+from lit_loss.models.hugging_face.inputs import unwrapped
 from lit_loss.models.hugging_face.sequence_parallel import (
+    DeferredMask,
     attend_across_slices,
     configs_of,
     over_whole_rows,
@@ -75,8 +77,12 @@ class Rehearsal:
 
     def tensor_parallel_plan(self, ranks: DeviceMesh) -> Plan:
         """The fastest plan under which the model's result stays the same."""
-        name, fault = self.module.model_name, None
-        for plan, gathered in plans_for(self.module.net, self._called_modules()):
+        name, net = self.module.model_name, self.module.net
+        has_plan = bool(unwrapped(net).base_model.tp_plan)
+        fault: str | None = "transformers has no `tp_plan` for it"
+        if has_plan:
+            fault = "no layer of a block in its `tp_plan` is an nn.Linear, alone or under LoRA without DoRA or the like"
+        for plan, gathered in plans_for(net, self._called_modules()) if has_plan else ():
             is_even = all(self._divides(layer, style, ranks.size()) for layer, style in plan.items())
             fault = self._fault(plan, ranks) if is_even else "the ranks do not divide its layers' widths"
             if fault is not None:
@@ -89,7 +95,6 @@ class Rehearsal:
                     stacklevel=1,
                 )
             return plan
-        fault = fault or "its `tp_plan` names no layer that is an nn.Linear, alone or under plain LoRA"
         raise ValueError(
             f"{name} can't be split over {ranks.size()} ranks: {fault}. Leave tensor_parallel_size at 1, where FSDP2 "
             "still shards its weights, or override `tensor_parallel_plan`."
@@ -121,6 +126,8 @@ class Rehearsal:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # it comes from shapes and types, which are the same on every rank
+                if DeferredMask.__name__ in str(error):
+                    return "it reads the attention mask itself"
                 return f"a trial failed with {type(error).__name__} ({str(error).partition('. ')[0].strip()})"
             if (differing := _first_difference(found, expected)) is None:
                 return None

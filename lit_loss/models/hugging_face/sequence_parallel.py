@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_loss.data.extras import import_extra
+from lit_loss.models.hugging_face.inputs import ROW_KEYS
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.patches import Patches
 
@@ -55,14 +56,21 @@ def whole_inputs(part: SequenceSlice) -> tuple[Tensor, Tensor | None, Tensor | N
     return part.whole["input_ids"], part.whole.get("attention_mask"), part.whole.get("position_ids")
 
 
+def check_only_text(inputs: Mapping[str, Any]) -> None:
+    """An image's tokens may lie in several slices, and a model may build its masks from other inputs."""
+    if others := [name for name in inputs if name not in ROW_KEYS]:
+        raise ValueError(
+            f"The batch has `{others[0]}`, but sequence parallelism gives the model only {', '.join(ROW_KEYS)}. "
+            "Leave it out of the batch, or leave sequence_parallel_size at 1."
+        )
+
+
 def call_on_slice(net: nn.Module, part: SequenceSlice, order: Tensor | None = None, /, **inputs: Any) -> Any:
     """This rank's slice of what ``net(**inputs)`` would give for the whole rows.
 
-    If the inputs are the batch's columns taken in some ``order``, the result is still in the batch's own order.
+    The inputs must include ``position_ids``. If they are the batch's columns taken in some ``order``, the result is still in the batch's own order.
     """
-    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
-    if inputs.get("position_ids") is None:
-        inputs["position_ids"] = torch.arange(part.length, device=ids.device).expand_as(ids)
+    mask = inputs.get("attention_mask")
     is_ready = isinstance(mask, Mapping) or (mask is not None and mask.ndim == 4)
     rows = _WholeRows(part, inputs["position_ids"], None if is_ready else mask, order)
     for key in _PER_TOKEN:
@@ -91,7 +99,7 @@ class _WholeRows:
 
 
 @dataclass(eq=False)
-class _DeferredMask:
+class DeferredMask:
     """What the model asked of the mask interface. The mask is built by the first layer that attends with it."""
 
     build: Callable[..., Any]
@@ -123,9 +131,9 @@ class _DeferredMask:
         return changes | skips | {"mask_function": is_visible}
 
 
-def _deferred_mask(own: str, /, **arguments: Any) -> _DeferredMask | None:
+def _deferred_mask(own: str, /, **arguments: Any) -> DeferredMask | None:
     build = import_extra("transformers").AttentionMaskInterface().get(own)
-    return None if build is None else _DeferredMask(build, arguments)
+    return None if build is None else DeferredMask(build, arguments)
 
 
 class _LayerView:
@@ -152,12 +160,15 @@ def _attention(
 ) -> tuple[Tensor, Any]:
     attend = import_extra("transformers").AttentionInterface().get(own)
     attend = attend or sys.modules[type(layer).__module__].eager_attention_forward  # each architecture has its own
-    mask = attention_mask.for_rows(whole_rows) if isinstance(attention_mask, _DeferredMask) else attention_mask
+    mask = attention_mask.for_rows(whole_rows) if isinstance(attention_mask, DeferredMask) else attention_mask
     replaced = {"config": copy.copy(layer.config)}
     set_attention(replaced["config"], own)  # flash attention finds its kernel by this name
     if whole_rows is None:
         return attend(_LayerView(layer, **replaced), query, key, value, mask, **options)
 
+    known = (_SINKS, "position_ids")
+    if others := [name for name, given in options.items() if isinstance(given, Tensor) and name not in known]:
+        raise ValueError(f"its attention takes `{others[0]}`, which was computed from one slice")
     part, order = whole_rows.part, whole_rows.order
     ranks, rank = part.group.size(), part.group.rank()
     if (copies := ranks // math.gcd(key.shape[1], ranks)) > 1:  # so that every rank has the key heads of its queries

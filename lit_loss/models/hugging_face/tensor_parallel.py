@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
+from lit_loss.models.hugging_face.inputs import unwrapped
 from lit_loss.patches import Patches
 
 Plan = dict[str, ParallelStyle]
@@ -33,10 +34,11 @@ def plans_for(net: Any, called: Collection[str]) -> Iterator[tuple[Plan, list[st
     in ``called`` are split.
     """
     styles = {name: style for name, style in _styles_by_name(net).items() if _block_of(name) in called}
+    vocabulary = _vocabulary_names(net)
     layers = {
         name: style
         for name, style in styles.items()
-        if name in called and _can_follow(net.get_submodule(name), style) and name not in _vocabulary_names(net)
+        if name in called and _can_follow(net.get_submodule(name), style) and name not in vocabulary
     }
     if not any(style in _COLUMNS + _ROWS for style in layers.values()):
         return
@@ -57,7 +59,7 @@ def split_dimension(style: ParallelStyle) -> int | None:
 
 def _styles_by_name(net: Any) -> dict[str, str]:
     """The style of every module and parameter that the model's plan names."""
-    model = net.get_base_model() if hasattr(net, "get_base_model") else net
+    model = unwrapped(net)
     own = {_without_numbers(name): style for name, style in (model.tp_plan or {}).items()}
     prefix = next(f"{name}." * bool(name) for name, module in net.named_modules() if module is model)
     names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
