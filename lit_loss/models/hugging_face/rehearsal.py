@@ -32,6 +32,7 @@ from lit_loss.patches import Patches
 
 _TOLERANCE = 2e-3
 _ATTEMPTS = 2  # with other tokens, since rounding can send a token to another expert
+_IDS = (4, 11)  # few models have a special use for these tokens
 _OFFSETS = 64  # different places where a matrix may start in the random tensor
 _ALIGNMENT = 64  # elements between those places, as matrix kernels want
 
@@ -137,12 +138,12 @@ class Rehearsal:
         """The logits of two rows, and the gradients of the embedded tokens and of the parameters that are vectors."""
         generator = torch.Generator().manual_seed(seed)
         length = 3 * (2 if self.slices is None else self.slices.size()) - 1
-        ids = torch.randint(4, 16, (2, length), generator=generator).to(self.device)
+        ids = torch.randint(*_IDS, (2, length), generator=generator).to(self.device)
         kept = torch.ones_like(ids)
         kept[1, 0] = 0
         batch = {"input_ids": ids, "attention_mask": kept}
         part = None if slices is None else SequenceSlice(batch, slices)
-        embedded: list[Tensor] = []
+        embedded: list[tuple[Tensor, Tensor]] = []
         hook = net.get_input_embeddings().register_forward_hook(partial(_keep_gradient, embedded))
         with hook, Patches() as patches, torch.enable_grad():
             patches.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
@@ -156,19 +157,19 @@ class Rehearsal:
             logits = torch.where((own_kept != 0)[..., None] & (logits.abs() < 1e9), logits, 0)  # some mask columns
             vectors = {name: parameter for name, parameter in net.named_parameters() if parameter.requires_grad}
             loss = (logits * factors).sum()
-            gradients = torch.autograd.grad(loss, [embedded[0], *vectors.values()], materialize_grads=True)
-        results = {"the logits": logits.detach(), "the embeddings' gradient": gradients[0]}
-        if part is not None:
-            results = {name: over_whole_rows(values, part) for name, values in results.items()}
-        for name, gradient in zip(vectors, gradients[1:], strict=True):
+            gradients = torch.autograd.grad(loss, [embedded[0][1], *vectors.values()], materialize_grads=True)
+        results = {"the logits": logits.detach() if part is None else over_whole_rows(logits.detach(), part)}
+        by_column = gradients[0].flatten(0, -2)  # whose order depends on the split
+        by_token = by_column.new_zeros(_IDS[1], by_column.shape[1]).index_add(0, embedded[0][0].flatten(), by_column)
+        for name, gradient in zip(["the embeddings", *vectors], [by_token, *gradients[1:]], strict=True):
             gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
             results[f"the gradient of {name}"] = gradient if part is None else part.sum(gradient)
         return results
 
 
-def _keep_gradient(kept: list[Tensor], _: nn.Module, __: Any, vectors: Tensor) -> Tensor:
-    kept.append(vectors.detach().requires_grad_())
-    return kept[-1].clone()  # a model may change it in place
+def _keep_gradient(kept: list[tuple[Tensor, Tensor]], _: nn.Module, inputs: Any, vectors: Tensor) -> Tensor:
+    kept.append((inputs[0], vectors.detach().requires_grad_()))
+    return kept[-1][1].clone()  # a model may change it in place
 
 
 def _first_difference(found: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:

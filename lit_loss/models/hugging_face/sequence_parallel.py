@@ -23,7 +23,6 @@ from lit_loss.patches import Patches
 
 _SUFFIX = "_across_slices"  # after the name of the model's own implementation
 _SINKS = "s_aux"  # transformers' keyword for attention sinks, one for each head
-_PER_TOKEN = ("input_ids", "position_ids", "token_type_ids")
 
 
 def attend_across_slices(net: nn.Module) -> None:
@@ -66,16 +65,15 @@ def check_only_text(inputs: Mapping[str, Any]) -> None:
 
 
 def call_on_slice(net: nn.Module, part: SequenceSlice, order: Tensor | None = None, /, **inputs: Any) -> Any:
-    """This rank's slice of what ``net(**inputs)`` would give for the whole rows.
+    """This rank's slice of what the model would give for the whole rows.
 
-    The inputs must include ``position_ids``. If they are the batch's columns taken in some ``order``, the result is still in the batch's own order.
+    ``position_ids`` and any ``attention_mask`` are those of the whole rows, and may have the batch's columns in another
+    ``order``. The other inputs are the slice's.
     """
     mask = inputs.get("attention_mask")
     is_ready = isinstance(mask, Mapping) or (mask is not None and mask.ndim == 4)
     rows = _WholeRows(part, inputs["position_ids"], None if is_ready else mask, order)
-    for key in _PER_TOKEN:
-        if inputs.get(key) is not None:
-            inputs[key] = part.take(inputs[key] if order is None else inputs[key].gather(1, order.argsort(1)))
+    inputs["position_ids"] = part.take(rows.positions if order is None else rows.positions.gather(1, order.argsort(1)))
     if not is_ready:  # without a mask, transformers would look for packed documents in the slice's positions
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     with Patches() as patches:
