@@ -1,7 +1,7 @@
 """Running a Hugging Face model on one slice of the rows, with attention across the slices.
 
 The model gets an attention implementation of ours, which exchanges the slices and then calls the one that it had, with
-the mask of the whole rows. What that takes travels in the call's arguments, where gradient checkpointing finds it again.
+the mask of the whole rows. What that needs is among the call's arguments, so gradient checkpointing keeps it.
 """
 
 import copy

@@ -1,7 +1,7 @@
 """A Hugging Face model's ``tp_plan``, as a plan for torch's ``parallelize_module``.
 
-transformers' own styles are written for its loader, and sum some gradients in hooks that FSDP2 and gradient accumulation
-would break. So only their names are read.
+transformers' own styles are written for its loader, and sum some gradients in hooks that FSDP2 and gradient
+accumulation would break. So only their names are read.
 """
 
 import re
