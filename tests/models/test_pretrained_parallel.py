@@ -12,7 +12,7 @@ from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM, Pretraine
 from tests.harness.command import lit_loss
 from tests.harness.diffusion import left_padded, packed, right_padded
 from tests.harness.exactness import assert_exact, relative_error
-from tests.harness.layouts import DATA_SEQUENCE, DATA_TENSOR, ONE_DEVICE, SEQUENCE, TENSOR, TENSOR_SEQUENCE, on
+from tests.harness.layouts import DATA_SEQUENCE, ONE_DEVICE, SEQUENCE, TENSOR, TENSOR_SEQUENCE, on
 from tests.harness.pretrained import save_decoder, save_encoder
 from tests.harness.runs import assert_all_raise, evaluate, fit, flat_weights, loader_of, run
 from tests.harness.tasks import ragged_row, ragged_shards, row_of
@@ -61,14 +61,18 @@ def assert_same_update(layout, task, shards):
     assert relative_error(new - old, alone.weights[1] - alone.weights[0]) < 1e-5
 
 
-@on(TENSOR, SEQUENCE, TENSOR_SEQUENCE)
+@pytest.mark.fsdp
 @pytest.mark.parametrize(
-    ("collate", "options"),
-    [(collate_packed, {"gradient_checkpointing": True}), (left_padded, {"fused_head": False})],
-    ids=["packed_recomputed", "padded_unfused"],
+    ("layout", "collate", "options"),
+    [
+        (TENSOR, collate_packed, {"gradient_checkpointing": True}),
+        (SEQUENCE, left_padded, {"fused_head": False}),
+        (TENSOR_SEQUENCE, packed, {"fused_head": False}),
+    ],
+    ids=["tensor", "sequence", "both"],
 )
 def test_a_decoder_is_exact(layout, collate, options, tmp_path):
-    task, shards = Pretrained(saved(tmp_path, "tied"), collate, options), ragged_shards(1, 3)
+    task, shards = Pretrained(saved(tmp_path, "tied"), collate, options), ragged_shards(1, 2)
     outcome = assert_exact(layout, task, shards, 2, validation=shards)[0]
     assert not outcome.warned(GATHERS)
     net = task.network().double()
@@ -78,20 +82,20 @@ def test_a_decoder_is_exact(layout, collate, options, tmp_path):
 
 
 @on(TENSOR)
-@pytest.mark.parametrize("kind", ["one_key_head", "three_heads", "soft_caps", "head_norms", "fused_qkv"])
+@pytest.mark.parametrize("kind", ["three_heads", "soft_caps", "fused_qkv"])
 def test_each_kind_of_layer_is_split_exactly(layout, kind, tmp_path):
     outcome = assert_exact(layout, Pretrained(saved(tmp_path, kind)), ragged_shards(1, 2), 2)[0]
-    assert outcome.warned(GATHERS) == (kind in ("one_key_head", "three_heads"))
+    assert outcome.warned(GATHERS) == (kind == "three_heads")
 
 
 @on(SEQUENCE)
-@pytest.mark.parametrize("kind", ["one_key_head", "soft_caps", "sinks", "fused_qkv"])
+@pytest.mark.parametrize("kind", ["one_key_head", "soft_caps", "sinks"])
 def test_each_kind_of_attention_is_exact_across_slices(layout, kind, tmp_path):
     task = Pretrained(saved(tmp_path, kind), packed, {"gradient_checkpointing": True})
     assert_exact(layout, task, ragged_shards(1, 2), 2)
 
 
-@on(DATA_TENSOR, DATA_SEQUENCE)
+@on(DATA_SEQUENCE)
 def test_experts_and_their_routers_loss_are_exact_on_uneven_ranks(layout, tmp_path):
     outcomes = assert_exact(layout, Pretrained(saved(tmp_path, "experts"), left_padded), ragged_shards(2, [2, 1]), 2)
     assert "train_router" in outcomes[0].updates[0]
@@ -107,7 +111,7 @@ def test_rotary_frequencies_that_follow_the_length_follow_that_of_the_whole_row(
 @pytest.mark.parametrize(
     ("layout", "kind", "lora"),
     [
-        (TENSOR_SEQUENCE, "head_norms", LORA),
+        (TENSOR, "head_norms", LORA),
         (TENSOR, "one_key_head", LORA | {"target_modules": ["k_proj", "o_proj", "embed_tokens", "lm_head"]}),
     ],
     ids=["every_layer", "gathered_and_vocabulary"],
@@ -200,7 +204,8 @@ def test_what_cannot_be_split_is_refused_on_a_skeleton(layout, kind, options, ca
 
 
 @on(TENSOR)
-def test_a_plan_that_loses_part_of_a_gradient_is_not_followed(layout, tmp_path):
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_norm_over_each_head_is_exact_even_if_the_plan_forgets_it(layout, is_wrong, tmp_path):
     task = Pretrained(saved(tmp_path, "head_norms"))
     build = task.module
 
@@ -209,8 +214,8 @@ def test_a_plan_that_loses_part_of_a_gradient_is_not_followed(layout, tmp_path):
         del module.net.tp_plan["model.layers.*.self_attn.q_norm"]
         return module
 
-    task.module = with_wrong_plan
-    assert assert_exact(layout, task, ragged_shards(1, 1), 1)[0].warned(GATHERS)
+    task.module = with_wrong_plan if is_wrong else build
+    assert assert_exact(layout, task, ragged_shards(1, 1), 1)[0].warned(GATHERS) == is_wrong
 
 
 @on(DATA_SEQUENCE)

@@ -7,6 +7,7 @@ model's own layers and sizes, but its matrices are all views of one random tenso
 import copy
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -57,7 +58,9 @@ class Rehearsal:
         assert self.slices is not None
         name, ranks = self.module.model_name, self.slices.size()
         config = self.module.net.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", None)
+        heads = None  # left to the trial, if the config has no one number for all layers
+        with suppress(Exception):
+            heads = config.num_attention_heads
         if isinstance(heads, int) and heads % ranks:
             sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
             raise ValueError(

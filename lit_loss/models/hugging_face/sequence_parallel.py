@@ -8,7 +8,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -96,13 +96,15 @@ class _WholeRows:
     order: Tensor | None  # the batch's columns, in the order of `positions`
 
 
-@dataclass(eq=False)
 class DeferredMask:
-    """What the model asked of the mask interface. The mask is built by the first layer that attends with it."""
+    """What the model asked of the mask interface. The mask is built by the first layer that attends with it.
 
-    build: Callable[..., Any]
-    arguments: dict[str, Any]
-    _built: list[Any] = field(default_factory=list)
+    It is no dataclass, since FSDP2 would read all that one holds, and some of a config's settings raise when read.
+    """
+
+    def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        self.build, self.arguments = build, arguments
+        self._built: list[Any] = []
 
     def for_rows(self, rows: _WholeRows | None) -> Any:
         if not self._built:
