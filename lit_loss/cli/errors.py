@@ -10,13 +10,14 @@ from lit_loss.data import TextDataModule
 from lit_loss.data.cache import default_cache_dir
 from lit_loss.data.files.limits import one_line
 
+_ABOUT_INPUT = ("lit_loss.cli.", "lit_loss.data.", "lit_loss.models.optimization.", "lit_loss.loops.validation")
 _OF_A_FAILED_WRITE = re.compile("os error|PytorchStreamWriter|inline_container")  # safetensors and torch.save
 
 
 def is_about_input(error: Exception) -> bool:
     """Then its one line says all, whereas a fault in the user's own code needs its traceback."""
     module = _raised_in(error)
-    return module.startswith(("lit_loss.cli.", "lit_loss.data.")) or module == "lit_loss.window.ranks"  # or relayed
+    return module.startswith(_ABOUT_INPUT) or module == "lit_loss.window.ranks"  # or relayed
 
 
 def first_failure(error: BaseException) -> BaseException:

@@ -64,7 +64,7 @@ def _generate(options: argparse.Namespace) -> list[str]:
     if not isinstance(module, MaskedDiffusionMixin | TokenLossMixin):
         raise ValueError(f"{type(module).__name__} has neither TokenLossMixin nor MaskedDiffusionMixin.")
     text = run.text_format if options.tokenizer_name is None else None
-    tokenizer = _tokenizer(options.tokenizer_name if text is None else text.tokenizer_name, data)
+    tokenizer = _tokenizer(options.tokenizer_name if text is None else text.tokenizer_name, data, module)
     if module.vocab_size is not None and module.vocab_size < tokenizer.vocab_size - 1:  # the mask may be the last
         raise ValueError(f"The model has {module.vocab_size} token ids, but the tokenizer {tokenizer.vocab_size}.")
 
@@ -117,9 +117,9 @@ def _report_passes(masks_left: torch.Tensor, tokens: int) -> None:
     print(f"{tokens / passes:.2f} tokens per forward pass: {tokens} in {passes:.2f} a sample", file=sys.stderr)
 
 
-def _tokenizer(name: str | None, data: Any) -> Tokenizer:
+def _tokenizer(name: str | None, data: Any, module: object) -> Tokenizer:
     if name is not None:
-        return tokenizer_of(name)
+        return tokenizer_of(name, module)
     if not isinstance(getattr(data, "tokenizer", None), Tokenizer):
         raise ValueError(
             "The checkpoint does not say how its text was tokenized. "

@@ -23,6 +23,7 @@ from jsonargparse._parameter_resolvers import get_signature_parameters
 import lit_loss
 import lit_loss.data
 import lit_loss.models
+from lit_loss.models.optimization.recipe import harmless_class_paths
 
 CLASS_KEY = "_class_path"  # among the arguments that LightningCLI saves
 TRUST_FLAG = "--trust_checkpoint"
@@ -93,7 +94,7 @@ def _own_names() -> frozenset[str]:
         for name in module.__all__:
             if hasattr(value := getattr(module, name), "__qualname__"):
                 names |= {f"{module.__name__}.{name}", f"{value.__module__}.{value.__qualname__}"}
-    return frozenset(name for name in names if name.startswith("lit_loss."))
+    return frozenset(name for name in names if name.startswith("lit_loss.")) | harmless_class_paths()
 
 
 def _in_call(name: Any, arguments: Mapping[Any, Any], may_import: Callable[[str], bool]) -> Iterator[str]:

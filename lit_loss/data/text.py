@@ -145,7 +145,7 @@ class TextDataModule(LightningDataModule):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer in use. It has ``encode(text)``, ``decode(ids)``, ``start_id`` and ``end_id``."""
-        return tokenizer_of(self.tokenizer_name)
+        return tokenizer_of(self.tokenizer_name, getattr(self.trainer, "lightning_module", None))
 
     def setup(self, stage: str) -> None:
         # Not in `prepare_data`: here every rank meets a broken record itself, and none waits in a collective.

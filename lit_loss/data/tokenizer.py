@@ -98,8 +98,9 @@ class Tokenizer:
 class HuggingFaceTokenizer(Tokenizer):
     """A pretrained tokenizer, by its name or folder. A document starts as that tokenizer would start it."""
 
-    def __init__(self, name: str) -> None:
-        tokenizer = self._tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(name)
+    def __init__(self, name: str, **options: Any) -> None:
+        tokenizer = self._tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(name, **options)
+        self.revision = options.get("revision")
         # Before the first call, which changes the backend's settings.
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         self._backend = _plain_backend(tokenizer)
@@ -116,7 +117,8 @@ class HuggingFaceTokenizer(Tokenizer):
         ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None]
         # A config that nobody filled in names some default id, which is then no marker of an end.
         no_ends = {self.unknown_id, tokenizer.mask_token_id, tokenizer.bos_token_id, tokenizer.cls_token_id} - {*ends}
-        self.model_stop_ids = [i for i in _model_stop_ids(name) if (i in added or i in ends) and i not in no_ends]
+        stop_ids = _model_stop_ids(name, options)
+        self.model_stop_ids = [i for i in stop_ids if (i in added or i in ends) and i not in no_ends]
         appended = [i for i in ends if i == with_special[-1]]  # an encoder's, which has no generation config
         choices = [*(i for i in ends if i in self.model_stop_ids), *self.model_stop_ids, *appended, *ends]
         if not choices:
@@ -147,8 +149,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
 
-def tokenizer_of(name: str | None) -> Tokenizer:
-    return Tokenizer() if name in (None, "bytes") else HuggingFaceTokenizer(str(name))
+def tokenizer_of(name: str | None, module: Any = None) -> Tokenizer:
+    """If ``module`` is a pretrained one from the same source, its revision and its trust in remote code hold here."""
+    options = module.tokenizer_options(name) if hasattr(module, "tokenizer_options") else {}
+    return Tokenizer() if name in (None, "bytes") else HuggingFaceTokenizer(str(name), **options)
 
 
 def any_of(markers: Sequence[str]) -> re.Pattern[str]:
@@ -167,9 +171,9 @@ def _plain_backend(tokenizer: Any) -> Any:
     return tokenizer.backend_tokenizer
 
 
-def _model_stop_ids(name: str) -> list[int]:
+def _model_stop_ids(name: str, options: dict[str, Any]) -> list[int]:
     with suppress(OSError):  # a tokenizer without its model, or a model that does not generate
-        ids = import_extra("transformers").GenerationConfig.from_pretrained(name).eos_token_id
+        ids = import_extra("transformers").GenerationConfig.from_pretrained(name, **options).eos_token_id
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
     return []
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,15 +12,15 @@ from torch import Tensor
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.extras import import_extra
-from lit_loss.loops.attach import trainer_of
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
 from lit_loss.models.hugging_face.adapters import adapted, with_saved_adapter
 from lit_loss.models.hugging_face.added_tokens import added_ids, extends, grow, with_tokens
+from lit_loss.models.hugging_face.decoding import take_generation_config
 from lit_loss.models.hugging_face.export import export
 from lit_loss.models.hugging_face.frozen import FrozenWeights
 from lit_loss.models.hugging_face.head import is_head_separable, softcap_of, without_head
 from lit_loss.models.hugging_face.loading import load, probed, stacks_of
-from lit_loss.models.hugging_face.noise import silence
+from lit_loss.models.hugging_face.noise import silence, silence_layers
 from lit_loss.models.hugging_face.precision import (
     check_engine,
     check_quantization,
@@ -28,6 +29,9 @@ from lit_loss.models.hugging_face.precision import (
     warn_of_half_precision,
 )
 from lit_loss.models.hugging_face.source import Source, dtype_of, plain_arguments
+from lit_loss.models.hugging_face.splittable import Splittable
+from lit_loss.models.hugging_face.tied_adapters import load_untied_adapters_apart, untie_if_tie_cannot_hold
+from lit_loss.models.hugging_face.trained_text import TrainedText
 from lit_loss.models.optimizer import OptimizedModule
 from lit_loss.parallel.placement import is_sharded
 from lit_loss.strategies.weights.files import saved_entries
@@ -36,7 +40,7 @@ _ADDED_TOKENS = "added_token_ids"  # a buffer, so that a state dict alone says h
 _ADDED_TOKENS_KEY = "lit_loss_added_tokens"  # the same in a checkpoint, where it is found without reading any shards
 
 
-class PretrainedModule(OptimizedModule):
+class PretrainedModule(Splittable, OptimizedModule):
     """Holds a Hugging Face model as ``net``. Each weight is read when it is first used, or by the rank that shards it.
 
     Args:
@@ -93,7 +97,7 @@ class PretrainedModule(OptimizedModule):
         if attn_implementation is not None:
             arguments["attn_implementation"] = attn_implementation
 
-        net, stored = load(self._auto_class, source, config, arguments)
+        net, stored = load(self._auto_class_for(config), source, config, arguments)
         self._source = replace(source, dtype=net.config.dtype)
         self._frozen = FrozenWeights(net, stored, source.model.name)
         mark_float32(net)
@@ -102,10 +106,13 @@ class PretrainedModule(OptimizedModule):
         if source.base is not None:
             if ids := added_ids(net, source.base.tokenizer(), source.tokenizer().get_vocab()):
                 grow(net, max(ids) + 1, stored)
+            take_generation_config(net, source)
             net = with_saved_adapter(net, source, adapters)
         elif adapters is not None:
             net = adapted(net, adapters)
         self.net: Any = net.train()
+        if not dropout:
+            silence_layers(self.net)
         self._is_head_separable = probed(self.net, is_head_separable)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> torch.Tensor:
@@ -126,7 +133,9 @@ class PretrainedModule(OptimizedModule):
         data = data if isinstance(data, TextDataModule) else None
         self._check_length(data)
         self._fit_vocabulary(data)
+        self._text.on_setup(self)
         if stage == "fit":
+            untie_if_tie_cannot_hold(self.net, self.trainer)
             warn_of_half_precision(self, self.trainer)
         if self._compiles:  # in place, so that no name changes, and by layer, so that engines can gather in between
             for layer in [layer for stack in stacks_of(self.net) for layer in stack] or [self.net]:
@@ -134,6 +143,7 @@ class PretrainedModule(OptimizedModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        self._text.on_save(self, checkpoint)
         if self._added_tokens:
             checkpoint[_ADDED_TOKENS_KEY] = self._added_tokens
         if self._frozen is not None:
@@ -144,6 +154,7 @@ class PretrainedModule(OptimizedModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        self._text.on_load(self, checkpoint)
         self._add_tokens(checkpoint.get(_ADDED_TOKENS_KEY, ()))
         if self._frozen is not None:
             self._frozen.put_back(self, checkpoint)
@@ -153,10 +164,13 @@ class PretrainedModule(OptimizedModule):
             self._add_tokens(state_dict[_ADDED_TOKENS].tolist())
         if self._frozen is not None:
             state_dict = self._frozen.with_own_quantized(self, state_dict)
+        load_untied_adapters_apart(self, state_dict)
         return super().load_state_dict(state_dict, *args, **kwargs)
 
-    def save_pretrained(self, folder: str | Path, *, merge_lora: bool = True) -> None:
-        """Write the model and its tokenizer for ``from_pretrained``, with the dropout that the model came with.
+    def save_pretrained(
+        self, folder: str | Path, *, merge_lora: bool = True, dtype: str | torch.dtype | None = None
+    ) -> None:
+        """Write the model for ``from_pretrained``, with the tokenizer, template and end tokens of its training data.
 
         Call it on one rank.
 
@@ -164,13 +178,21 @@ class PretrainedModule(OptimizedModule):
             folder: The folder to write to.
             merge_lora: Merge any LoRA adapters into the written weights. With False, only the adapters are written, for
                 PEFT.
+            dtype: That of the written weights, such as "bfloat16". By default, the one that the model was loaded in.
         """
-        data = getattr(trainer_of(self), "datamodule", None)
-        export(self.net, folder, source=self._source, silenced=self._silenced, data=data, merge_lora=merge_lora)
+        text, source, silenced = self._text.format(self), self._source, self._silenced
+        export(self.net, folder, source=source, silenced=silenced, text=text, merge_lora=merge_lora, dtype=dtype)
+
+    @cached_property
+    def _text(self) -> TrainedText:
+        return TrainedText(self.model_name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Every cast passes through here, such as that of ``precision="bf16-true"``."""
         return super()._apply(sparing_float32(self, fn), recurse)
+
+    def _auto_class_for(self, config: Any) -> str:
+        return self._auto_class
 
     def _check_length(self, data: TextDataModule | None) -> None:
         longest = getattr(self.net.config.get_text_config(), "max_position_embeddings", None)

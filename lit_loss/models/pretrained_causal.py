@@ -17,15 +17,18 @@ from lit_loss.functional.targets import Targets, label_key
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins import TokenLossMixin
 from lit_loss.mixins.token_batch import mapping_of
+from lit_loss.models.hugging_face.decoding import cached_logits, end_ids_of
 from lit_loss.models.hugging_face.faults import Faults, faults_of
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out
 from lit_loss.models.hugging_face.media import media_in, rows_to_borrow, with_borrowed_rows
 from lit_loss.models.hugging_face.noise import warning_of_noise
 from lit_loss.models.hugging_face.routers import Routers, reports_routers, routers_of
+from lit_loss.models.hugging_face.sequence_parallel import call_on_slice, check_only_text, over_whole_rows
 from lit_loss.models.hugging_face.whole_model import auto_class_for, inputs_of_whole_model
 from lit_loss.models.pretrained import PretrainedModule
 from lit_loss.network.isolation import Packs
 from lit_loss.network.view import Network
+from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.window.objective import step_of
 from lit_loss.window.prepare import Window
 
@@ -67,12 +70,20 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         self._expert_loads: Tensor | None = None
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None, **inputs: Any
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        *,
+        sequence_slice: SequenceSlice | None = None,
+        **inputs: Any,
     ) -> Tensor:
         """The logits. ``inputs`` are any others that the model reads, such as ``pixel_values``."""
         if unknown := [name for name in inputs if name not in self._model_inputs]:
             raise TypeError(f"{self.model_name} has no input named `{unknown[0]}`.")
         inputs = self._given(inputs | dict(zip(ROW_KEYS, (input_ids, attention_mask, position_ids), strict=True)))
+        if sequence_slice is not None:
+            return self._logits_of_slice(inputs, sequence_slice)
         is_collecting = self._router_logits is not None
         if self._borrowed_rows is not None and (is_collecting or step_of(self)) and not media_in(inputs):
             borrowed = self.trainer.precision_plugin.convert_input(self._borrowed_rows)
@@ -101,7 +112,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         loads = []
         for microbatch, is_filler in zip(microbatches, window.is_filler, strict=True):
             batch = move_data_to_device(mapping_of(self, microbatch), self.device)
-            _, routers = self._with_routers(partial(self.token_logits, batch))
+            _, routers = self._with_routers(partial(self.token_logits, self._own_slice(batch)))
             loads.append(expert_loads(routers, _routed(batch), self._routers.top_k) * (not is_filler))
         self._expert_loads = window.sum(torch.stack(loads).sum(0))
         return microbatches
@@ -158,6 +169,21 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         routers = {} if self._routers is None else {"output_router_logits": with_routers}
         return self.net(**inputs, **routers, use_cache=False)  # a cache would let packed documents see each other
 
+    def _logits_of_slice(self, inputs: Mapping[str, Any], part: SequenceSlice) -> Tensor:
+        check_only_text(inputs)
+        whole, order = laid_out({key: value for key, value in self._given(part.whole).items() if key in ROW_KEYS})
+        columns = torch.arange(part.length, device=whole["input_ids"].device).expand_as(whole["input_ids"])
+        whole |= {
+            "input_ids": inputs["input_ids"],
+            "position_ids": whole.get("position_ids", columns) + self._first_position,
+        }
+        routers = {} if self._routers is None else {"output_router_logits": self._router_logits is not None}
+        output = call_on_slice(self.net, part, order, **whole, **routers, use_cache=False)
+        if self._router_logits is not None and self._routers is not None:
+            layers = self._routers.logits_in(output, inputs["input_ids"])
+            self._router_logits.append(torch.stack([over_whole_rows(layer, part) for layer in layers]))
+        return output.logits
+
     def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
         super()._agree_on_window(surveys, batches, window)
         self._borrow_rows(batches, window)
@@ -178,6 +204,12 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         self._warn_of_changing_positions(batch)
         return targets
 
+    def _cached_logits(self, length: int) -> Callable[[Tensor], Tensor] | None:
+        return cached_logits(self, self.net, length)
+
+    def _default_end_ids(self) -> list[int]:
+        return end_ids_of(self.net, self._text.format_if_available(self))
+
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         super()._check_evaluation_batch(batch, step_name)
         for mapping in () if self._is_token_step(step_name) else self._readable([batch]):
@@ -187,6 +219,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     def _check_inputs(self, batch: Mapping[str, Any]) -> None:
         """No input that the model would have read is dropped unseen. Keys that mean nothing to it are left alone."""
         name, given = self.model_name, self._given(batch)
+        if self._slices is not None:
+            check_only_text(given)
         for key in (key for key in batch if key not in ROW_KEYS and is_given(batch[key])):
             # A tokenizer adds token types to plain text too, where they are all 0.
             if key in self._inputs_of_unloaded_parts and not key.endswith("token_type_ids"):

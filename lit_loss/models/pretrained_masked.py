@@ -1,5 +1,6 @@
 """Pretrained Hugging Face encoders, as masked language models and as masked diffusion models."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor
 from lit_loss.data import TextDataModule
 from lit_loss.functional.documents import attention_mask_of, document_offsets
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
+from lit_loss.models.hugging_face.sequence_parallel import call_on_slice, whole_inputs
 from lit_loss.models.hugging_face.source import Source
 from lit_loss.models.pretrained import PretrainedModule
+from lit_loss.parallel.sequence import SequenceSlice
 
 # Each numbers its positions and narrows its attention in its own way, which `forward` must know.
 _ARCHITECTURES = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
@@ -24,7 +27,13 @@ class _Encoder(PretrainedModule):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        *,
+        sequence_slice: SequenceSlice | None = None,
     ) -> Tensor:
+        net, own_ids = self.net, input_ids
+        if sequence_slice is not None:
+            net = partial(call_on_slice, self.net, sequence_slice)
+            input_ids, attention_mask, position_ids = whole_inputs(sequence_slice)
         config = self.net.config
         visible: Any = attention_mask
         if position_ids is None:
@@ -39,8 +48,8 @@ class _Encoder(PretrainedModule):
             visible = {"full_attention": visible, "sliding_attention": visible & is_near}
         inputs = {"position_ids": position_ids + self._first_position}
         if hasattr(config, "type_vocab_size"):
-            inputs["token_type_ids"] = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
-        return self.net(input_ids=input_ids, attention_mask=visible, **inputs).logits
+            inputs["token_type_ids"] = torch.zeros_like(own_ids) if token_type_ids is None else token_type_ids
+        return net(input_ids=own_ids, attention_mask=visible, **inputs).logits
 
 
 class PretrainedDiffusionLM(MaskedDiffusionMixin, _Encoder):

@@ -78,9 +78,9 @@ def _is_plain_linear(layer: nn.Module) -> bool:
 
 
 def _is_column_parallel(layer: Any) -> bool:
-    weight = getattr(layer, "weight", None)
     has_style = any(comes_from(hook, _TENSOR_PARALLEL_HOOKS) for hook in layer._forward_hooks.values())
-    return has_style and isinstance(weight, DTensor) and weight.placements[-1].is_shard(0)
+    weight = getattr(layer, "weight", None) if has_style else None  # PEFT's trained tokens would compute a matrix
+    return isinstance(weight, DTensor) and weight.placements[-1].is_shard(0)
 
 
 def _without_lora(head: Any) -> tuple[Any, list[Callable[[Tensor], tuple[Tensor, Tensor]]]]:

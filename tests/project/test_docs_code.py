@@ -13,10 +13,13 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from torch import nn
+from transformers import AutoTokenizer
 
 from lit_loss import MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
-from lit_loss.data import collate_padded
+from lit_loss.data import TextDataModule, collate_padded
+from lit_loss.models import PretrainedCausalLM
 from tests.harness.docs import Block, blocks_in
 from tests.harness.exactness import FLOAT32, assert_exact, relative_error
 from tests.harness.launch import ROOT, launch
@@ -454,6 +457,19 @@ def test_the_users_test_passes_in_every_layout(block, monkeypatch):
 def test_the_test_of_a_new_objective_passes_for_the_token_loss(block):
     names = {"on": on, "ENGINES": ENGINES, "assert_exact": assert_exact, "ragged_shards": ragged_shards}
     block.run(MyTask=Tokens, **names).test_it_is_exact(DDP)
+
+
+@runs("fine-tuning#export-and-ask")
+def test_transformers_alone_prompts_the_recipes_export_with_its_tool(block):
+    template = yaml.safe_load((ROOT / "configs/tool_calls.yaml").read_text())["data"]["init_args"]["chat_template"]
+    module = PretrainedCausalLM(save_decoder("base"))
+    AutoTokenizer.from_pretrained("base", model_input_names=["input_ids", "attention_mask"]).save_pretrained("base")
+    data = TextDataModule(dataset=["a"], tokenizer_name="base", chat_template=template)
+    module.trainer = L.Trainer(accelerator="cpu", logger=False)
+    module.trainer.datamodule = data
+    module.save_pretrained("tool-model")
+    program = block.run()
+    assert "minutes" in program.tokenizer.decode(program.prompt.input_ids[0]).partition("user")[0]
 
 
 def test_a_function_that_is_only_defined_is_noticed(tmp_path):

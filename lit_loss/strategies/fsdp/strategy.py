@@ -22,6 +22,7 @@ from lit_loss.loops.compat.internals import expect
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.compat.versions import FSDP_RANGE, check_version
 from lit_loss.loops.resume.randomness import random_state, set_random_state
+from lit_loss.parallel.sequence import prepare_for_slices
 from lit_loss.patches import Patches
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.folders import save_whole
@@ -110,6 +111,7 @@ class ExactModelParallel(ExactStrategy, _Base):
         if sequence > 1:
             self._sequence_mesh = mesh(rows=Ranks(self).size, slices=sequence, layers=tensor)["slices"]
         self._module._device_mesh = self._device_mesh
+        prepare_for_slices(self._module, self._sequence_mesh)
         self._ties = ties_of(self._module)  # before `configure_model` can undo them
 
     def setup(self, trainer: Trainer) -> None:
