@@ -253,9 +253,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             if self.router_loss_weight and self._has_own_router_weight and not reports_routers(self.net, self.device):
                 self.router_loss_weight = 0.0  # a dense model of a family that also has mixtures of experts
             routers = self._routers if self.router_loss_weight else None
-            # A model's own loss expects whole logits, which tensor parallelism may have split.
-            tries_loss = not self._shares_rows
-            self._faults = faults_of(self, lambda **inputs: self._run(inputs).logits, routers, tries_loss=tries_loss)
+            self._faults = faults_of(self, lambda **inputs: self._run(inputs).logits, routers)
         return self._faults
 
     def _refuse_faults(self, batch: Mapping[str, Any]) -> None:

@@ -30,7 +30,7 @@ class Faults:
 
 
 @torch.compiler.disable
-def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | None, *, tries_loss: bool) -> Faults:
+def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | None) -> Faults:
     """Every rank makes the same few passes, so all raise together if no batch could be trained on exactly.
 
     ``logits_of`` runs ``module.net`` on inputs that are given by name.
@@ -65,7 +65,7 @@ def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | 
             if not is_prefix_lm or sees_later_tokens():
                 raise ValueError(f"{module.model_name} {_NOT_CAUSAL}. If its config has is_decoder, set that to true.")
             plain = start_of_last(other, own)
-        if tries_loss and (fault := _fault_of_loss(module, own[None], routers)):
+        if fault := _fault_of_loss(module, own[None], routers):
             raise ValueError(f"{module.model_name} {fault}")
         # A twin competes with its row for the same experts, which shows a limit on their capacity.
         beside_twin, alone = start_of_last(own, own), start_of_last(own[:_KEPT])

@@ -78,7 +78,8 @@ class Unread(Tensor):
                 return function(*args, **kwargs)
         uses = {tensor._on_use for tensor in unread}
         changes_it = name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
-        if not (changes_it and isinstance(args[0], Unread)) and "out" not in kwargs:
+        first = args[0] if args else kwargs.get("tensor")  # as the functions of `nn.init` pass it
+        if not (changes_it and isinstance(first, Unread)) and "out" not in kwargs:
             if uses == {"peek"}:
                 return _call(function, *tree_map_only(Unread, lambda tensor: _Later(tensor.read), (args, kwargs)))
             if uses == {"defer"} and not changes_it and (result := _deferred(function, args, kwargs)) is not None:
