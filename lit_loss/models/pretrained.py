@@ -124,7 +124,11 @@ class PretrainedModule(Splittable, OptimizedModule):
         return self.net.get_output_embeddings() if self._is_head_separable else None
 
     def tokenizer_options(self, tokenizer_name: str | None) -> dict[str, Any]:
-        """The arguments with which the data loads a tokenizer: the model's own, if it names the same source."""
+        """The arguments with which the data loads a tokenizer: the model's own, if it names the same source.
+
+        Args:
+            tokenizer_name: The name or folder of the data's tokenizer.
+        """
         return self._source.tokenizer_options if tokenizer_name == self.model_name else {}
 
     def setup(self, stage: str) -> None:

@@ -93,6 +93,8 @@ def _merged(adapted: Any, name: str, inputs: tuple[Any, ...] | None) -> nn.Modul
         if hasattr(layer, "unload_and_optionally_merge_module"):
             layer = layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         else:
+            if _is_adapted(layer.base_layer):  # trained tokens under LoRA, which would merge into a temporary matrix
+                layer.base_layer = _merged(layer.base_layer, name, None)
             layer.merge()
             layer = layer.base_layer
         if inputs and isinstance(expected, Tensor) and _differs(layer(*inputs), expected):
