@@ -2,10 +2,12 @@
 
 The model is a random Llama, stored in bfloat16 and loaded in float32. A rank first runs each case with a tiny model,
 which makes it a bare process with everything imported. The peak is Linux's high-water mark of resident memory above
-that, mapped files included, from before the module is built until the first batch.
+that, mapped files included, from before the module is built.
 
-The limit is 1.5 times the rank's share plus the largest tensor. When all weights are trained, the share includes what
-the engine keeps for each of them: Adam's two moments and, under ZeRO-3, a master copy and a gradient.
+Loading ends when each rank has its shards, and the optimizer is about to be built. Its limit is 1.5 times the rank's
+share of the weights, plus the largest tensor. The other columns go on until the first batch. Where all weights are
+trained, their share includes what the engine keeps for each: Adam's two moments and, under ZeRO-3, a master copy and a
+gradient.
 """
 
 import argparse
@@ -27,6 +29,7 @@ import transformers
 from lit_loss import ExactDeepSpeedStrategy, ExactModelParallelStrategy
 from lit_loss.data import collate_padded
 from lit_loss.models import PretrainedCausalLM
+from lit_loss.parallel.placement import is_sharded
 
 LORA = {"r": 4, "target_modules": ["q_proj", "v_proj"]}
 BUCKET = 500_000  # DeepSpeed allocates its buckets whatever the model, and its defaults are larger than these models
@@ -58,16 +61,28 @@ class Peak(L.Callback):
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier case has freed would hide this one's
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        self.bare, self.bytes = resident("VmRSS"), None
+        self.bare, self.bytes = resident("VmRSS"), {}
+
+    def note(self, moment):
+        self.bytes[moment] = resident("VmHWM") - self.bare
 
     def on_train_start(self, trainer, module):
-        self.bytes = resident("VmHWM") - self.bare
+        self.note("first batch")
+
+
+class Module(PretrainedCausalLM):
+    def configure_optimizers(self):
+        if not is_sharded(self):
+            raise RuntimeError("The engine builds its optimizer before it shards, so loading has not ended yet.")
+        self.peak.note("loaded")
+        return super().configure_optimizers()
 
 
 def fit(engine, ranks, model, lora, *, resumes):
-    """The peak of a run that saves after one update, or of one that resumes from that."""
+    """The peaks of a run that saves after one update, or of one that resumes from that."""
     peak, path = Peak(), Path(f"{model}-{engine}-{ranks}-{bool(lora)}.ckpt")
-    module = PretrainedCausalLM(model, lora=lora)
+    module = Module(model, lora=lora)
+    module.peak = peak
     options = {"devices": ranks, "strategy": ENGINES[engine](), "callbacks": [peak], "max_epochs": 1 + resumes}
     trainer = L.Trainer(accelerator="cpu", use_distributed_sampler=False, **options, **QUIET)
     loader = torch.utils.data.DataLoader([[1, 2, 3]], collate_fn=collate_padded)
@@ -108,8 +123,9 @@ def main():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
-    print("| Weights, MB | Ranks | Engine | Case | Each rank's peak, MB | Limit, MB | Worst over limit |")
-    print("| --- | --- | --- | --- | --- | --- | --- |", flush=True)
+    columns = ["Weights, MB", "Ranks", "Engine", "Each rank's peak in loading, MB", "Limit, MB"]
+    columns += ["LoRA", "LoRA, resumed", "All trained", "All trained, resumed"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
     for layers in options.layers:
         for ranks in options.ranks:
             for engine in options.engines:
@@ -120,14 +136,17 @@ def main():
 def report(folder, width, layers, ranks, engine):
     save_model(folder / "tiny", 8, 2)
     total, largest = save_model(folder / "model", width, layers)
-    for lora, trained in ((LORA, "LoRA"), (None, "all trained")):
+    loading, ratios = [0] * ranks, []
+    for lora in (LORA, None):
         for resumes in (False, True):
             peaks = peaks_of(ranks, engine, lora, resumes, folder, "model")
+            if not resumes:
+                loading = [max(most, peak["loaded"]) for most, peak in zip(loading, peaks, strict=True)]
             copies = 1 if lora else TRAINED_COPIES[engine] - 2 * (not resumes)  # the moments come with the first update
-            limit = 1.5 * copies * total / ranks + largest
-            cells = [f"{total / MB:.0f}", ranks, engine, f"{'Resume' if resumes else 'Load'}, {trained}"]
-            cells += [", ".join(f"{peak / MB:.0f}" for peak in peaks), f"{limit / MB:.0f}", f"{max(peaks) / limit:.2f}"]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+            ratios.append(max(peak["first batch"] for peak in peaks) / (1.5 * copies * total / ranks + largest))
+    cells = [f"{total / MB:.0f}", str(ranks), engine, ", ".join(f"{peak / MB:.0f}" for peak in loading)]
+    cells += [f"{(1.5 * total / ranks + largest) / MB:.0f}", *(f"{ratio:.2f}" for ratio in ratios)]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

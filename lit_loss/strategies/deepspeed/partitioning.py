@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lit_loss.patches import require
 from lit_loss.strategies.weights.unread import Unread, values_for
 
 
@@ -43,7 +44,7 @@ def partition_unread(module: nn.Module, config: Any, remote_device: str | None) 
             room = whole[: parameter.numel() * dtype.itemsize].view(dtype).view(parameter.shape)
             parameter.become(room.copy_(values_for(parameter, dtype)))
         parameter.data = parameter.data.to(init.local_device, dtype)
-        init._convert_to_zero_parameters([parameter])
+        require(init, "_convert_to_zero_parameters")([parameter])
     for owner in module.modules():  # the engine moves nothing of a module that comes partitioned
         for name, buffer in owner.named_buffers(recurse=False):
             setattr(owner, name, buffer.to(init.local_device))

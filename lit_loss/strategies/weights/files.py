@@ -17,6 +17,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lit_loss.patches import require
 from lit_loss.strategies.weights.unread import Unread
 
 _SAFETENSORS_DTYPES = {
@@ -93,7 +94,7 @@ def unread_contents(path: Any, *, weights_only: bool | None, is_deferring: bool 
 
     def unread(outline: Any) -> Tensor:
         # Loading to the meta device notes where each storage lies: see "Serialization semantics" in torch's manual.
-        start = outline.untyped_storage()._checkpoint_offset + outline.storage_offset() * outline.itemsize
+        start = require(outline.untyped_storage(), "_checkpoint_offset") + outline.storage_offset() * outline.itemsize
         return file.unread(start, outline, is_deferring=is_deferring)
 
     return apply_to_collection(torch.load(path, map_location="meta", weights_only=weights_only), Tensor, unread)
