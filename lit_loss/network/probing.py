@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lit_loss.loops.attach import trainer_of
@@ -27,7 +29,8 @@ def tolerance_of(module: nn.Module, outputs: Tensor) -> float:
     dtypes = {outputs.dtype, *(p.dtype for p in module.parameters() if p.is_floating_point())}
     if torch.is_autocast_enabled(outputs.device.type):
         dtypes.add(torch.get_autocast_dtype(outputs.device.type))
-    if (trainer := trainer_of(module)) is not None and "16" in trainer.precision:  # an engine may cast by itself
+    trainer = trainer_of(cast(LightningModule, module))
+    if trainer is not None and "16" in trainer.precision:  # an engine may cast by itself
         dtypes.add(torch.bfloat16 if "bf16" in trainer.precision else torch.float16)
     rounding = max(torch.finfo(dtype).eps for dtype in dtypes)
     return max(4 * rounding, _TF32_TOLERANCE if outputs.is_cuda else _FLOAT32_TOLERANCE)

@@ -15,6 +15,7 @@ from benchmarks import (
     diffusion_variance,
     errors,
     fine_tuning,
+    loading,
     output_layer,
     packing,
     perplexity,
@@ -162,6 +163,13 @@ def test_the_chats_benchmark_reports_ratios(tmp_path):
     (output,) = launch([chats.__file__, "chats.jsonl", model, "--chats=5", "--rounds=1"])
     assert "Speed over map: " in output
     assert figure(output, "Peak memory at 10 times the chats") > 0
+
+
+@pytest.mark.fsdp
+def test_the_loading_benchmark_reports_each_ranks_peak():
+    (output,) = launch([loading.__file__, "--ranks=2", "--layers=1", "--width=16", "--engines=FSDP2"])
+    (row,) = rows_of_table(output)
+    assert [float(peak) >= 0 for peak in row["Each rank's peak in loading, MB"].split(", ")] == [True, True]
 
 
 def test_the_plots_of_the_manual_are_drawn_from_the_stored_curves(output_of):

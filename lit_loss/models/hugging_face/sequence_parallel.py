@@ -113,7 +113,7 @@ class DeferredMask:
 
     def _changes_for(self, rows: _WholeRows) -> dict[str, Any]:
         length, positions = rows.part.length, rows.positions
-        changes = {"q_length": length, "kv_length": length, "attention_mask": None}
+        changes: dict[str, Any] = {"q_length": length, "kv_length": length, "attention_mask": None}
         if "cache_position" in self.arguments:  # early releases of transformers 5 give the queries' columns instead
             changes["cache_position"] = torch.arange(length, device=positions.device)
         if rows.kept is not None:

@@ -14,7 +14,7 @@ def gather_trained_tokens_together(module: nn.Module) -> None:
     from deepspeed.runtime.zero import register_external_parameter
 
     for layer in module.modules():
-        if "trainable_tokens_delta" in layer._modules:
+        if "trainable_tokens_delta" in dict(layer.named_children()):
             for parameter in layer.parameters():
                 register_external_parameter(layer, parameter)
 
