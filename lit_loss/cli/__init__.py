@@ -32,7 +32,7 @@ def main(args: Sequence[str] | None = None) -> None:
             _OWN_COMMANDS[args[0]](args[1:])
         else:
             TrainerCLI(args=args, seed_everything_default=0, parser_kwargs={"prog": "lit-loss", "description": _ABOUT})
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, ImportError) as error:
         if not is_about_input(error):
             raise
         sys.exit(f"error: {error}")

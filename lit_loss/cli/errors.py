@@ -11,13 +11,26 @@ from lit_loss.data.cache import default_cache_dir
 from lit_loss.data.files.limits import one_line
 
 _ABOUT_INPUT = ("lit_loss.cli.", "lit_loss.data.", "lit_loss.models.optimization.", "lit_loss.loops.validation")
+_RELAY = "lit_loss.window.ranks"  # which raises another rank's error
 _OF_A_FAILED_WRITE = re.compile("os error|PytorchStreamWriter|inline_container")  # safetensors and torch.save
 
 
 def is_about_input(error: Exception) -> bool:
     """Then its one line says all, whereas a fault in the user's own code needs its traceback."""
     module = _raised_in(error)
-    return module.startswith(_ABOUT_INPUT) or module == "lit_loss.window.ranks"  # or relayed
+    return module.startswith(_ABOUT_INPUT) or module == _RELAY or _is_of_model_settings(error)
+
+
+@contextmanager
+def unwrapping() -> Iterator[None]:
+    """Raise a constructor's own error. jsonargparse buries it under a list of types and a dump of all arguments."""
+    try:
+        yield
+    except ValueError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None and _raised_in(cause).startswith("jsonargparse."):
+            cause = cause.__cause__
+        raise cause from cause.__cause__
 
 
 def first_failure(error: BaseException) -> BaseException:
@@ -52,6 +65,14 @@ def caching(data: Any) -> Iterator[None]:
 
 def _not_saved(what: Any, cause: BaseException) -> OSError:
     return OSError(f"{what} cannot be saved: {one_line(cause)}. Check that the disk has room and can be written to.")
+
+
+def _is_of_model_settings(error: BaseException) -> bool:
+    """A shipped model checks its settings when it is built and set up, and so do transformers and PEFT inside that."""
+    return any(
+        frame.f_globals["__name__"].startswith("lit_loss.models.") and frame.f_code.co_name in ("__init__", "setup")
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def _raised_in(error: BaseException) -> str:

@@ -7,7 +7,7 @@ import json
 import pkgutil
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from jsonargparse import Namespace
@@ -26,6 +26,14 @@ from lit_loss.models.optimizer import OptimizedModule, builds_from_recipes, give
 
 KEYS = ("optimizer", "lr_scheduler")
 
+_ADVICE = {
+    "optimizer": "Name a class, and then its arguments, as in --optimizer AdamW --optimizer.eps 1e-6.",
+    "lr_scheduler": (
+        f"Give one of {', '.join(get_args(ScheduleName))}, or a class. Only a class takes arguments, as in "
+        "--lr_scheduler WarmupSchedule --lr_scheduler.name cosine --lr_scheduler.final_fraction 0."
+    ),
+}
+
 
 def add_arguments(parser: LightningArgumentParser) -> None:
     parser.add_optimizer_args((Optimizer,))
@@ -39,8 +47,14 @@ def add_arguments(parser: LightningArgumentParser) -> None:
         "instantiate": False,
         "fail_untyped": False,
         "skip": {"optimizer", "trainer"},
-        "linked_targets": {*LENGTH_ARGUMENTS, "max_lr"},  # which makes them optional, since the run can fill them in
+        "linked_targets": {*LENGTH_ARGUMENTS, "max_lr", "monitor"},  # optional, since the run can fill them in
     }
+
+
+def with_advice(message: str) -> str:
+    """The parser's error. Of a name such as transformers' ``adamw_torch`` it says only which types it has tried."""
+    advice = [text for key, text in _ADVICE.items() if f'Parser key "{key}"' in message and text not in message]
+    return "\n".join([message, *advice])
 
 
 def drop_defaults(config: Namespace, given: Namespace) -> None:

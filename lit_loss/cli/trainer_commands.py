@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import Namespace
@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lit_loss.cli import optimizers
 from lit_loss.cli.configs import Utf8Parser, reading_configs
 from lit_loss.cli.ending import Ending, failing_on_sigterm, figures_of
-from lit_loss.cli.errors import caching
+from lit_loss.cli.errors import caching, unwrapping
 from lit_loss.cli.given_checkpoint import GivenCheckpoint
 from lit_loss.cli.named_code import (
     CLASS_KEY,
@@ -33,6 +33,7 @@ from lit_loss.cli.named_code import (
 )
 from lit_loss.cli.remote_code import no_remote_code
 from lit_loss.data import TextDataModule
+from lit_loss.data.text import has_split
 from lit_loss.patches import Patches
 from lit_loss.strategies.fsdp.checkpoints import is_sharded_folder
 
@@ -40,6 +41,11 @@ _DEFAULT_MODEL = "lit_loss.models.CausalLM"
 _DEFAULT_DATA = "lit_loss.data.TextDataModule"
 _DEFAULT_EPOCHS = 2
 _DEFAULT_ACCUMULATION = 2
+
+
+class _Parser(Utf8Parser):
+    def error(self, message: str, *args: Any, **kwargs: Any) -> NoReturn:
+        super().error(optimizers.with_advice(message), *args, **kwargs)
 
 
 class TrainerCLI(LightningCLI):
@@ -51,7 +57,7 @@ class TrainerCLI(LightningCLI):
 
     def __init__(self, **options: Any) -> None:
         with Patches() as self._patches:
-            super().__init__(parser_class=Utf8Parser, auto_configure_optimizers=False, **options)
+            super().__init__(parser_class=_Parser, auto_configure_optimizers=False, **options)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -182,7 +188,8 @@ class TrainerCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         config, parser = self.config[str(self.subcommand)], self._parser(self.subcommand)
         recipes = optimizers.read_recipes(parser, config, self._checkpoint.arguments["model"])
-        super().instantiate_classes()
+        with unwrapping():
+            super().instantiate_classes()
         if self.subcommand == "fit":
             optimizers.use_recipes(self.model, *recipes)
 
@@ -221,7 +228,8 @@ class TrainerCLI(LightningCLI):
             trainer.callbacks.insert(0, ending := Ending(Path(folder, "summary.json")))
             trainer.fit(**kwargs)
             summary = ending.summary()
-        if trainer.enable_validation and summary.last.step and summary.last.figures is None:
+        has_data = not isinstance(self.datamodule, TextDataModule) or has_split(self.datamodule, "val")
+        if trainer.enable_validation and has_data and summary.last.step and summary.last.figures is None:
             trainer.validate(self.model, datamodule=self.datamodule, verbose=False)  # it stopped between validations
             summary.last.figures = figures_of(trainer)
         if trainer.is_global_zero:

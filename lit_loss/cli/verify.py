@@ -7,6 +7,7 @@ import traceback
 from functools import partial
 from typing import Any
 
+from lit_loss.cli.errors import is_about_input
 from lit_loss.cli.trainer_commands import TrainerCLI
 from lit_loss.verification import processes
 from lit_loss.verification.comparison import TIMEOUT_SECONDS, Comparison
@@ -32,7 +33,8 @@ def main(args: list[str]) -> None:
             report = Comparison(partial(_build, fit_arguments), **settings).run(processes.on_new_ranks)
     except Exception as error:  # Python's own status would be that of a failed comparison
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        is_refusal = isinstance(error, ValueError | OSError) and frame.f_globals["__name__"].startswith("lit_loss.")
+        is_ours = frame.f_globals["__name__"].startswith("lit_loss.")
+        is_refusal = isinstance(error, ValueError | OSError) and (is_ours or is_about_input(error))
         details = traceback.format_exception_only(error) if is_refusal else traceback.format_exception(error)
         parser.exit(2, "".join(details))
     print(report.to_json() if options.json else report)

@@ -153,7 +153,7 @@ class TextDataModule(LightningDataModule):
         self._rows_per_microbatch()
         splits = _SPLITS_OF_STAGE.get(stage, ())
         for split in splits if stage != "fit" else ():
-            if not (getattr(self, f"{split}_fraction") or any(split in i.locations for i in self._ingredients())):
+            if not has_split(self, split):
                 raise ValueError(f"There is no {split} data, since {split}_fraction is 0. Give {split}_path.")
         self._read(splits)
         if stage == "fit" and self.trainer is not None:
@@ -394,3 +394,8 @@ class TextDataModule(LightningDataModule):
 def _collate_or_blank(collate: Callable[..., Any], blank: Mapping[str, Any], rows: list[Any]) -> Any:
     """A rank without rows needs the keys of the others' batches too."""
     return collate(rows or [blank])
+
+
+def has_split(data: TextDataModule, split: str) -> bool:
+    """Whether any "val" or "test" data is held out or named. It reads nothing."""
+    return bool(getattr(data, f"{split}_fraction")) or any(split in each.locations for each in data._ingredients())

@@ -69,3 +69,7 @@ def test_under_a_global_batch_it_validates_every_two_updates_and_saves_the_last_
     with open("lightning_logs/version_0/metrics.csv") as file:
         assert [row["step"] for row in csv.DictReader(file) if row["val_loss"]] == ["1", "3", "5"]
     assert [str(path) for path in Path.cwd().rglob("*.ckpt")] == [printed(output, "Checkpoint")]
+
+
+def test_a_run_without_validation_data_ends_with_its_checkpoint():
+    assert step_of(printed(fit("--data.val_fraction=0"), "Checkpoint")) == 7

@@ -1,4 +1,4 @@
-"""A full disk and a broken record end in one line with the path and the cause."""
+"""A full disk, a broken record and a wrong setting end in one line with the path and the cause."""
 
 import resource
 from contextlib import contextmanager
@@ -85,3 +85,18 @@ def test_a_fault_in_the_users_own_code_keeps_its_traceback(monkeypatch):
     )
     with pytest.raises(FileNotFoundError, match="absent"):
         lit_loss("fit", "--model=faulty.Model", *TINY)
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--model.dtype=int8", "dtype"),
+        ("--model.lora={target_modules: [nowhere]}", "nowhere"),  # PEFT's own
+        ("--data.max_length=1000000", "positions"),  # in `setup`
+        ("--data.val_fraction=2", "val_fraction"),
+    ],
+)
+def test_a_wrong_setting(flag, cause, run, tmp_path):
+    name = save_decoder(tmp_path / "model")
+    model = ["--model=lit_loss.models.PretrainedCausalLM", f"--model.model_name={name}"]
+    assert cause in refusal("fit", *model, f"--data.tokenizer_name={name}", *run, flag, *ON_CPU)

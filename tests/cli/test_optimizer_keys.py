@@ -122,3 +122,17 @@ def test_verify_takes_such_a_config():
     every = "trainer: {callbacks: [{class_path: lit_loss.ValidateEvery, init_args: {updates: 5}}]}"
     Path("keys.yaml").write_text(f"{SGD}lr_scheduler: OneCycleLR\n{every}")
     assert "val_loss" in lit_loss("verify", "--config=keys.yaml", *small_in(Path.cwd()), "--data.batch_size=2")
+
+
+def test_a_plateau_scheduler_needs_no_monitor():
+    flags = ["--lr_scheduler=ReduceLROnPlateau", "--trainer.limit_val_batches=1", "--trainer.max_steps=1"]
+    assert saved(fit("", *flags))["lr_schedulers"][0]["monitor"] == "val_loss"
+
+
+@pytest.mark.parametrize("flag", ["--optimizer=adamw_torch", "--lr_scheduler=cosine_with_min_lr"])
+def test_an_unknown_name_gets_advice_that_works(flag, capsys):
+    with pytest.raises(SystemExit):
+        fit("", flag)
+    advice = capsys.readouterr().err.splitlines()[-1].partition(" as in ")[2].removesuffix(".").split()
+    (group, _) = groups(fit("", *advice))
+    assert group["eps"] == 1e-6 if "optimizer" in flag else group["lr"] == 0
