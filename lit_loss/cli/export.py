@@ -28,6 +28,8 @@ def _export(options: argparse.Namespace) -> Path:
     module = run.module()
     if not callable(save := getattr(module, "save_pretrained", None)):
         raise ValueError(f"{type(module).__name__} is no Hugging Face model: it has no `save_pretrained`.")
+    if options.tokenizer_name is not None and not (isinstance(module, PretrainedModule) and run.names_tokenizer):
+        raise ValueError("--tokenizer_name needs a pretrained module that was trained on a TextDataModule.")
     arguments = ({"merge_lora": False} if options.adapter else {}) | ({"dtype": options.dtype} if options.dtype else {})
     try:
         inspect.signature(save).bind(options.output, **arguments)

@@ -44,8 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=int, help="the most forward passes for a block; default: one a token")
     add("--threshold", type=float, help="the probability at which a token is revealed; default: 0.9, or by chance")
     add("--block_size", type=int, help="finish this many tokens before the next")
-    add = add_checkpoint_arguments(parser).add_argument
-    add("--tokenizer_name", help='a Hugging Face tokenizer, or "bytes"')
+    add_checkpoint_arguments(parser)
     return parser
 
 
@@ -63,10 +62,12 @@ def _generate(options: argparse.Namespace) -> list[str]:
     module, data = run.module(), run.data()
     if not isinstance(module, MaskedDiffusionMixin | TokenLossMixin):
         raise ValueError(f"{type(module).__name__} has neither TokenLossMixin nor MaskedDiffusionMixin.")
-    text = run.text_format if options.tokenizer_name is None else None
+    text = run.text_format
     tokenizer = _tokenizer(options.tokenizer_name if text is None else text.tokenizer_name, data, module)
     if module.vocab_size is not None and module.vocab_size < tokenizer.vocab_size - 1:  # the mask may be the last
         raise ValueError(f"The model has {module.vocab_size} token ids, but the tokenizer {tokenizer.vocab_size}.")
+    if text is not None:
+        text.check_vocabulary(tokenizer.vocabulary())
 
     arguments: dict[str, Any] = {k: v for k in _DIFFUSION_OPTIONS if (v := getattr(options, k)) is not None}
     has_blanks = not options.chat and _BLANK.search(options.prompt) is not None

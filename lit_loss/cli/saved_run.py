@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +37,18 @@ from lit_loss.models.pretrained import PretrainedModule
 _TEXT_ARGUMENTS = {"path", "tokenizer_name", "add_end_token", "max_length", "overlong", "global_batch_tokens"}
 
 
-def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> Any:
-    """Add what :class:`SavedRun` needs, and return the group of the arguments that fill a checkpoint's gaps."""
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add what :class:`SavedRun` needs."""
     parser.add_argument(
         "--ckpt_path", type=Path, required=True, help="a checkpoint file, or the folder of DeepSpeed or FSDP"
     )
     parser.add_argument(TRUST_FLAG, action="store_true", help=TRUST_HELP)
+    parser.add_argument("--model_name", help="where a pretrained module's source is now, if it has moved")
+    parser.add_argument("--tokenizer_name", help='a Hugging Face tokenizer or "bytes", if it has moved or is not known')
     group = parser.add_argument_group("where the checkpoint does not say, or names code that is not lit_loss's own")
     group.add_argument("--config", type=Path, help="the config.yaml that the run saved")
     group.add_argument("--model", help="the module's class, such as lit_loss.models.DiffusionLM")
     group.add_argument("--data", help="the DataModule's class")
-    return group
 
 
 def run_command(parser: argparse.ArgumentParser, args: list[str], command: Callable[[argparse.Namespace], Any]) -> Any:
@@ -68,6 +70,9 @@ class SavedRun:
         self._config = {} if options.config is None else _read_config(options.config)
         self._checkpoint = read_checkpoint(self._path, is_trusted=self._is_trusted)
         self._classes = {section: getattr(options, section) for section in SECTIONS}
+        self._model_name, self._tokenizer_name = options.model_name, options.tokenizer_name
+        if self._tokenizer_name is not None and (text := self.text_format) is not None:
+            replace(text, tokenizer_name=self._tokenizer_name).save_in(self._checkpoint)
 
     def module(self) -> LightningModule:
         """The module with its trained weights, on the host."""
@@ -77,10 +82,15 @@ class SavedRun:
                 f"{self._path} does not say what class its model is. Add --config with the config.yaml that its run "
                 "saved, or name the class, as in --model lit_loss.models.DiffusionLM."
             )
+        if self._model_name is not None:
+            if "model_name" not in arguments:
+                raise ValueError(f"--model_name is for pretrained modules, but {arguments[CLASS_KEY]} has none.")
+            arguments["model_name"] = self._model_name
         module: LightningModule = self._build("model", arguments)
         module.configure_model()
         if isinstance(module, PretrainedModule):  # which reads from them how its text was written
-            self._checkpoint[LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY] = self._arguments("data")
+            moved = {} if self._tokenizer_name is None else {"tokenizer_name": self._tokenizer_name}
+            self._checkpoint[LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY] = self._arguments("data") | moved
         module.on_load_checkpoint(self._checkpoint)
         try:
             module.load_state_dict(self._checkpoint["state_dict"], strict=module.strict_loading)
@@ -104,7 +114,11 @@ class SavedRun:
     @property
     def text_format(self) -> TextFormat | None:
         """What a pretrained module has noted of its data, also where the data's arguments could not be saved."""
-        return TextFormat.saved_in(self._checkpoint)
+        return TextFormat.saved_in(self._checkpoint, self._model_name)
+
+    @property
+    def names_tokenizer(self) -> bool:
+        return self.text_format is not None or "add_end_token" in self._arguments("data")
 
     @property
     def has_chat_template(self) -> bool:

@@ -10,13 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, GenerationConfig
 
 from lit_loss.data import TextDataModule
 from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM
+from tests.cli.refusals import refusal
 from tests.harness.chats import TEMPLATES, assistant, save_tokenizer, user
 from tests.harness.command import lit_loss
 from tests.harness.layouts import FSDP, ONE_DEVICE, ZERO_2, ZERO_3, on
@@ -204,19 +205,23 @@ def test_what_a_folder_could_not_hold_is_refused():
     assert not Path("out").exists()
 
 
-def save_base(folder="base"):
+def save_base(folder="base", **settings):
     """A model that stops on <|eos|> alone, with a template of its own."""
     tokenizer = AutoTokenizer.from_pretrained(save_tokenizer(folder, TEMPLATES["no_markers"], stops=["<|eos|>"]))
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes | settings
+    )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
 
-def fitted(steps, dataset=None, options=None, **data):
+def fitted(steps, dataset=None, options=None, is_tied=False, **data):
     Path("chats.json").write_text(json.dumps([{"messages": CHAT}]))
-    module = PretrainedCausalLM(save_base(), learning_rate=0.05, warmup_steps=1, **options or {})
+    module = PretrainedCausalLM(
+        save_base(tie_word_embeddings=is_tied), learning_rate=0.05, warmup_steps=1, **options or {}
+    )
     trainer = L.Trainer(accelerator="cpu", max_steps=steps, limit_val_batches=0, logger=False, **QUIET)
     source = {"path": "chats.json"} if dataset is None else {"dataset": dataset}
     trainer.fit(module, TextDataModule(**source, val_fraction=0, test_fraction=0, **data))
@@ -286,12 +291,19 @@ def test_the_templates_variables_become_its_defaults():
     assert exported(CHAT, brief=False) == trained(CHAT)
 
 
-def test_added_tokens_are_exported_with_their_trained_rows_also_without_frozen_weights_and_from_an_adapter():
+@pytest.mark.filterwarnings("error:.*unexpected adapter keys")
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_added_tokens_are_exported_with_their_trained_rows_also_without_frozen_weights_and_from_an_adapter(is_tied):
     tokenizer = AutoTokenizer.from_pretrained(save_base())
     tokenizer.add_special_tokens({"eos_token": "<|new|>"})
     tokenizer.chat_template = TEMPLATES["plain"].replace("<|end|>", "<|new|>")
     tokenizer.save_pretrained("own")
-    module = fitted(2, tokenizer_name="own", options={"lora": {"r": 2}, "save_frozen": False}).eval()
+    module = fitted(
+        2,
+        tokenizer_name="own",
+        options={"lora": {"r": 2, "task_type": "CAUSAL_LM"}, "save_frozen": False},
+        is_tied=is_tied,
+    ).eval()
     lit_loss("export", "--ckpt_path=run.ckpt", MODEL, "--output=merged")
     lit_loss("export", "--ckpt_path=run.ckpt", MODEL, "--output=alone", "--adapter")
     PretrainedCausalLM("alone").save_pretrained("again")
@@ -299,3 +311,35 @@ def test_added_tokens_are_exported_with_their_trained_rows_also_without_frozen_w
     for folder in ("merged", "again"):
         torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(folder)(ids).logits, module(ids))
         assert end_tokens(folder) == ["<|new|>", "<|eos|>"]
+    torch.testing.assert_close(AutoPeftModelForCausalLM.from_pretrained("alone")(ids).logits, module(ids))
+
+
+def save_with_tokens(folder, *tokens):
+    tokenizer = AutoTokenizer.from_pretrained(save_base())
+    tokenizer.add_tokens(list(tokens))
+    tokenizer.save_pretrained(folder)
+
+
+def test_a_tokenizer_that_was_replaced_is_refused_until_the_trained_one_is_named():
+    save_with_tokens("own", "<a>", "<b>")
+    fitted(1, tokenizer_name="own")
+    Path("own").rename("kept")
+    save_with_tokens("own", "<b>", "<a>")
+    Path("chats.json").write_text(json.dumps([{"messages": CHAT}]))
+    data = ["--data.path=chats.json", "--data.val_path=chats.json", "--data.tokenizer_name=own"]
+    for command in (["export", "--output=merged"], ["generate"], ["validate", "--model.model_name=base", *data]):
+        assert "other ids" in refusal(command[0], "--ckpt_path=run.ckpt", MODEL, *command[1:])
+    lit_loss("export", "--ckpt_path=run.ckpt", MODEL, "--output=merged", "--tokenizer_name=kept")
+    assert AutoTokenizer.from_pretrained("merged").get_vocab() == AutoTokenizer.from_pretrained("kept").get_vocab()
+
+
+def test_a_source_that_has_moved_takes_its_tokenizer_along():
+    module = fitted(2, tokenizer_name="base", options={"lora": {"r": 2}, "save_frozen": False}).eval()
+    expected, command = module(IDS), ["--ckpt_path=run.ckpt", MODEL]
+    answer = lit_loss("generate", *command, "--max_new_tokens=3")
+    Path("base").rename("moved")
+    assert lit_loss("generate", *command, "--max_new_tokens=3", "--model_name=moved") == answer
+    lit_loss("export", *command, "--output=merged", "--model_name=moved")
+    PretrainedCausalLM.load_from_checkpoint("run.ckpt", model_name="moved").save_pretrained("by_method")
+    for folder in ("merged", "by_method"):
+        torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(folder)(IDS).logits, expected)

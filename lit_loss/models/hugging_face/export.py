@@ -58,7 +58,10 @@ def export(
             _warn_if_no_auto_class_loads(model, source)
             model.save_pretrained(files, max_shard_size=_SHARD_SIZE)
         else:
-            net.save_pretrained(files, state_dict=_with_trained_weights_in(net, asked))
+            # PEFT would ask the hub whether the embedding has grown, and assume that it has not where that fails.
+            has_grown = _vocab_size(net.config) != _vocab_size(source.config())
+            state = _with_trained_weights_in(net, asked)
+            net.save_pretrained(files, state_dict=state, save_embedding_layers=has_grown or "auto")
             if net.can_generate():
                 _generation_config(net, text).save_pretrained(files)
         # Both write the chat template, and the later wins. A user's own loader will have used the processor's.
@@ -106,11 +109,20 @@ def _warn_if_no_auto_class_loads(model: Any, source: Source) -> None:
         )
 
 
+def _vocab_size(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None)
+
+
 def _with_trained_weights_in(net: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
     """PEFT picks the adapters out of this."""
+    # With a grown embedding PEFT would also write the tied head's copy of the trained rows, which it cannot load.
+    tied = [name for name, layer in net.named_modules() if getattr(layer, "tied_adapter", None)]
+    copies = tuple(f"{name}.trainable_tokens_delta." for name in tied if name.endswith(".token_adapter"))
     trained = {name for name, weight in net.named_parameters(remove_duplicate=False) if weight.requires_grad}
     return {
-        name: values.to(dtype) if dtype and name in trained else values for name, values in net.state_dict().items()
+        name: values.to(dtype) if dtype and name in trained else values
+        for name, values in net.state_dict().items()
+        if not name.startswith(copies)
     }
 
 
@@ -123,6 +135,7 @@ def _tokenizer(source: Source, text: TextFormat | None) -> Any:
         tokenizer = source.tokenizer() if is_own else load(text.tokenizer_name)
     except OSError as error:
         raise OSError(f"The export needs the tokenizer that was trained with, {text.tokenizer_name}: {error}") from None
+    text.check_vocabulary(tokenizer.get_vocab())
     tokenizer.chat_template = text.chat_template
     return tokenizer
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 
+from lit_loss.data.text import TextDataModule
 from lit_loss.data.text_format import TextFormat
 from lit_loss.loops.attach import trainer_of
 
@@ -34,10 +35,14 @@ class TrainedText:
 
     def on_save(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if (text := self.format_if_available(module)) is not None:
-            text.save_in(checkpoint)
+            text.save_in(checkpoint, self._model_name)
 
     def on_load(self, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
-        self._format = _being_fitted(module) or TextFormat.saved_in(checkpoint)
+        saved = TextFormat.saved_in(checkpoint, self._model_name)
+        data = getattr(trainer_of(module), "datamodule", None)
+        if saved is not None and isinstance(data, TextDataModule) and str(data.tokenizer_name) == saved.tokenizer_name:
+            saved.check_vocabulary(data.tokenizer.vocabulary())
+        self._format = _being_fitted(module) or saved
         self._data_arguments = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY)
 
 
