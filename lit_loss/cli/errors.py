@@ -11,6 +11,7 @@ from lit_loss.data.cache import default_cache_dir
 from lit_loss.data.files.limits import one_line
 
 _ABOUT_INPUT = ("lit_loss.cli.", "lit_loss.data.", "lit_loss.models.optimization.", "lit_loss.loops.validation")
+_CHECKING_HOOKS = ("__init__", "setup", "on_load_checkpoint")
 _RELAY = "lit_loss.window.ranks"  # which raises another rank's error
 _OF_A_FAILED_WRITE = re.compile("os error|PytorchStreamWriter|inline_container")  # safetensors and torch.save
 
@@ -68,9 +69,9 @@ def _not_saved(what: Any, cause: BaseException) -> OSError:
 
 
 def _is_of_model_settings(error: BaseException) -> bool:
-    """A shipped model checks its settings when it is built and set up, and so do transformers and PEFT inside that."""
+    """A shipped model checks its settings in these hooks, and so do transformers and PEFT when it calls them there."""
     return any(
-        frame.f_globals["__name__"].startswith("lit_loss.models.") and frame.f_code.co_name in ("__init__", "setup")
+        frame.f_globals["__name__"].startswith("lit_loss.models.") and frame.f_code.co_name in _CHECKING_HOOKS
         for frame, _ in traceback.walk_tb(error.__traceback__)
     )
 

@@ -90,3 +90,12 @@ def test_ranks_that_share_the_weights_may_need_different_numbers_of_passes(layou
         return module.found
 
     assert [outcome.result for outcome in run(layout, script)] == [Generating(folder).texts(rank) for rank in (0, 1)]
+
+
+def test_generating_leaves_the_compilers_graphs_to_training(tmp_path):
+    module, graphs, prompt = PretrainedCausalLM(save_decoder(tmp_path)), [], torch.arange(5, 9)[None]
+    expected = module.generate(prompt, max_new_tokens=3)
+    for layer in module.net.model.layers:
+        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert torch.equal(module.generate(prompt, max_new_tokens=3), expected)
+    assert not graphs

@@ -33,7 +33,9 @@ class CachedLogits:
         self._length = 0  # of the rows in the cache
 
     def __call__(self, ids: Tensor) -> Tensor:
-        output = self._run(input_ids=ids[:, self._length :], **self._cache)
+        # With a cache each compiled layer needs a graph of its own, which would use up torch's limit on recompiling.
+        with torch.compiler.set_stance("force_eager"):
+            output = self._run(input_ids=ids[:, self._length :], **self._cache)
         self._cache = {name: value for name, value in output.items() if name in _CACHE_NAMES and value is not None}
         self._length = ids.shape[1] if self._cache else 0
         return output.logits[:, -1]
