@@ -96,6 +96,11 @@ def test_no_command_imports_what_a_checkpoint_names(command, trained):
         {"data": {"dataset": {"path": "pandas", "data_files": "rows.pkl"}, "chat_template": "a"}},
     ]
     for case in cases:
+        if command == "export" and "data" in case:  # a pretrained module is exported without building its data
+            lit_loss(command, changed(trained, **case), *COMMANDS[command])
+            assert not was_imported()
+            shutil.rmtree("exported")
+            continue
         line = refusal(command, changed(trained, **case), *COMMANDS[command])
         assert re.search(f"changed.ckpt names code .* --config .* {TRUST}", line)
         assert not was_imported()
@@ -190,7 +195,7 @@ def test_a_file_is_unpickled_only_with_the_flag(command, trained):
     assert not was_imported()
     lit_loss(*given, TRUST)
     assert was_imported()
-    assert not [path for path in Path().rglob("config.yaml") if "trust" in path.read_text()]
+    assert not [path for path in Path().rglob("config.yaml") if "trust_checkpoint" in path.read_text()]
 
 
 def add_pickle(file):

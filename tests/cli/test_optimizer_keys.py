@@ -94,8 +94,8 @@ def test_a_checkpoint_alone_imports_no_other_code_through_them(named, capsys):
 
 def test_a_function_that_a_config_names_is_imported(monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
-    Path("rates.py").write_text("def falling(step):\n    return 1 / (1 + step)")
-    config = "lr_scheduler: {class_path: LambdaLR, init_args: {lr_lambda: rates.falling}}"
+    Path("falling_rates.py").write_text("def falling(step):\n    return 1 / (1 + step)")
+    config = "lr_scheduler: {class_path: LambdaLR, init_args: {lr_lambda: falling_rates.falling}}"
     assert groups(fit(config))[0]["lr"] == pytest.approx(3e-3 / 4)
 
 
