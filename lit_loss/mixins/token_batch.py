@@ -193,6 +193,9 @@ class TokenBatchMixin(TokenBatchOptions):
 
     _clean_logits = _network_logits  # what the test for leaks calls, on a batch without noise
 
+    def _clean_outputs(self, batch: Mapping[str, Any]) -> Outputs:
+        return Network(self).run(batch, step_of(self))
+
     def _survey_window(self, batches: list[Any]) -> Packs | None:
         return None if self._packing_probe is None else Packs.joined(map(Packs.of, self._readable(batches)))
 
@@ -216,9 +219,8 @@ class TokenBatchMixin(TokenBatchOptions):
             return
         if probe.leaks is None:
             probe.try_neighbours(self, batch, self._clean_logits)
-        takes_clean_batches = type(self)._clean_logits is TokenBatchMixin._clean_logits  # a denoiser does not
-        if probe.has_longer_pack and takes_clean_batches:
-            probe.try_columns(self, batch, step_of(self))
+        if probe.has_longer_pack:
+            probe.try_columns(self, batch, self._clean_outputs)
         if probe.leaks and has_blocks:
             self._refuse_if(torch.tensor(True), BLOCK_ADVICE)
         elif targets.documents is not None and probe.leaks:

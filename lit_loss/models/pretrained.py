@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_loss.data import TextDataModule
 from lit_loss.data.extras import import_extra
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
-from lit_loss.models.hugging_face.adapters import adapted, with_saved_adapter
+from lit_loss.models.hugging_face.adapters import adapted, check_adapters_run, with_saved_adapter
 from lit_loss.models.hugging_face.added_tokens import added_ids, extends, grow, with_tokens
 from lit_loss.models.hugging_face.decoding import take_generation_config
 from lit_loss.models.hugging_face.export import export
@@ -91,7 +91,7 @@ class PretrainedModule(Splittable, OptimizedModule):
         source = Source.find(self.model_name, revision, trust_remote_code, from_pretrained_kwargs)
         adapters = _adapter_config(source, lora)
         config, arguments = source.config_and_arguments()
-        check_quantization(config, arguments, has_adapters=adapters is not None)
+        check_quantization(config, arguments, adapters)
         self._silenced = {} if dropout else silence(config)
         arguments["dtype"] = dtype_of(dtype)
         if attn_implementation is not None:
@@ -114,6 +114,8 @@ class PretrainedModule(Splittable, OptimizedModule):
         if not dropout:
             silence_layers(self.net)
         self._is_head_separable = probed(self.net, is_head_separable)
+        if adapters is not None and not self._is_head_separable:  # otherwise the probe has just run them
+            check_adapters_run(self.net)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> torch.Tensor:
         with without_head(self.net):
@@ -132,7 +134,6 @@ class PretrainedModule(Splittable, OptimizedModule):
         return self._source.tokenizer_options if tokenizer_name == self.model_name else {}
 
     def setup(self, stage: str) -> None:
-        check_engine(self.net, self.trainer)
         data = getattr(self.trainer, "datamodule", None)
         data = data if isinstance(data, TextDataModule) else None
         self._check_length(data)
@@ -140,10 +141,6 @@ class PretrainedModule(Splittable, OptimizedModule):
         self._text.on_setup(self)
         if stage == "fit":
             untie_if_tie_cannot_hold(self.net, self.trainer)
-            warn_of_half_precision(self, self.trainer)
-        if self._compiles:  # in place, so that no name changes, and by layer, so that engines can gather in between
-            for layer in [layer for stack in stacks_of(self.net) for layer in stack] or [self.net]:
-                layer.compile()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -194,6 +191,15 @@ class PretrainedModule(Splittable, OptimizedModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Every cast passes through here, such as that of ``precision="bf16-true"``."""
         return super()._apply(sparing_float32(self, fn), recurse)
+
+    def _meet_engine(self) -> None:
+        """Called just before the engine takes the model, also if a subclass has replaced ``setup``."""
+        check_engine(self.net, self.trainer)
+        if self.trainer.state.fn == "fit":
+            warn_of_half_precision(self, self.trainer)
+        if self._compiles:  # in place, so that no name changes, and by layer, so that engines can gather in between
+            for layer in [layer for stack in stacks_of(self.net) for layer in stack] or [self.net]:
+                layer.compile()
 
     def _auto_class_for(self, config: Any) -> str:
         return self._auto_class

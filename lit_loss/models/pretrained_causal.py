@@ -1,6 +1,5 @@
 """A pretrained Hugging Face causal model, with the routers' auxiliary loss if it is a mixture of experts."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -9,31 +8,43 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from lit_loss.functional.documents import moved_back
 from lit_loss.functional.routing import expert_loads, router_loss_total
-from lit_loss.functional.targets import Targets, label_key
+from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins import TokenLossMixin
 from lit_loss.mixins.token_batch import mapping_of
+from lit_loss.models.hugging_face.batch_checks import (
+    check_dropped_inputs,
+    check_only_text_is_packed,
+    warn_of_changing_positions,
+)
 from lit_loss.models.hugging_face.decoding import cached_logits, end_ids_of
 from lit_loss.models.hugging_face.faults import Faults, faults_of
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out
-from lit_loss.models.hugging_face.media import media_in, rows_to_borrow, with_borrowed_rows
+from lit_loss.models.hugging_face.media import (
+    WindowMedia,
+    agree_on_media,
+    comparing_calls,
+    media_in,
+    with_borrowed_rows,
+)
 from lit_loss.models.hugging_face.noise import warning_of_noise
 from lit_loss.models.hugging_face.routers import Routers, reports_routers, routers_of
 from lit_loss.models.hugging_face.sequence_parallel import call_on_slice, check_only_text, over_whole_rows
 from lit_loss.models.hugging_face.whole_model import auto_class_for, inputs_of_whole_model
 from lit_loss.models.pretrained import PretrainedModule
-from lit_loss.network.isolation import Packs
 from lit_loss.network.view import Network
 from lit_loss.parallel.sequence import SequenceSlice
+from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
+from lit_loss.strategies.fsdp.strategy import ExactModelParallel
+from lit_loss.strategies.weights.unread import read_under_transforms
 from lit_loss.window.objective import step_of
 from lit_loss.window.prepare import Window
+from lit_loss.window.ranks import Ranks
 
 _ROUTER_TERM = "router"
-_BOUNDARY_KEYS = ("cu_seq_lens_q", "seq_idx")  # transformers' other ways to say where packed documents start
 
 
 class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
@@ -48,7 +59,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
 
     _auto_class = "AutoModelForCausalLM"
     _keeps_noise = _has_own_router_weight = False
-    _borrowed_rows: Mapping[str, Any] | None = None  # for this window's microbatches without media
+    _media = WindowMedia()  # of the current window, under DeepSpeed or FSDP2
     _faults: Faults | None = None
     _inputs_of_whole_model: frozenset[str] = frozenset()
     _watched_inputs: frozenset[frozenset[str]] = frozenset()
@@ -79,17 +90,20 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         **inputs: Any,
     ) -> Tensor:
         """The logits. ``inputs`` are any others that the model reads, such as ``pixel_values``."""
+        read_under_transforms(self)
         if unknown := [name for name in inputs if name not in self._model_inputs]:
             raise TypeError(f"{self.model_name} has no input named `{unknown[0]}`.")
         inputs = self._given(inputs | dict(zip(ROW_KEYS, (input_ids, attention_mask, position_ids), strict=True)))
         if sequence_slice is not None:
             return self._logits_of_slice(inputs, sequence_slice)
         is_collecting = self._router_logits is not None
-        if self._borrowed_rows is not None and (is_collecting or step_of(self)) and not media_in(inputs):
-            borrowed = self.trainer.precision_plugin.convert_input(self._borrowed_rows)
+        media = self._media if is_collecting or step_of(self) else WindowMedia()
+        if media.borrowed_rows is not None and not media_in(inputs):
+            borrowed = self.trainer.precision_plugin.convert_input(media.borrowed_rows)
             inputs = with_borrowed_rows(inputs, move_data_to_device(borrowed, input_ids.device))
         inputs, order = laid_out(inputs)
-        output, shape = self._run(inputs, with_routers=is_collecting), inputs["input_ids"].shape
+        with comparing_calls(self.net, Ranks(self.trainer.strategy)) if media.has_any else nullcontext():
+            output, shape = self._run(inputs, with_routers=is_collecting), inputs["input_ids"].shape
 
         def as_given(values: Tensor) -> Tensor:
             if values.shape[:-1] != shape:
@@ -108,7 +122,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             self._tried_faults()  # which may find that there are no routers
         if not self.router_loss_weight or self._routers is None:
             return microbatches
-        self._borrow_rows(microbatches, window)
+        self._agree_on_media(microbatches, window)
         loads = []
         for microbatch, is_filler in zip(microbatches, window.is_filler, strict=True):
             batch = move_data_to_device(mapping_of(self, microbatch), self.device)
@@ -126,7 +140,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         return counts | {_ROUTER_TERM: _routed(mapping_of(self, batch)).sum()} if self.router_loss_weight else counts
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
-        self._refuse_faults(mapping_of(self, batch))
+        if fault := self._tried_faults().of_batch(mapping_of(self, batch)):
+            self._refuse_if(torch.tensor(True), f"{self.model_name} {fault}")
         is_in_window = (step := step_of(self)) is not None and step.is_training
         with self._watching_noise(mapping_of(self, batch)) if is_in_window else nullcontext():
             if not (self.router_loss_weight and is_in_window) or self._expert_loads is None or self._routers is None:
@@ -137,6 +152,10 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         return terms | {_ROUTER_TERM: LossTerm(total, routed.sum(), self.router_loss_weight)}
 
     # Loading and calling the model.
+
+    def _set_up_loss(self) -> None:
+        super()._set_up_loss()
+        self._meet_engine()
 
     def _auto_class_for(self, config: Any) -> str:
         self._inputs_of_whole_model = inputs_of_whole_model(config)
@@ -149,10 +168,6 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     @cached_property
     def _model_inputs(self) -> frozenset[str]:
         return inputs_of(self.net)
-
-    @property
-    def _inputs_of_unloaded_parts(self) -> frozenset[str]:
-        return self._inputs_of_whole_model - self._model_inputs
 
     def _further_inputs(self) -> Collection[str]:
         return self._model_inputs
@@ -184,68 +199,41 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             self._router_logits.append(torch.stack([over_whole_rows(layer, part) for layer in layers]))
         return output.logits
 
-    def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
-        super()._agree_on_window(surveys, batches, window)
-        self._borrow_rows(batches, window)
-
-    def _borrow_rows(self, batches: list[Any], window: Window) -> None:
-        is_multimodal = self.net.config.get_text_config() is not self.net.config or "pixel_values" in self._model_inputs
-        may_differ = self.trainer.world_size == 1 or isinstance(self.trainer.strategy.model, DistributedDataParallel)
-        self._borrowed_rows = None
-        if is_multimodal and not may_differ:
-            inputs = [self._given(batch) for batch in self._readable(batches) if "input_ids" in batch]
-            self._borrowed_rows = rows_to_borrow(inputs, window)
-
-    # What is refused or warned of.
-
-    def _checked_targets(self, batch: Any) -> Targets:
-        targets, batch = super()._checked_targets(batch), mapping_of(self, batch)
-        self._check_inputs(batch)
-        self._warn_of_changing_positions(batch)
-        return targets
-
     def _cached_logits(self, length: int) -> Callable[[Tensor], Tensor] | None:
         return cached_logits(self, self.net, length)
 
     def _default_end_ids(self) -> list[int]:
         return end_ids_of(self.net, self._text.format_if_available(self))
 
+    def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
+        super()._agree_on_window(surveys, batches, window)
+        self._agree_on_media(batches, window)
+
+    def _agree_on_media(self, batches: list[Any], window: Window) -> None:
+        is_multimodal = self.net.config.get_text_config() is not self.net.config or "pixel_values" in self._model_inputs
+        strategy, self._media = self.trainer.strategy, WindowMedia()
+        if is_multimodal and strategy.world_size > 1 and isinstance(strategy, ExactDeepSpeed | ExactModelParallel):
+            inputs = [self._given(batch) for batch in self._readable(batches) if "input_ids" in batch]
+            self._media = agree_on_media(inputs, window)
+
+    # What is refused or warned of.
+
+    def _checked_targets(self, batch: Any) -> Targets:
+        targets, batch = super()._checked_targets(batch), mapping_of(self, batch)
+        name, read, given = self.model_name, self._model_inputs, self._given(batch)
+        if self._slices is not None:
+            check_only_text(given)
+        unloaded = self._inputs_of_whole_model - read
+        check_dropped_inputs(batch, name, read=read, unloaded=unloaded, is_passed=Network(self).receives)
+        check_only_text_is_packed(given, name)
+        warn_of_changing_positions(batch, name, self.net.config.get_text_config())
+        return targets
+
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         super()._check_evaluation_batch(batch, step_name)
         for mapping in () if self._is_token_step(step_name) else self._readable([batch]):
             if "input_ids" in mapping:
-                self._warn_of_changing_positions(mapping)
-
-    def _check_inputs(self, batch: Mapping[str, Any]) -> None:
-        """No input that the model would have read is dropped unseen. Keys that mean nothing to it are left alone."""
-        name, given = self.model_name, self._given(batch)
-        if self._slices is not None:
-            check_only_text(given)
-        for key in (key for key in batch if key not in ROW_KEYS and is_given(batch[key])):
-            # A tokenizer adds token types to plain text too, where they are all 0.
-            if key in self._inputs_of_unloaded_parts and not key.endswith("token_type_ids"):
-                raise ValueError(
-                    f"The batch has `{key}`, but only the text part of {name} is loaded. Set multimodal=True."
-                )
-            if key in _BOUNDARY_KEYS and "position_ids" not in given:
-                raise ValueError(
-                    f"The batch has `{key}`, but packed documents are told apart by `position_ids`. Add those."
-                )
-            if key in given and not Network(self).receives(key):
-                warnings.warn(
-                    f"{name} would read the batch's `{key}`, but your `forward` does not take it.", stacklevel=1
-                )
-        # No made-up pack can vouch for these. Qwen2-VL numbers an image's tokens in three dimensions, and Gemma 3 in
-        # transformers takes a token's position for its column when it looks up which image the token is in.
-        if "input_ids" not in given or "position_ids" not in given:
-            return
-        media = media_in(given)
-        further = [key for key in given if key in media or (key not in ROW_KEYS and given[key].any())]
-        if further and (positions := laid_out(given)[0].get("position_ids")) is not None and positions.ndim < 3:
-            raise ValueError(
-                f"The batch is packed and has `{further[0]}`, which {name} may not place rightly in a pack. Pad the "
-                "rows that have it, and leave their `position_ids` out."
-            )
+                warn_of_changing_positions(mapping, self.model_name, self.net.config.get_text_config())
 
     def _tried_faults(self) -> Faults:
         """The first step tries the model, since only then are its weights sure to be there."""
@@ -253,22 +241,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             if self.router_loss_weight and self._has_own_router_weight and not reports_routers(self.net, self.device):
                 self.router_loss_weight = 0.0  # a dense model of a family that also has mixtures of experts
             routers = self._routers if self.router_loss_weight else None
-            self._faults = faults_of(self, lambda **inputs: self._run(inputs).logits, routers)
+            self._faults = faults_of(self, self.model_name, lambda **inputs: self._run(inputs).logits, routers)
         return self._faults
-
-    def _refuse_faults(self, batch: Mapping[str, Any]) -> None:
-        faults = self._tried_faults()
-        if faults == Faults() or "input_ids" not in batch:
-            return
-        mask, is_packed = batch.get("attention_mask"), Packs.of(batch).longest > 0
-        is_alone = len(batch["input_ids"]) == 1 and not is_packed and (mask is None or mask.ndim > 2 or mask.all())
-        for applies, fault in (
-            (batch.get("token_type_ids") is None, faults.without_token_types),
-            (not is_alone, faults.unless_alone),
-            (is_packed, faults.if_packed),
-        ):
-            if applies and fault:
-                self._refuse_if(torch.tensor(True), f"{self.model_name} {fault}")
 
     def _watching_noise(self, batch: Mapping[str, Any]) -> AbstractContextManager[None]:
         """Watch the first training pass with each set of inputs, since a vision tower runs only on images."""
@@ -278,21 +252,6 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             return nullcontext()
         self._watched_inputs |= {inputs}
         return warning_of_noise(self.net, self.device, self.model_name)
-
-    def _warn_of_changing_positions(self, batch: Mapping[str, Any]) -> None:
-        config = self.net.config.get_text_config()
-        settings = getattr(config, "rope_parameters", None) or {}
-        for rope in (settings, *(inner for inner in settings.values() if isinstance(inner, dict))):  # by layer type
-            if rope.get("rope_type") not in ("longrope", "dynamic"):
-                continue
-            limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-            positions = batch.get("position_ids")
-            if (batch[label_key(batch)].shape[-1] if positions is None else positions.max() + 1) > limit:
-                warnings.warn(
-                    f"Beyond {limit} tokens {self.model_name} changes its rotary positions for the whole microbatch, "
-                    "so a row's loss depends on its batch mates. Shorten the rows, or take one at a time.",
-                    stacklevel=1,
-                )
 
     def _with_routers(self, call: Callable[[], Any]) -> tuple[Any, Tensor]:
         """What ``call`` returns, and the routers' logits of its first forward pass."""

@@ -13,6 +13,7 @@ from lit_loss.models.hugging_face.sequence_parallel import call_on_slice, whole_
 from lit_loss.models.hugging_face.source import Source
 from lit_loss.models.pretrained import PretrainedModule
 from lit_loss.parallel.sequence import SequenceSlice
+from lit_loss.strategies.weights.unread import read_under_transforms
 
 # Each numbers its positions and narrows its attention in its own way, which `forward` must know.
 _ARCHITECTURES = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
@@ -30,6 +31,7 @@ class _Encoder(PretrainedModule):
         *,
         sequence_slice: SequenceSlice | None = None,
     ) -> Tensor:
+        read_under_transforms(self)
         net, own_ids = self.net, input_ids
         if sequence_slice is not None:
             net = partial(call_on_slice, self.net, sequence_slice)
@@ -68,6 +70,10 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, _Encoder):
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
         self._take_softcap()
 
+    def _set_up_loss(self) -> None:
+        super()._set_up_loss()
+        self._meet_engine()
+
 
 class PretrainedMaskedLM(TokenLossMixin, _Encoder):
     """Fine-tunes an encoder on batches that a collator has masked, with the clean tokens as ``labels``.
@@ -91,6 +97,10 @@ class PretrainedMaskedLM(TokenLossMixin, _Encoder):
                 "which masks rows itself: biased_rate_range=(0.15, 0.15) keeps to BERT's rate."
             )
         super().setup(stage)
+
+    def _set_up_loss(self) -> None:
+        super()._set_up_loss()
+        self._meet_engine()
 
 
 def _checked_source(model_name: str, options: dict[str, Any]) -> Source:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from lit_loss.functional.documents import number_documents
 from lit_loss.functional.targets import TOKEN_KEYS, per_token_entries
+from lit_loss.network.outputs import Outputs
 from lit_loss.network.probing import differ, is_coarse, probing, token_errors, tolerance_of
 from lit_loss.network.view import LogitsOf, Network
 from lit_loss.parallel.vocabulary import all_columns
-from lit_loss.window.step import Step
 
 PACKING_ADVICE = (
     "The rows are packed, but the model lets one document change another's logits. A causal Hugging Face model needs "
@@ -92,7 +92,9 @@ class PackingProbe:
         return max(self._longest_tried, 2 * _LENGTH) < longest <= (self._declared_limit or longest)
 
     @torch.compiler.disable
-    def try_columns(self, module: nn.Module, batch: Mapping[str, Any], step: Step | None) -> None:
+    def try_columns(
+        self, module: nn.Module, batch: Mapping[str, Any], run: Callable[[Mapping[str, Any]], Outputs]
+    ) -> None:
         """Do the copies of one document that fill the longest pack so far get the same outputs? This takes one pass."""
         known_to_be_exact, self._longest_tried = max(self._longest_tried, 2 * _LENGTH), self.packs.longest
         if _entries_to_probe(batch) is None:
@@ -100,8 +102,8 @@ class PackingProbe:
         length = self.packs.longest
         positions = torch.arange(length, device=batch["input_ids"].device) % _PERIOD
         with probing(module):
-            outputs = Network(module).run(self._made_up(module, batch, positions + 2, positions), step)
-        if outputs.values.ndim != 3 or outputs.shape[1] != length:
+            outputs = run(self._made_up(module, batch, positions + 2, positions))
+        if outputs.values.ndim != 3 or outputs.shape[1] not in (length, 2 * length):  # block diffusion doubles a row
             return  # the step refuses such outputs
         values, start = outputs.values[0, :, :_COMPARED_FEATURES], 0 if outputs.part is None else outputs.part.start
         whole = outputs.over_slices(F.pad(values.float(), (0, 0, start, length))[:length])

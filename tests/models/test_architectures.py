@@ -5,7 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
-from lit_loss.models import PretrainedCausalLM
+from lit_loss.data import collate_packed
+from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM
 from lit_loss.network import isolation
 from tests.harness.architectures import (
     EXACT,
@@ -17,6 +18,7 @@ from tests.harness.architectures import (
     text_rows,
 )
 from tests.harness.layouts import FSDP, ONE_DEVICE, ZERO_3, on
+from tests.harness.pretrained import save_encoder
 from tests.harness.runs import assert_all_raise, loader_of, run
 from tests.harness.tiny import save_tiny
 
@@ -118,3 +120,16 @@ def test_the_probe_finds_what_depends_on_the_column_when_one_rank_meets_a_longer
     assert [outcome.global_step for outcome in outcomes] == [1 if longest > 40 else 2] * 2, outcomes[0].traceback
     if longest > 40:
         assert_all_raise(outcomes, ValueError, "at most 35 tokens")
+
+
+@pytest.mark.parametrize("block_size", [None, 2])
+def test_a_denoiser_that_depends_on_the_column_is_refused(block_size, tmp_path):
+    module = PretrainedDiffusionLM(save_encoder(tmp_path), block_size=block_size)
+
+    def shifted_from_column_14(_, __, vectors):
+        return vectors + (torch.arange(vectors.shape[1]) % 30 >= 14)[:, None] * torch.arange(vectors.shape[2])
+
+    module.net.get_input_embeddings().register_forward_hook(shifted_from_column_14)
+    loader = loader_of([collate_packed([list(range(7, 17))] * 3)])
+    outcomes = run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader), may_fail=True)
+    assert_all_raise(outcomes, ValueError, "at most 14 tokens")

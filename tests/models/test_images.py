@@ -1,5 +1,8 @@
 """Vision-language models from a user's loader, against transformers' own loss on single rows."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -63,6 +66,7 @@ def test_images_for_a_part_that_is_not_loaded_are_refused_and_the_advice_works(t
 def test_keys_that_mean_nothing_to_the_model_are_left_alone(tmp_path):
     folder, rows = save_tiny(tmp_path, "llama"), text_rows()
     extras = {"source": ["web"] * 5, "length": torch.arange(5), "token_type_ids": torch.ones(5, 13), "use_cache": True}
+    extras |= {"index": np.arange(5)}
     expected = own_loss_and_gradient(folder, rows)
     assert finding_of(folder, [collated(rows, "left") | extras], expected).outcome == EXACT
     without_positions = rows[0] | {"cu_seq_lens_q": torch.tensor([0, 6, 13])}
@@ -102,3 +106,43 @@ def test_ranks_with_different_kinds_of_media_are_refused_together(layout, tmp_pa
     image = rows_with_images(folder)[2]
     video = text_rows()[0] | {"pixel_values_videos": image["pixel_values"], "video_grid_thw": image["image_grid_thw"]}
     assert_all_raise(fit_by_sgd(layout, folder, [[image], [video]], may_fail=True), ValueError, "use exact_ddp")
+
+
+@on(DDP, ZERO_3, FSDP)
+def test_a_tower_that_runs_once_for_each_image_is_exact_or_refused_on_all_ranks(layout, tmp_path):
+    folder = save_tiny(tmp_path, "llava")
+    rows = rows_with_images(folder, [True] * 5)[:4]
+    gradient = own_loss_and_gradient(folder, rows)[1]
+
+    def script(trainer, rank, first):
+        module = PretrainedCausalLM(folder)
+        stock = module.net.model.get_image_features
+
+        def one_by_one(pixel_values, **options):
+            outputs = [stock(image, **options) for image in pixel_values.split(1)]
+            outputs[0].pooler_output = [features for output in outputs for features in output.pooler_output]
+            return outputs[0]
+
+        module.net.model.get_image_features = one_by_one
+        module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 1.0)
+        trainer.fit(module, loader_of([collated(rows[first:] if rank else rows[:first], "right")]))
+
+    outcomes = run(layout, partial(script, first=1), use_distributed_sampler=False, may_fail=True)
+    if layout in (ZERO_3, FSDP):
+        assert_all_raise(outcomes, ValueError, "equally many images")
+        outcomes = run(layout, partial(script, first=2), use_distributed_sampler=False)
+    assert relative_error(outcomes[0].weights[0] - outcomes[0].weights[1], gradient) < TOLERANCE
+
+
+@on(DDP)
+def test_ranks_of_ddp_may_differ_in_any_way_in_validation_too(layout, tmp_path):
+    folder = save_tiny(tmp_path, "llava")
+    text, image = rows = [*text_rows([4]), rows_with_images(folder)[2]]
+    causal = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()  # rows can't be added to a batch with a whole mask
+
+    def script(trainer, rank):
+        loader = loader_of([image if rank else text | {"attention_mask": causal}])
+        return trainer.validate(PretrainedCausalLM(folder), loader, verbose=False)[0]["val_loss"]
+
+    expected = own_loss_and_gradient(folder, rows)[0]
+    assert run(layout, script, use_distributed_sampler=False)[0].result == pytest.approx(expected, rel=1e-5)

@@ -20,6 +20,7 @@ from tests.harness.exactness import relative_error
 from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, ZERO_2, ZERO_3, on
 from tests.harness.pretrained import save_decoder, save_encoder
 from tests.harness.runs import assert_all_raise, flat_weights, loader_of, run
+from tests.harness.tiny import save_tiny
 
 IDS = torch.arange(5, 15)[None]
 BATCHES = [collate_padded([[5, 6, 7, 8], [9, 10, 11]]), collate_padded([[12, 13, 14]])]
@@ -100,6 +101,81 @@ def test_a_new_module_can_be_copied_changed_and_trained_after_its_folder_is_gone
     assert all(parameter.grad is not None for parameter in module.parameters())
 
 
+def gradient_by_transform(net, logits_of):
+    def loss(weights):
+        return logits_of(torch.func.functional_call(net, weights, IDS)).square().mean()
+
+    return list(torch.func.grad(loss)(dict(net.named_parameters())).values())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer: torch.nn.init.normal_(layer.weight),
+        lambda layer: layer.reset_parameters(),
+        lambda layer: layer.half().weight,
+        lambda layer: torch.nn.Parameter(layer.weight).data.mul_(2),
+        lambda layer: torch.func.grad(lambda values: layer(values).sum())(torch.ones(3)),
+        lambda layer: torch.as_tensor(layer.cpu().weight, dtype=torch.float64),
+    ],
+    ids=["normal_", "reset", "half", "parameter", "transform", "cpu"],
+)
+def test_an_unread_weight_is_used_and_changed_like_any_other(use):
+    values, results = torch.arange(6.0).view(2, 3), []
+    for weight in (
+        Unread.of(values.clone, (2, 3), values.dtype).as_parameter(True),
+        torch.nn.Parameter(values.clone()),
+    ):
+        layer = torch.nn.Linear(3, 2, bias=False)
+        layer.weight = weight
+        torch.manual_seed(0)
+        results.append((use(layer), layer.weight.detach()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_torch_func_differentiates_a_new_module(tmp_path):
+    folder = save_decoder(tmp_path)
+    expected = gradient_by_transform(AutoModelForCausalLM.from_pretrained(folder), lambda output: output.logits)
+    torch.testing.assert_close(gradient_by_transform(PretrainedCausalLM(folder), lambda logits: logits), expected)
+
+
+@on(FSDP, ZERO_3)
+def test_weights_that_only_some_ranks_have_read_start_as_on_the_first(layout, tmp_path):
+    folder = save_decoder(tmp_path)
+
+    def script(trainer, rank):
+        module = PretrainedCausalLM(folder)
+        module.net.model.norm.weight.sum() if rank else module.net.lm_head.weight.data.mul_(2)
+        trainer.fit(module, loader_of(BATCHES))
+
+    expected = AutoModelForCausalLM.from_pretrained(folder)
+    expected.lm_head.weight.data.mul_(2)
+    assert all(torch.equal(outcome.weights[0], flat_weights(expected)) for outcome in run(layout, script))
+
+
+def test_options_hold_in_a_subclass_that_replaces_setup(tmp_path):
+    class OwnSetup(PretrainedCausalLM):
+        def setup(self, stage):
+            pass
+
+    module = OwnSetup(save_decoder(tmp_path), dtype="bfloat16")
+    assert run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader_of(BATCHES[:1])))[0].warned("round away")
+
+
+def test_an_adapter_that_cannot_run_is_refused_and_the_advice_works(tmp_path):
+    folder, lora = save_tiny(tmp_path, "llama4_text"), {"target_modules": "all-linear"}
+    with pytest.raises(ValueError, match=r'exclude_modules=\["router"\]'):
+        PretrainedCausalLM(folder, lora=lora)
+    adapted = PretrainedCausalLM(folder, lora=lora | {"exclude_modules": ["router"]})
+    torch.testing.assert_close(adapted(IDS), AutoModelForCausalLM.from_pretrained(folder)(IDS).logits)
+
+
+def test_a_model_that_rebuilds_its_layers_as_it_runs_survives_the_probe(tmp_path):
+    folder = save_tiny(tmp_path, "big_bird", attention_type="block_sparse")
+    expected = AutoModelForCausalLM.from_pretrained(folder)(IDS, use_cache=False).logits
+    torch.testing.assert_close(PretrainedCausalLM(folder)(IDS), expected)
+
+
 def test_a_file_that_is_overwritten_before_it_is_read_is_an_error(tmp_path):
     module = PretrainedCausalLM(save_decoder(tmp_path))
     with (tmp_path / "model.safetensors").open("ab") as file:
@@ -141,6 +217,10 @@ def test_the_arguments_reach_transformers(kind, tmp_path):
         ({"from_pretrained_kwargs": {"device_map": "auto"}}, "one device"),
         ({"from_pretrained_kwargs": {"quantization_config": {"load_in_4bit": True}}}, "Set lora"),
         ({"from_pretrained_kwargs": {"quantization_config": {"load_in_8bit": True}}, "lora": LORA}, "batch mates"),
+        (
+            {"from_pretrained_kwargs": {"quantization_config": {"load_in_8bit": True}}, "lora": {"use_dora": True}},
+            "DoRA",
+        ),
         ({"from_pretrained_kwargs": {"token": "secret"}}, "HF_TOKEN"),
         ({"from_pretrained_kwargs": {"trust_remote_code": True}}, "the module itself"),
     ],

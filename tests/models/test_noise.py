@@ -1,8 +1,10 @@
 """With dropout=False, each source of noise is switched off or announced."""
 
 import json
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, PretrainedConfig
@@ -78,3 +80,11 @@ def test_any_other_noise_is_warned_of_but_not_the_draws_of_a_layerdrop_of_0(has_
         layer.register_forward_hook(lambda layer, _, values: torch.nn.functional.dropout(values, 0.5, layer.training))
     (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader_of(text_rows()[:1])))
     assert outcome.warned("draws random numbers") == (has_noise and not dropout)
+
+
+@pytest.mark.parametrize("source", [random, np.random], ids=["python", "numpy"])
+def test_noise_from_outside_torch_is_warned_of(source, tmp_path):
+    module = PretrainedCausalLM(save_decoder(tmp_path))
+    module.net.model.norm.register_forward_hook(lambda layer, _, values: values * source.uniform(1, 1 + layer.training))
+    (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader_of([{"input_ids": IDS}])))
+    assert outcome.warned("draws random numbers")

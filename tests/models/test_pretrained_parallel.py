@@ -229,3 +229,16 @@ def test_other_inputs_than_text_on_one_rank_are_refused_on_all(layout, tmp_path)
 
     outcomes = run(layout, script, may_fail=True, use_distributed_sampler=False)
     assert_all_raise(outcomes, ValueError, "`token_type_ids`", "sequence_parallel_size")
+
+
+@on(TENSOR, SEQUENCE)
+def test_a_loss_with_a_further_term_is_refused(layout, tmp_path):
+    folder = saved(tmp_path, "tied")
+
+    def script(trainer, _):
+        module = PretrainedCausalLM(folder)
+        stock = module.net.loss_function
+        module.net.loss_function = lambda logits, **rest: stock(logits, **rest) + logits.logsumexp(-1).square().mean()
+        trainer.fit(module, loader_of([collate_padded([[5, 6, 7]])]))
+
+    assert_all_raise(run(layout, script, may_fail=True), ValueError, "loss of its own")

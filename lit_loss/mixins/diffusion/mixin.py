@@ -250,6 +250,10 @@ class MaskedDiffusionMixin(DiffusionOptions):
         seen, denoise = self._unmasked(batch)
         return denoise(seen)
 
+    def _clean_outputs(self, batch: Mapping[str, Any]) -> Outputs:
+        seen, denoise = self._unmasked(batch)
+        return Network(self).run(seen, step_of(self), denoise)
+
     def _on_canvas(self, batch: Mapping[str, Any], prepared: StepNoise) -> tuple[Mapping[str, Any], Targets]:
         if getattr(batch.get("input_ids"), "shape", None) != prepared.shape:
             raise ValueError(_CHANGED_IN_TRANSFER)
@@ -270,9 +274,9 @@ class MaskedDiffusionMixin(DiffusionOptions):
 
     def _keep_in_step(self, batch: Mapping[str, Any]) -> Tensor:
         """Make the forward passes that the other ranks make, since sharded weights are gathered in each."""
-        step, (seen, denoise) = step_of(self), self._unmasked(batch)
+        step = step_of(self)
         for _ in range(1 if step is not None and step.is_training else self.eval_draws):
-            zero = Network(self).run(seen, step, denoise).zero()
+            zero = self._clean_outputs(batch).zero()
         return zero
 
     def _checked_targets(self, batch: Any) -> Targets:

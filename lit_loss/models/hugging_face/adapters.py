@@ -1,6 +1,7 @@
 """Putting PEFT's adapters on a model, new or from a folder."""
 
 import re
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from lit_loss.data.extras import import_extra
 from lit_loss.models.hugging_face.source import Source
+from lit_loss.network.inference import evaluating
 from lit_loss.strategies.weights.unread import Unread, peeking
 
 _ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter|original_module)(?=\.)")
@@ -27,6 +29,23 @@ def base_name(name: str) -> str:
 def adapted(net: Any, config: Any) -> Any:
     with _sparing(net, config):
         return import_extra("peft").get_peft_model(net, config)
+
+
+def check_adapters_run(net: Any) -> None:
+    """Refuse an adapter that fails on what its layer returns. Llama 4's router is an ``nn.Linear`` with two results."""
+    names = {layer: base_name(name) for name, layer in net.named_modules()}
+    try:
+        with evaluating(net), peeking(net.parameters()):
+            net(input_ids=torch.arange(4, 8, device=net.device)[None])
+    except Exception as error:  # any other may pass on the run's device, or is refused in the first step
+        owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        layer = [owner for owner in owners if isinstance(owner, torch.nn.Module)][-1:]
+        if layer and hasattr(layer[0], "base_layer") and layer[0] in names:
+            name = names[layer[0]]
+            raise ValueError(
+                f"PEFT's adapter cannot run on {name} ({type(error).__name__}: {error}). "
+                f'Add exclude_modules=["{name.rpartition(".")[2]}"] to lora.'
+            ) from error
 
 
 def with_saved_adapter(net: Any, source: Source, config: Any) -> Any:

@@ -1,16 +1,18 @@
 """Trying a causal model on a few made-up tokens, for whatever would make its loss differ from that of single rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
 
 from lit_loss.functional.routing import expert_loads, router_loss_total
 from lit_loss.models.hugging_face.inputs import inputs_of
 from lit_loss.models.hugging_face.routers import Routers, routers_of
+from lit_loss.network.isolation import Packs
 from lit_loss.network.probing import differ, probing, tolerance_of
 from lit_loss.parallel.vocabulary import local_columns
 
@@ -28,14 +30,26 @@ class Faults:
     if_packed: str | None = None
     without_token_types: str | None = None
 
+    def of_batch(self, batch: Mapping[str, Any]) -> str | None:
+        """The first that applies to this batch."""
+        if self == Faults() or "input_ids" not in batch:
+            return None
+        if self.without_token_types and batch.get("token_type_ids") is None:
+            return self.without_token_types
+        mask, is_packed = batch.get("attention_mask"), Packs.of(batch).longest > 0
+        is_alone = len(batch["input_ids"]) == 1 and not is_packed and (mask is None or mask.ndim > 2 or mask.all())
+        if self.unless_alone and not is_alone:
+            return self.unless_alone
+        return self.if_packed if is_packed else None
+
 
 @torch.compiler.disable
-def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | None) -> Faults:
+def faults_of(module: LightningModule, name: str, logits_of: Callable[..., Tensor], routers: Routers | None) -> Faults:
     """Every rank makes the same few passes, so all raise together if no batch could be trained on exactly.
 
-    ``logits_of`` runs ``module.net`` on inputs that are given by name.
+    ``logits_of`` runs the module's ``net`` on inputs that are given by name.
     """
-    own = torch.arange(5, 5 + _LENGTH, device=module.device)
+    net, own = module.get_submodule("net"), torch.arange(5, 5 + _LENGTH, device=module.device)
     other, is_kept = own.flip(0) + _LENGTH, own < own[_KEPT]
     changed, positions = torch.where(is_kept, own, other), torch.where(is_kept, own - own[0], own - own[_KEPT])
     is_prefix_lm = False
@@ -56,17 +70,17 @@ def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | 
             plain, again = start_of_last(other, own), start_of_last(other, own)
         except Exception as error:
             cause = f"cannot be run on tokens alone ({type(error).__name__}: {error})"
-            raise ValueError(f"{module.model_name} {cause}. {_OWN_MODULE}") from error
+            raise ValueError(f"{name} {cause}. {_OWN_MODULE}") from error
         if differ(module, again, plain):
             return Faults()  # noise that stays on in evaluation hides all else, and is warned of
         if differ(module, start_of_last(other, changed), plain):
             # A prefix language model, such as PaliGemma, is causal over the tokens of type 1.
-            is_prefix_lm = {"token_type_ids", "pixel_values"} <= inputs_of(module.net)
+            is_prefix_lm = {"token_type_ids", "pixel_values"} <= inputs_of(net)
             if not is_prefix_lm or sees_later_tokens():
-                raise ValueError(f"{module.model_name} {_NOT_CAUSAL}. If its config has is_decoder, set that to true.")
+                raise ValueError(f"{name} {_NOT_CAUSAL}. If its config has is_decoder, set that to true.")
             plain = start_of_last(other, own)
-        if fault := _fault_of_loss(module, own[None], routers):
-            raise ValueError(f"{module.model_name} {fault}")
+        if fault := _fault_of_loss(module, net, own[None], routers):
+            raise ValueError(f"{name} {fault}")
         # A twin competes with its row for the same experts, which shows a limit on their capacity.
         beside_twin, alone = start_of_last(own, own), start_of_last(own[:_KEPT])
         padded = start_of_last(other, own, attention_mask=torch.stack([own > 0, is_kept]).long())
@@ -87,11 +101,11 @@ def faults_of(module: Any, logits_of: Callable[..., Tensor], routers: Routers | 
     )
 
 
-def _fault_of_loss(module: Any, ids: Tensor, routers: Routers | None) -> str | None:
+def _fault_of_loss(module: LightningModule, net: nn.Module, ids: Tensor, routers: Routers | None) -> str | None:
     """Does the model's own loss hold anything that ours does not?"""
-    asked = {"output_router_logits": routers is not None} if routers_of(module.net) else {}
+    asked = {"output_router_logits": routers is not None} if routers_of(net) else {}
     try:
-        output = module.net(input_ids=ids, labels=ids.clone(), use_cache=False, **asked)
+        output = net(input_ids=ids, labels=ids.clone(), use_cache=False, **asked)
         loss, logits = output.loss.float(), output.logits[0].float()
     except Exception:  # it has no loss of its own for such labels, so there is none to differ from
         return None

@@ -36,7 +36,9 @@ def inputs_of(net: Any) -> frozenset[str]:
 
 def is_given(value: Any) -> bool:
     """A collator may stand for "no images" with None, or with an empty tensor or list."""
-    return bool(value.numel()) if isinstance(value, Tensor) else not (value is None or value in ([], ()))
+    if isinstance(value, Tensor):
+        return bool(value.numel())
+    return bool(value) if isinstance(value, list | tuple) else value is not None
 
 
 def is_per_token(name: str, value: Any, input_ids: Tensor) -> bool:
@@ -51,24 +53,27 @@ def laid_out(inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor | None]:
 
     Padding goes last, so each row starts in column 0 as it would alone. That also suits models that ignore positions
     or carry a state along the row. Positions are passed only if they say more than that, since many models number
-    their tokens in a way of their own. Like transformers' masks, this waits for the device.
+    their tokens in a way of their own. This waits for the device once, just before transformers' masks do.
     """
     inputs, order = dict(inputs), None
     ids, mask, positions = (inputs.get(key) for key in ROW_KEYS)
     assert ids is not None
     if ids.is_meta or any(part is not None and part.ndim > 2 for part in (mask, positions)):
         return inputs, None  # the user has taken charge of what attends to what
+    if mask is None and positions is None:
+        return inputs, None
     inputs |= {key: inputs[key].expand_as(ids) for key in ROW_KEYS[1:] if key in inputs}
     kept = torch.ones_like(ids, dtype=torch.bool) if mask is None else inputs["attention_mask"] != 0
-    if mask is not None and (kept[:, 1:] > kept[:, :-1]).any():
+    own_positions = inputs.pop("position_ids", None)
+    has_gaps = (kept[:, 1:] > kept[:, :-1]).any()
+    says_more = has_gaps & False if own_positions is None else (kept & (own_positions != kept.cumsum(1) - 1)).any()
+    must_reorder, needs_positions = torch.stack([has_gaps, says_more]).tolist()
+    if needs_positions:
+        # A mask would stop transformers from keeping documents apart. Padding at the end needs none.
+        inputs.pop("attention_mask", None)
+        inputs["position_ids"] = own_positions * kept
+    if must_reorder:
         order = padding_last(kept)
         rows = torch.arange(len(ids), device=ids.device)[:, None]
         inputs |= {name: value[rows, order] for name, value in inputs.items() if is_per_token(name, value, ids)}
-        kept = kept[rows, order]
-    if positions is not None:
-        positions = inputs.pop("position_ids")
-        if (kept & (positions != torch.arange(ids.shape[1], device=ids.device))).any():
-            # A mask would stop transformers from keeping documents apart. Padding at the end needs none.
-            inputs.pop("attention_mask", None)
-            inputs["position_ids"] = positions * kept
     return inputs, order

@@ -86,11 +86,14 @@ def stacks_of(net: Any) -> list[nn.ModuleList]:
 
 @contextmanager
 def _only_first_layers(net: Any) -> Iterator[None]:
+    """The others repeat what the first returned. They stay in place, since BigBird rebuilds its layers as it runs."""
     depth = getattr(net.config.get_text_config(), "num_hidden_layers", None)
+    outputs: list[Any] = []
     with Patches() as patches:
-        for stack in stacks_of(net):
-            if len(stack) == depth:
-                patches.set(stack, "_modules", {"0": stack[0]})
+        for first, *others in (stack for stack in stacks_of(net) if depth and len(stack) == depth):
+            patches.callback(first.register_forward_hook(lambda _, __, output: outputs.append(output)).remove)
+            for layer in others:
+                patches.set(layer, "forward", lambda *_, **__: outputs[-1])
         yield
 
 

@@ -1,5 +1,7 @@
 """Switching off a model's dropout and other noise, whose random draws depend on how a batch is split."""
 
+import pickle
+import random
 import re
 import warnings
 from collections.abc import Iterator
@@ -7,6 +9,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -75,14 +78,14 @@ def silence_layers(net: Any) -> None:
 @contextmanager
 def warning_of_noise(net: nn.Module, device: torch.device, name: str) -> Iterator[None]:
     """Warn if the training pass inside draws random numbers. That finds noise of any kind, with no further pass."""
-    host, accelerator = _random_states(device)
+    host, others = _random_states(device)
     yield
-    host_after, accelerator_after = _random_states(device)
+    host_after, others_after = _random_states(device)
     # transformers draws a number on the host for each layer that LayerDrop may skip, even at a rate of 0.
     layers = list(net.modules())
     has_layerdrop = any(getattr(layer, "layerdrop", None) == 0 for layer in layers)
     is_quiet = _is_within_draws(host, host_after, len(layers) if has_layerdrop else 0)
-    if not (is_quiet and torch.equal(accelerator, accelerator_after)):
+    if not (is_quiet and others == others_after):
         warnings.warn(
             f"{name} draws random numbers in training although dropout=False, so its updates depend on how a batch is "
             "split. Switch that noise off in its config, or set dropout=True to accept it.",
@@ -105,10 +108,11 @@ def _zero_like(value: Any) -> Any:
     return type(value)(map(_zero_like, value)) if isinstance(value, list | tuple) else type(value)(0)
 
 
-def _random_states(device: torch.device) -> tuple[Tensor, Tensor]:
+def _random_states(device: torch.device) -> tuple[Tensor, bytes]:
+    """That of torch's generator on the host, and those of the accelerator, NumPy and Python together."""
     is_accelerator = device.type not in ("cpu", "meta")
-    own = torch.get_device_module(device).get_rng_state(device) if is_accelerator else torch.empty(0)
-    return torch.get_rng_state(), own
+    own = torch.get_device_module(device).get_rng_state(device).tolist() if is_accelerator else None
+    return torch.get_rng_state(), pickle.dumps((own, np.random.get_state(), random.getstate()))
 
 
 def _is_within_draws(start: Tensor, end: Tensor, draws: int) -> bool:

@@ -21,14 +21,20 @@ _HALF = (torch.bfloat16, torch.float16)
 _INT8_THRESHOLD = 6.0  # transformers' default
 
 
-def check_quantization(config: Any, arguments: Mapping[str, Any], *, has_adapters: bool) -> None:
+def check_quantization(config: Any, arguments: Mapping[str, Any], adapters: Any) -> None:
+    """``adapters`` is PEFT's config, or None."""
     stored, given = getattr(config, "quantization_config", None), plain_arguments(arguments).get("quantization_config")
     settings = {**(given or {}), **(stored or {})}  # transformers lets a quantized source have its way
     if not settings or (given or {}).get("dequantize"):
         return
     # Where their kernels are missing, transformers loads these two as ordinary weights.
-    if not has_adapters and (given or settings.get("quant_method") not in ("mxfp4", "fp8")):
+    if adapters is None and (given or settings.get("quant_method") not in ("mxfp4", "fp8")):
         raise ValueError("The model is quantized, and such weights cannot be trained. Set lora.")
+    if settings.get("load_in_8bit") and getattr(adapters, "use_dora", False):
+        raise ValueError(
+            "Under DoRA, a layer in 8 bits loses its scales once the model has been evaluated, and then fails. "
+            "Quantize with load_in_4bit, or leave use_dora out."
+        )
     if settings.get("load_in_8bit") and settings.get("llm_int8_threshold", _INT8_THRESHOLD):
         raise ValueError(
             "In 8 bits, bitsandbytes picks the columns that it does not quantize from the whole microbatch, so a row's "

@@ -28,7 +28,7 @@ from lit_loss.strategies.deepspeed.partitioning import gather_trained_tokens_tog
 from lit_loss.strategies.folders import save_whole
 from lit_loss.strategies.weights.files import load_leaving_unread
 from lit_loss.strategies.weights.left_out import left_out_of
-from lit_loss.strategies.weights.unread import peeking
+from lit_loss.strategies.weights.unread import peeking, read_alike
 
 if TYPE_CHECKING:
     _Base = DeepSpeedStrategy
@@ -90,6 +90,7 @@ class ExactDeepSpeed(ExactStrategy, _Base):
         if self.zero_stage_3:
             assert self.lightning_module is not None
             gather_trained_tokens_together(self.lightning_module)
+            read_alike(self.lightning_module)
             partition_unread(self.lightning_module, self.config, self.remote_device)
         super().setup(trainer)
 

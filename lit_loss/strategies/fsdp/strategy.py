@@ -39,6 +39,7 @@ from lit_loss.strategies.fsdp.sharding import (
 )
 from lit_loss.strategies.fsdp.tensor_parallel import ties_of
 from lit_loss.strategies.weights.files import load_leaving_unread
+from lit_loss.strategies.weights.unread import read_alike
 from lit_loss.window.objective import can_slice_rows
 from lit_loss.window.ranks import Ranks, replicas_of
 
@@ -117,6 +118,7 @@ class ExactModelParallel(ExactStrategy, _Base):
     def setup(self, trainer: Trainer) -> None:
         module, is_new = self._module, not is_laid_out(self._module)
         if is_new:
+            read_alike(module)
             with filled_afterwards(module, self.root_device):
                 self.precision_plugin.convert_module(module)
                 lay_out(module, self.device_mesh, self.root_device, self._ties, trainer.precision)

@@ -1,12 +1,14 @@
 """A tensor whose values are still on the disk."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -32,7 +34,8 @@ class Unread(Tensor):
     def of(read: Read, shape: Iterable[int], dtype: torch.dtype, *, is_deferring: bool = False) -> "Unread":
         """While it ``is_deferring``, an operation on it gives another unread tensor."""
         with torch.inference_mode(False):
-            # Compiled extensions can pass over `__torch_function__`. They must not find plausible numbers.
+            # Extensions and `torch.tensor` pass over `__torch_function__`. They must not find plausible numbers.
+            # `__torch_dispatch__` would see more, but a tensor that has had it cannot become an ordinary one.
             filler = torch.tensor(torch.nan if dtype.is_floating_point else 0, device="cpu").to(dtype)
             unread = Tensor._make_subclass(Unread, filler.expand(tuple(shape)))
         unread.read, unread._on_use = read, "defer" if is_deferring else "keep"
@@ -47,7 +50,8 @@ class Unread(Tensor):
 
     def keep(self) -> Tensor:
         """Become an ordinary tensor or parameter."""
-        with torch.inference_mode(False), torch.no_grad():
+        # Inside a transform of `torch.func`, the values would be wrapped for that transform alone.
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
             values = self.read()
             is_own = values.untyped_storage().resizable() and values.untyped_storage().nbytes() == values.nbytes
             return self.become(values.contiguous() if is_own else values.clone(memory_format=torch.contiguous_format))
@@ -58,6 +62,12 @@ class Unread(Tensor):
             vars(self).pop(name, None)
         self.data = values
         return self
+
+    def detach(self) -> Tensor:
+        """``nn.Parameter(weight)`` calls this, and insists on a result of the class that the weight has afterwards."""
+        values, frame = Tensor.detach(self), inspect.currentframe()
+        is_for_parameter = frame and frame.f_back and frame.f_back.f_code is nn.Parameter.__new__.__code__
+        return nn.Parameter(values, False) if is_for_parameter and type(self) is nn.Parameter else values
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unread":
         twin = memo[id(self)] = Unread.of(self.read, self.shape, self.dtype).requires_grad_(self.requires_grad)
@@ -101,6 +111,23 @@ def peeking(tensors: Iterable[Any]) -> Iterator[None]:
     finally:
         for tensor in unread:
             vars(tensor).pop("_on_use", None)
+
+
+def read_alike(module: nn.Module) -> None:
+    """Read on all ranks what any has read, perhaps to change it. Engines broadcast only weights that have been read."""
+    unread = {name: parameter for name, parameter in module.named_parameters() if isinstance(parameter, Unread)}
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, set(unread))
+    for name in unread.keys() - set.intersection(*by_rank):
+        unread[name].keep()
+
+
+def read_under_transforms(module: nn.Module) -> None:
+    """``torch.func`` wraps the weights that it differentiates, and an operation on a wrapper would not read them."""
+    if torch._C._are_functorch_transforms_active():
+        for parameter in module.parameters():
+            if isinstance(inner := torch.func.debug_unwrap(parameter), Unread):
+                inner.keep()
 
 
 def values_of(tensor: Tensor) -> Tensor:
