@@ -63,7 +63,7 @@ class PretrainedModule(Splittable, OptimizedModule):
     _auto_class: ClassVar[str]
     # For a module that was pickled before these existed.
     _frozen: FrozenWeights | None = None
-    _compiles = False
+    _compiles = _keeps_noise = False
     save_frozen = True
 
     def __init__(
@@ -92,6 +92,7 @@ class PretrainedModule(Splittable, OptimizedModule):
         adapters = _adapter_config(source, lora)
         config, arguments = source.config_and_arguments()
         check_quantization(config, arguments, adapters)
+        self._keeps_noise = dropout
         self._silenced = {} if dropout else silence(config)
         arguments["dtype"] = dtype_of(dtype)
         if attn_implementation is not None:
@@ -198,8 +199,10 @@ class PretrainedModule(Splittable, OptimizedModule):
         if self.trainer.state.fn == "fit":
             warn_of_half_precision(self, self.trainer)
         if self._compiles:  # in place, so that no name changes, and by layer, so that engines can gather in between
+            # torch recurses without end when it traces tensor-parallel layers for shapes that vary.
+            options = {"dynamic": False} if getattr(self.trainer.strategy, "tensor_parallel_size", 1) > 1 else {}
             for layer in [layer for stack in stacks_of(self.net) for layer in stack] or [self.net]:
-                layer.compile()
+                layer.compile(**options)
 
     def _auto_class_for(self, config: Any) -> str:
         return self._auto_class
@@ -247,6 +250,8 @@ class PretrainedModule(Splittable, OptimizedModule):
         if is_sharded(self) or self._frozen is None:
             raise ValueError("There are added tokens, but this module can no longer grow. Build a new one.")
         self.net = with_tokens(self.net, new, self._frozen.stored)
+        if not self._keeps_noise:  # the adapters are new
+            silence_layers(self.net)
         self.register_buffer(_ADDED_TOKENS, torch.tensor([*self._added_tokens, *new]))
         if getattr(self, "vocab_size", None) is not None:
             self.vocab_size: int | None = max(self.vocab_size or 0, max(new) + 1)

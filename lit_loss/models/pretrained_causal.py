@@ -58,7 +58,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     """
 
     _auto_class = "AutoModelForCausalLM"
-    _keeps_noise = _has_own_router_weight = False
+    _has_own_router_weight = False
     _media = WindowMedia()  # of the current window, under DeepSpeed or FSDP2
     _faults: Faults | None = None
     _inputs_of_whole_model: frozenset[str] = frozenset()
@@ -71,7 +71,6 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         super().__init__(model_name=model_name, shift=True, **kwargs)
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
         self._take_softcap()
-        self._keeps_noise = kwargs.get("dropout", False)
         self._has_own_router_weight = router_loss_weight is None
         own_weight = 0.0 if self._routers is None else self._routers.weight
         self.router_loss_weight = own_weight if router_loss_weight is None else router_loss_weight

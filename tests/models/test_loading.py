@@ -153,6 +153,19 @@ def test_weights_that_only_some_ranks_have_read_start_as_on_the_first(layout, tm
     assert all(torch.equal(outcome.weights[0], flat_weights(expected)) for outcome in run(layout, script))
 
 
+@on(FSDP)
+def test_an_optimizer_from_before_the_sharding_is_refused(layout, tmp_path):
+    folder = save_decoder(tmp_path)
+
+    def script(trainer, _):
+        module = PretrainedCausalLM(folder)
+        optimizer = torch.optim.SGD(module.parameters(), 1)
+        module.configure_optimizers = lambda: optimizer
+        trainer.fit(module, loader_of(BATCHES))
+
+    assert_all_raise(run(layout, script, may_fail=True), ValueError, "in `configure_optimizers`")
+
+
 def test_options_hold_in_a_subclass_that_replaces_setup(tmp_path):
     class OwnSetup(PretrainedCausalLM):
         def setup(self, stage):

@@ -60,7 +60,7 @@ def test_dropout_that_is_written_into_the_code_is_switched_off(tmp_path):
 def test_phi_moes_router_samples_no_experts(tmp_path):
     folder = save_decoder(tmp_path, "phimoe")
     assert is_noisy(PretrainedCausalLM(folder, dropout=True))
-    assert not is_noisy(PretrainedCausalLM(folder))
+    assert not is_noisy(PretrainedCausalLM(folder).eval().train())
 
 
 def test_lora_dropout_is_switched_off_with_a_warning_unless_dropout_is_kept(tmp_path):
@@ -70,6 +70,15 @@ def test_lora_dropout_is_switched_off_with_a_warning_unless_dropout_is_kept(tmp_
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "lora_dropout")
         assert is_noisy(PretrainedCausalLM(folder, lora=lora, dropout=True))
+
+
+@pytest.mark.filterwarnings("ignore:lora_dropout")
+def test_lora_dropout_stays_off_when_tokens_are_added(tmp_path):
+    folder, lora = save_tiny(tmp_path, "llama", vocab_size=50), {"lora_dropout": 0.5, "init_lora_weights": False}
+    module = PretrainedCausalLM(folder, lora=lora)
+    run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader_of([{"input_ids": IDS % 50}])))
+    assert module.net.config.vocab_size > 50
+    assert torch.equal(module(IDS % 50), module(IDS % 50))
 
 
 @pytest.mark.parametrize(("has_noise", "dropout"), [(True, False), (True, True), (False, False)])

@@ -242,3 +242,18 @@ def test_a_loss_with_a_further_term_is_refused(layout, tmp_path):
         trainer.fit(module, loader_of([collate_padded([[5, 6, 7]])]))
 
     assert_all_raise(run(layout, script, may_fail=True), ValueError, "loss of its own")
+
+
+@on(TENSOR)
+def test_split_layers_are_compiled_for_fixed_shapes(layout, tmp_path):
+    """Tracing them for shapes that vary ends in a RecursionError, after half a minute."""
+    folder = saved(tmp_path, "tied")
+
+    def script(trainer, _):
+        asked = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch, "compile", lambda function, **options: asked.append(options) or function)
+            trainer.fit(PretrainedCausalLM(folder, compile=True), loader_of([collate_padded([[5, 6, 7]])]))
+        return asked
+
+    assert run(layout, script)[0].result == [{"dynamic": False}] * 2

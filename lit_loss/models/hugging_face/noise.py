@@ -72,7 +72,12 @@ def silence_layers(net: Any) -> None:
         for name, value in _noise_settings(layer, threshold).items():
             setattr(layer, name, _zero_like(value))
         if isinstance(layer, _BATCH_NORMS) or threshold in vars(layer):
-            layer.training = False  # so that it takes no statistics from the microbatch, and samples no experts
+            layer.register_forward_pre_hook(_as_in_evaluation)  # a hook, since any `train()` would undo the mode
+
+
+def _as_in_evaluation(layer: nn.Module, _: Any) -> None:
+    """So that it takes no statistics from the microbatch, and samples no experts."""
+    layer.training = False
 
 
 @contextmanager

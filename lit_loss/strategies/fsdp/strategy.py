@@ -132,6 +132,7 @@ class ExactModelParallel(ExactStrategy, _Base):
             super().setup(trainer)
         if is_new:
             align_replicas(module, self.device_mesh["tensor_parallel"], self.root_device)
+        self._check_optimizers()
         self._align_randomness()
         if (run := current_run(trainer)) is not None:
             run.patches.set(self.precision_plugin, "clip_grad_by_norm", partial(gradients.clip_by_norm, self))
@@ -211,6 +212,15 @@ class ExactModelParallel(ExactStrategy, _Base):
                 f"which is {ranks}. Change them, or the Trainer's devices."
             )
         super()._configure_launcher()
+
+    def _check_optimizers(self) -> None:
+        own = set(map(id, self._module.parameters()))
+        for optimizer in self.optimizers if self._module.trainer.state.fn == TrainerFn.FITTING else ():
+            if own.isdisjoint(id(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+                raise ValueError(
+                    "The optimizer has none of the module's parameters, so it would train nothing. FSDP2 replaces "
+                    "them when it shards the module. Build the optimizer in `configure_optimizers`."
+                )
 
     def _align_randomness(self) -> None:
         """Replicas must draw the same shuffles, augmentations and dropout, also in a run without a seed."""
