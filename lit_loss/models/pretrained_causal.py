@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -42,7 +42,7 @@ from lit_loss.strategies.fsdp.strategy import ExactModelParallel
 from lit_loss.strategies.weights.unread import read_under_transforms
 from lit_loss.window.objective import step_of
 from lit_loss.window.prepare import Window
-from lit_loss.window.ranks import Ranks
+from lit_loss.window.ranks import Processes, Ranks
 
 _ROUTER_TERM = "router"
 
@@ -101,7 +101,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             borrowed = self.trainer.precision_plugin.convert_input(media.borrowed_rows)
             inputs = with_borrowed_rows(inputs, move_data_to_device(borrowed, input_ids.device))
         inputs, order = laid_out(inputs)
-        with comparing_calls(self.net, Ranks(self.trainer.strategy)) if media.has_any else nullcontext():
+        with self._comparing_calls() if media.has_any else nullcontext():
             output, shape = self._run(inputs, with_routers=is_collecting), inputs["input_ids"].shape
 
         def as_given(values: Tensor) -> Tensor:
@@ -211,9 +211,12 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     def _agree_on_media(self, batches: list[Any], window: Window) -> None:
         is_multimodal = self.net.config.get_text_config() is not self.net.config or "pixel_values" in self._model_inputs
         strategy, self._media = self.trainer.strategy, WindowMedia()
-        if is_multimodal and strategy.world_size > 1 and isinstance(strategy, ExactDeepSpeed | ExactModelParallel):
+        if is_multimodal and self.trainer.world_size > 1 and isinstance(strategy, ExactDeepSpeed | ExactModelParallel):
             inputs = [self._given(batch) for batch in self._readable(batches) if "input_ids" in batch]
             self._media = agree_on_media(inputs, window)
+
+    def _comparing_calls(self) -> AbstractContextManager[None]:
+        return comparing_calls(self.net, Ranks(cast(Processes, self.trainer.strategy)))
 
     # What is refused or warned of.
 
