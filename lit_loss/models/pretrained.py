@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_loss.data import TextDataModule
 from lit_loss.data.extras import import_extra
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
-from lit_loss.models.hugging_face.adapters import adapted, with_saved_adapter
+from lit_loss.models.hugging_face.adapters import adapted, check_adapters_run, with_saved_adapter
 from lit_loss.models.hugging_face.added_tokens import added_ids, extends, grow, with_tokens
 from lit_loss.models.hugging_face.decoding import take_generation_config
 from lit_loss.models.hugging_face.export import export
@@ -63,7 +63,7 @@ class PretrainedModule(Splittable, OptimizedModule):
     _auto_class: ClassVar[str]
     # For a module that was pickled before these existed.
     _frozen: FrozenWeights | None = None
-    _compiles = False
+    _compiles = _keeps_noise = False
     save_frozen = True
 
     def __init__(
@@ -91,7 +91,8 @@ class PretrainedModule(Splittable, OptimizedModule):
         source = Source.find(self.model_name, revision, trust_remote_code, from_pretrained_kwargs)
         adapters = _adapter_config(source, lora)
         config, arguments = source.config_and_arguments()
-        check_quantization(config, arguments, has_adapters=adapters is not None)
+        check_quantization(config, arguments, adapters)
+        self._keeps_noise = dropout
         self._silenced = {} if dropout else silence(config)
         arguments["dtype"] = dtype_of(dtype)
         if attn_implementation is not None:
@@ -114,6 +115,8 @@ class PretrainedModule(Splittable, OptimizedModule):
         if not dropout:
             silence_layers(self.net)
         self._is_head_separable = probed(self.net, is_head_separable)
+        if adapters is not None and not self._is_head_separable:  # otherwise the probe has just run them
+            check_adapters_run(self.net)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> torch.Tensor:
         with without_head(self.net):
@@ -132,7 +135,6 @@ class PretrainedModule(Splittable, OptimizedModule):
         return self._source.tokenizer_options if tokenizer_name == self.model_name else {}
 
     def setup(self, stage: str) -> None:
-        check_engine(self.net, self.trainer)
         data = getattr(self.trainer, "datamodule", None)
         data = data if isinstance(data, TextDataModule) else None
         self._check_length(data)
@@ -140,10 +142,6 @@ class PretrainedModule(Splittable, OptimizedModule):
         self._text.on_setup(self)
         if stage == "fit":
             untie_if_tie_cannot_hold(self.net, self.trainer)
-            warn_of_half_precision(self, self.trainer)
-        if self._compiles:  # in place, so that no name changes, and by layer, so that engines can gather in between
-            for layer in [layer for stack in stacks_of(self.net) for layer in stack] or [self.net]:
-                layer.compile()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -195,6 +193,17 @@ class PretrainedModule(Splittable, OptimizedModule):
         """Every cast passes through here, such as that of ``precision="bf16-true"``."""
         return super()._apply(sparing_float32(self, fn), recurse)
 
+    def _meet_engine(self) -> None:
+        """Called just before the engine takes the model, also if a subclass has replaced ``setup``."""
+        check_engine(self.net, self.trainer)
+        if self.trainer.state.fn == "fit":
+            warn_of_half_precision(self, self.trainer)
+        if self._compiles:  # in place, so that no name changes, and by layer, so that engines can gather in between
+            # torch recurses without end when it traces tensor-parallel layers for shapes that vary.
+            options = {"dynamic": False} if getattr(self.trainer.strategy, "tensor_parallel_size", 1) > 1 else {}
+            for layer in [layer for stack in stacks_of(self.net) for layer in stack] or [self.net]:
+                layer.compile(**options)
+
     def _auto_class_for(self, config: Any) -> str:
         return self._auto_class
 
@@ -241,6 +250,8 @@ class PretrainedModule(Splittable, OptimizedModule):
         if is_sharded(self) or self._frozen is None:
             raise ValueError("There are added tokens, but this module can no longer grow. Build a new one.")
         self.net = with_tokens(self.net, new, self._frozen.stored)
+        if not self._keeps_noise:  # the adapters are new
+            silence_layers(self.net)
         self.register_buffer(_ADDED_TOKENS, torch.tensor([*self._added_tokens, *new]))
         if getattr(self, "vocab_size", None) is not None:
             self.vocab_size: int | None = max(self.vocab_size or 0, max(new) + 1)

@@ -1,8 +1,10 @@
 """With dropout=False, each source of noise is switched off or announced."""
 
 import json
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, PretrainedConfig
@@ -58,7 +60,7 @@ def test_dropout_that_is_written_into_the_code_is_switched_off(tmp_path):
 def test_phi_moes_router_samples_no_experts(tmp_path):
     folder = save_decoder(tmp_path, "phimoe")
     assert is_noisy(PretrainedCausalLM(folder, dropout=True))
-    assert not is_noisy(PretrainedCausalLM(folder))
+    assert not is_noisy(PretrainedCausalLM(folder).eval().train())
 
 
 def test_lora_dropout_is_switched_off_with_a_warning_unless_dropout_is_kept(tmp_path):
@@ -70,6 +72,15 @@ def test_lora_dropout_is_switched_off_with_a_warning_unless_dropout_is_kept(tmp_
         assert is_noisy(PretrainedCausalLM(folder, lora=lora, dropout=True))
 
 
+@pytest.mark.filterwarnings("ignore:lora_dropout")
+def test_lora_dropout_stays_off_when_tokens_are_added(tmp_path):
+    folder, lora = save_tiny(tmp_path, "llama", vocab_size=50), {"lora_dropout": 0.5, "init_lora_weights": False}
+    module = PretrainedCausalLM(folder, lora=lora)
+    run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader_of([{"input_ids": IDS % 50}])))
+    assert module.net.config.vocab_size > 50
+    assert torch.equal(module(IDS % 50), module(IDS % 50))
+
+
 @pytest.mark.parametrize(("has_noise", "dropout"), [(True, False), (True, True), (False, False)])
 def test_any_other_noise_is_warned_of_but_not_the_draws_of_a_layerdrop_of_0(has_noise, dropout, tmp_path):
     module = PretrainedCausalLM(save_tiny(tmp_path, "opt"), dropout=dropout)
@@ -78,3 +89,11 @@ def test_any_other_noise_is_warned_of_but_not_the_draws_of_a_layerdrop_of_0(has_
         layer.register_forward_hook(lambda layer, _, values: torch.nn.functional.dropout(values, 0.5, layer.training))
     (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader_of(text_rows()[:1])))
     assert outcome.warned("draws random numbers") == (has_noise and not dropout)
+
+
+@pytest.mark.parametrize("source", [random, np.random], ids=["python", "numpy"])
+def test_noise_from_outside_torch_is_warned_of(source, tmp_path):
+    module = PretrainedCausalLM(save_decoder(tmp_path))
+    module.net.model.norm.register_forward_hook(lambda layer, _, values: values * source.uniform(1, 1 + layer.training))
+    (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, loader_of([{"input_ids": IDS}])))
+    assert outcome.warned("draws random numbers")
