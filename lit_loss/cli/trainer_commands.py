@@ -31,6 +31,7 @@ from lit_loss.cli.named_code import (
     is_own,
     refuse_foreign_code,
 )
+from lit_loss.cli.quantized import check_quantized_model
 from lit_loss.cli.remote_code import no_remote_code
 from lit_loss.data import TextDataModule
 from lit_loss.data.text import has_split
@@ -182,6 +183,7 @@ class TrainerCLI(LightningCLI):
             trainer.strategy = "exact_fsdp"
         if trainer.strategy == "auto" and (str(trainer.devices) != "1" or trainer.num_nodes > 1):
             trainer.strategy = "exact_ddp"
+        check_quantized_model(config)
         if is_default_model and self.subcommand != "fit" and config.ckpt_path is None:
             rank_zero_warn("There is no --ckpt_path, so the model is untrained.")
 

@@ -153,9 +153,8 @@ def _declared_column_limit(module: nn.Module) -> int | None:
     limits = []
     for config in (model.config for model in _models_in(module)):
         limits += [config.floor_scale - 1] if getattr(config, "attn_temperature_tuning", False) else []
-        limits += (
-            [config.attention_chunk_size] if "chunked_attention" in (getattr(config, "layer_types", 0) or ()) else []
-        )
+        is_chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
+        limits += [config.attention_chunk_size] if is_chunked else []
     return min(filter(None, limits), default=None)
 
 

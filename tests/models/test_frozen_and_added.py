@@ -180,11 +180,11 @@ def test_a_denoiser_predicts_added_tokens_and_a_checkpoint_takes_no_later_ones(t
     assert module.net.cls.predictions.bias is module.net.cls.predictions.decoder.bias
 
 
-@pytest.mark.parametrize("has_added_tokens", [False, True])
-def test_an_exported_adapter_is_trained_further(has_added_tokens, tmp_path):
+@pytest.mark.parametrize(("has_added_tokens", "whole"), [(False, None), (True, None), (True, ["embed_tokens"])])
+def test_an_exported_adapter_is_trained_further(has_added_tokens, whole, tmp_path):
     folder = save_decoder(tmp_path / "base")
     tokenizer = with_added_tokens(folder, tmp_path / "tokenizer") if has_added_tokens else folder
-    trainer().fit(first := small(folder), data_of(tokenizer))
+    trainer().fit(first := small(folder, lora={"r": 2, "modules_to_save": whole}), data_of(tokenizer))
     first.save_pretrained("adapter", merge_lora=False)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained("adapter")
     second = small("adapter", lora=None)

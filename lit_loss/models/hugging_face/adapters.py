@@ -14,6 +14,7 @@ from lit_loss.network.inference import evaluating
 from lit_loss.strategies.weights.unread import Unread, peeking
 
 _ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter|original_module)(?=\.)")
+_COPIED_BY_PEFT = re.compile(r"\.(token_adapter\.trainable_tokens_delta|modules_to_save\.(weight|bias))$")
 _LEAVES_THE_BASE_ALONE = (True, False, "gaussian", "orthogonal", "eva")  # PiSSA and its like rewrite it
 
 
@@ -58,8 +59,10 @@ def with_saved_adapter(net: Any, source: Source, config: Any) -> Any:
     trained = {id(p): name for name, p in net.named_parameters(remove_duplicate=False) if p.requires_grad}
     named = dict(net.named_parameters(remove_duplicate=False))
     loaded = {id(parameter) for name, parameter in named.items() if name not in report.missing_keys}
+    # With a grown embedding PEFT writes the trained weights of both ends twice, and then expects only one copy.
+    unexpected = [name for name in report.unexpected_keys if not _COPIED_BY_PEFT.search(name)]
     # PEFT only warns of these, and training would then start over.
-    if misfits := [*(name for key, name in trained.items() if key not in loaded), *report.unexpected_keys]:
+    if misfits := [*(name for key, name in trained.items() if key not in loaded), *unexpected]:
         raise ValueError(f"The adapter in {source.name} does not fit {source.model.name}: see {misfits[0]}.")
     return net
 

@@ -19,6 +19,10 @@ from lit_loss.strategies.weights.float32 import keep_in_float32, stays_in_float3
 
 _HALF = (torch.bfloat16, torch.float16)
 _INT8_THRESHOLD = 6.0  # transformers' default
+_QUANTIZED_AND_SHARDED = (
+    "DeepSpeed and FSDP2 would cast or cut up the packed weights of a quantized model. "
+    'Train it on one device, or with strategy="exact_ddp".'
+)
 
 
 def check_quantization(config: Any, arguments: Mapping[str, Any], adapters: Any) -> None:
@@ -42,13 +46,17 @@ def check_quantization(config: Any, arguments: Mapping[str, Any], adapters: Any)
         )
 
 
+def check_engine_before_loading(strategy: type, from_pretrained_kwargs: Mapping[str, Any]) -> None:
+    """A quantized model is read when its module is built, so whoever knows the strategy by then can refuse sooner."""
+    given = plain_arguments(from_pretrained_kwargs).get("quantization_config")
+    if given and not given.get("dequantize") and issubclass(strategy, ExactDeepSpeed | ExactModelParallel):
+        raise ValueError(_QUANTIZED_AND_SHARDED)
+
+
 def check_engine(net: Any, trainer: Trainer) -> None:
     strategy = trainer.strategy
     if getattr(net, "is_quantized", False) and isinstance(strategy, ExactDeepSpeed | ExactModelParallel):
-        raise ValueError(
-            "DeepSpeed and FSDP2 would cast or cut up the packed weights of a quantized model. "
-            'Train it on one device, or with strategy="exact_ddp".'
-        )
+        raise ValueError(_QUANTIZED_AND_SHARDED)
     if isinstance(strategy, ExactDeepSpeed) and net.config.dtype in _HALF:
         config = strategy.config or {}
         if not any(config.get(section, {}).get("enabled") for section in ("bf16", "fp16")):
