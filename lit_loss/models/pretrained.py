@@ -274,8 +274,12 @@ class PretrainedModule(Splittable, OptimizedModule):
 
 def _adapter_config(source: Source, lora: dict[str, Any] | None) -> Any:
     """PEFT's config of the adapters that are to be trained, or None."""
-    if source.base is None:
-        return None if lora is None else import_extra("peft").LoraConfig(**{"revision": source.revision} | lora)
-    if lora is not None:
+    if lora is None:
+        return None if source.base is None else source.adapter_config()
+    if source.base is not None:
         raise ValueError(f"{source.name} is an adapter, which has its own settings. Set lora to None.")
-    return source.adapter_config()
+    try:
+        return import_extra("peft").LoraConfig(**{"revision": source.revision} | lora)
+    except TypeError as error:
+        advice = "It takes the arguments of PEFT's LoraConfig, such as r, lora_alpha and target_modules."
+        raise ValueError(f"lora: {error}. {advice}") from error

@@ -236,6 +236,8 @@ def test_the_arguments_reach_transformers(kind, tmp_path):
         ),
         ({"from_pretrained_kwargs": {"token": "secret"}}, "HF_TOKEN"),
         ({"from_pretrained_kwargs": {"trust_remote_code": True}}, "the module itself"),
+        ({"from_pretrained_kwargs": {"load_in_4bit": True}}, "under quantization_config"),
+        ({"lora": {"lora_rank": 8}}, "lora_rank.*such as r,"),
     ],
 )
 def test_an_argument_that_cannot_be_honoured_is_refused(options, text, tmp_path):

@@ -17,6 +17,7 @@ _REFUSED = {
     **dict.fromkeys(("dtype", "torch_dtype"), "Give dtype to the module itself."),
     **dict.fromkeys(("device_mesh", "distributed_config", "tp_plan", "tp_size"), _BY_THE_TRAINER),
     **dict.fromkeys(("max_memory", "offload_buffers", "offload_folder"), _BY_THE_TRAINER),
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "Put it under quantization_config."),
     "config": "Give the settings that differ by their names.",
     "state_dict": "Call `module.net.load_state_dict` afterwards.",
     "adapter_kwargs": "Give the adapter as model_name.",
