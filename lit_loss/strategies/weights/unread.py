@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lit_loss.patches import require
+
 Read = Callable[[], Tensor]  # the result may be mapped from a file, so it is only for copying from
 
 _VALUE_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -37,7 +39,7 @@ class Unread(Tensor):
             # Extensions and `torch.tensor` pass over `__torch_function__`. They must not find plausible numbers.
             # `__torch_dispatch__` would see more, but a tensor that has had it cannot become an ordinary one.
             filler = torch.tensor(torch.nan if dtype.is_floating_point else 0, device="cpu").to(dtype)
-            unread = Tensor._make_subclass(Unread, filler.expand(tuple(shape)))
+            unread = require(Tensor, "_make_subclass")(Unread, filler.expand(tuple(shape)))
         unread.read, unread._on_use = read, "defer" if is_deferring else "keep"
         return unread
 
@@ -51,7 +53,7 @@ class Unread(Tensor):
     def keep(self) -> Tensor:
         """Become an ordinary tensor or parameter."""
         # Inside a transform of `torch.func`, the values would be wrapped for that transform alone.
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+        with torch.inference_mode(False), torch.no_grad(), require(torch._C, "_DisableFuncTorch")():
             values = self.read()
             is_own = values.untyped_storage().resizable() and values.untyped_storage().nbytes() == values.nbytes
             return self.become(values.contiguous() if is_own else values.clone(memory_format=torch.contiguous_format))
@@ -124,7 +126,7 @@ def read_alike(module: nn.Module) -> None:
 
 def read_under_transforms(module: nn.Module) -> None:
     """``torch.func`` wraps the weights that it differentiates, and an operation on a wrapper would not read them."""
-    if torch._C._are_functorch_transforms_active():
+    if require(torch._C, "_are_functorch_transforms_active")():
         for parameter in module.parameters():
             if isinstance(inner := torch.func.debug_unwrap(parameter), Unread):
                 inner.keep()

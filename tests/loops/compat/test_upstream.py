@@ -290,8 +290,7 @@ def test_every_private_name_that_we_use_of_others_is_checked():
     texts = [node.value for node in nodes(*BELOW_THE_MIXINS) if isinstance(node, ast.Constant)]
     checked = {name for text in texts if isinstance(text, str) for name in re.findall(r"(?:^|\.)(_\w+)", text)}
     used = {node.attr for node in attributes if re.match("_[^_]", node.attr)}
-    # An operator of torch, and the two names with which every subclass of its tensors is written.
-    assert used - ours - checked == {"_foreach_mul_", "_C", "_make_subclass"}
+    assert used - ours - checked == {"_foreach_mul_", "_C"}  # an operator of torch, and its compiled module
 
 
 def test_an_engine_behind_a_proxy_is_not_stopped():
