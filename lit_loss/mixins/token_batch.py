@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -83,7 +83,8 @@ class TokenBatchMixin(TokenBatchOptions):
 
     vocab_size: int | None
     _can_slice_rows = True
-    _packing_probe: PackingProbe | None = None  # None for a module without a Hugging Face model
+    # None for a module without a Hugging Face model. TorchScript would try to compile the class of an annotation.
+    _packing_probe = cast(PackingProbe | None, None)
 
     def __init__(self, *args: Any, vocab_size: int | None = None, **kwargs: Any) -> None:
         given = vocab_size

@@ -222,6 +222,11 @@ def test_a_copy_that_is_taken_during_a_run_is_a_module_of_its_own():
     )
 
 
+def test_a_new_module_can_be_scripted():
+    module, ids = Tokens().module(), torch.tensor([[1, 2, 3]])
+    torch.testing.assert_close(module.to_torchscript()(ids), module(ids))
+
+
 def test_a_trained_module_can_be_scripted():
     def script(trainer, rank):
         module = Tokens().module()
