@@ -3,8 +3,9 @@
 TRL is no dependency of lit_loss, so install it first. Both trainers get the same tokens and labels in the same updates,
 start from the same adapters, and use the same AdamW, clipping and learning rates.
 
-For speed, every setting of TRL first makes one update, and the fastest go on. Then, in each round, they and lit_loss
-make one update on the same rows, in the opposite order to the round before. A result is the median of the ratios.
+Losses are compared in float32, and speed in each precision. Every setting of TRL first makes one update, and the
+fastest go on. Then, in each round, they and lit_loss make one update on the same rows, in the opposite order to the
+round before. A result is the median of the ratios.
 """
 
 import argparse
@@ -30,7 +31,8 @@ from lit_loss.models import PretrainedCausalLM
 
 RECIPE = Path(__file__).parents[1] / "configs" / "tool_calls.yaml"
 OURS = "lit_loss"
-# Each differs from TRL's defaults by these arguments, and by float32 with no gradient checkpointing unless it says so.
+PRECISIONS = ("32-true", "bf16-mixed")
+# Each differs from TRL's defaults by these arguments, and has no gradient checkpointing unless it says so.
 SETTINGS = {
     "one row at a time": {"per_device_train_batch_size": 1},
     "packed": {"per_device_train_batch_size": 1, "packing": True},
@@ -41,7 +43,6 @@ SETTINGS = {
     "padded, 8 rows": {},
     "padding-free": {"padding_free": True, "max_length": None},
     "gradient checkpointing": {"per_device_train_batch_size": 1, "gradient_checkpointing": True},
-    "bfloat16": {"per_device_train_batch_size": 1, "bf16": True},
 }
 
 
@@ -93,7 +94,7 @@ class Watch:
         self.seconds = self.now() - self.started
 
 
-def fit_ours(recipe, updates):
+def fit_ours(recipe, updates, precision="32-true"):
     watch = Watch(recipe.clock)
 
     class Watching(L.Callback):
@@ -111,7 +112,7 @@ def fit_ours(recipe, updates):
     peft.set_peft_model_state_dict(recipe.module.net, recipe.start)
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     once = {"max_epochs": 1, "accumulate_grad_batches": len(updates[0]), "callbacks": Watching()}
-    trainer = L.Trainer(**recipe.trainer_arguments | quiet | once)
+    trainer = L.Trainer(**recipe.trainer_arguments | quiet | once, precision=precision)
     trainer.fit(recipe.module, DataLoader([pack for u in updates for pack in u], None, collate_fn=collate_packed))
     return watch
 
@@ -169,11 +170,12 @@ def compare_losses(recipe, updates):
     print(f"Largest difference: {max(differences):.1e}", flush=True)
 
 
-def compare_speed(recipe, updates, settings, finalists):
+def compare_speed(recipe, updates, settings, finalists, precision):
     def seconds(name, update):
-        watch = (
-            fit_ours(recipe, [update]) if name == OURS else fit_trl(recipe, rows_of(update), [1e-4], **SETTINGS[name])
-        )
+        if name == OURS:
+            watch = fit_ours(recipe, [update], precision)
+        else:
+            watch = fit_trl(recipe, rows_of(update), [1e-4], **SETTINGS[name], bf16=precision == "bf16-mixed")
         if len(watch.losses) != 1:
             raise RuntimeError(f"{name} made {len(watch.losses)} updates instead of one.")
         return watch.seconds
@@ -181,7 +183,7 @@ def compare_speed(recipe, updates, settings, finalists):
     for name in (OURS, settings[0]):  # to warm up
         seconds(name, [updates[0][0][-1:]])
     trials = {}
-    print("| TRL's setting, on one update | Scored tokens a second |")
+    print(f"| TRL's setting, on one update in {precision} | Scored tokens a second |")
     for name in settings:
         trials[name] = seconds(name, updates[0])
         print(f"| {name} | {scored_tokens(updates[0]) / trials[name]:.1f} |", flush=True)
@@ -204,6 +206,7 @@ def main():
     parser.add_argument("--updates", type=int, default=30, help="those whose losses are compared; 0 skips that")
     parser.add_argument("--rounds", type=int, default=6, help="an interval needs 6; 0 skips the speed")
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="those of TRL to try")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="for both trainers")
     parser.add_argument("--finalists", type=int, default=2, help="how many of the fastest are timed in the rounds")
     parser.add_argument(
         "--cpu-time",
@@ -220,8 +223,8 @@ def main():
     recipe = Recipe(options, max(options.updates, options.rounds))
     if options.updates:
         compare_losses(recipe, recipe.updates[: options.updates])
-    if options.rounds:
-        compare_speed(recipe, recipe.updates[: options.rounds], options.settings, options.finalists)
+    for precision in options.precisions if options.rounds else ():
+        compare_speed(recipe, recipe.updates[: options.rounds], options.settings, options.finalists, precision)
 
 
 if __name__ == "__main__":
