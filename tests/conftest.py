@@ -5,9 +5,13 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness", "tests.scripts.common")
 
-from tests.harness.overhead import freeze_survivors, scan_entry_points_once  # noqa: E402
+from tests.harness.overhead import collect_rarely, freeze_survivors, scan_entry_points_once  # noqa: E402
 from tests.harness.pool import ENVIRONMENT, close_pools  # noqa: E402
 from tests.harness.turns import turn  # noqa: E402
+
+collect_ignore = ["harness/startup"]  # its module has the name of one that Python may have loaded from elsewhere
+
+collect_rarely()
 
 
 @pytest.hookimpl(optionalhook=True)

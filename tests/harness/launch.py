@@ -8,14 +8,16 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from tests.harness.overhead import STARTUP
 from tests.harness.pool import LOOPBACK, TIMEOUT_SECONDS, free_port
 
 ROOT = Path(__file__).parents[2]
+_PATH = f"{ROOT}{os.pathsep}{STARTUP}"
 
 
 def launch(*commands, exit_codes=(0,)):
     """Run these Python command lines side by side, and return what each printed."""
-    environment = os.environ | LOOPBACK | {"MASTER_PORT": str(free_port()), "PYTHONPATH": str(ROOT)}
+    environment = os.environ | LOOPBACK | {"MASTER_PORT": str(free_port()), "PYTHONPATH": _PATH}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     with ExitStack() as stack:
         started = []

@@ -2,7 +2,18 @@
 
 import functools
 import gc
+import os
+import runpy
 from importlib.metadata import entry_points
+from pathlib import Path
+
+STARTUP = Path(__file__).with_name("startup")
+
+
+def collect_rarely():
+    """In this process, and in all that it starts."""
+    runpy.run_path(str(STARTUP / "sitecustomize.py"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
 
 
 def scan_entry_points_once():
