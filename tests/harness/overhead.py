@@ -11,7 +11,7 @@ STARTUP = Path(__file__).with_name("startup")
 
 
 def collect_rarely():
-    """In this process, and in all that it starts."""
+    """In this process, and in those that inherit its PYTHONPATH."""
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
 

@@ -1,4 +1,4 @@
-"""Python runs this first in each process that the tests start. Collecting less often spares a fifth of its imports."""
+"""Python runs this first if its folder is on PYTHONPATH. Collecting less often spares a fifth of the import time."""
 
 import gc
 
