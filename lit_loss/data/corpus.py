@@ -18,7 +18,8 @@ from lit_loss.data.documents import Encoder
 from lit_loss.data.files import python_manual
 from lit_loss.data.mix import Ingredient, passes_of
 from lit_loss.data.orders import shuffled_range
-from lit_loss.data.rows import Overlong, Rows
+from lit_loss.data.pairs import OVERLONG_ADVICE
+from lit_loss.data.rows import Overlong, PairRows, Rows
 from lit_loss.data.sources import Records, Source, source_of
 from lit_loss.data.splits import SPLITS, Draw, separate_copies
 
@@ -99,6 +100,9 @@ class Corpus:
             if not len(portion.rows):
                 where = f" of {portion.name}" if portion.name else ""
                 cause = " and is no copy of a held-out one" if portion.copies else ""
+                if portion.rows.cache.has_pairs and portion.rows.overlong_documents:
+                    advice = OVERLONG_ADVICE if self.overlong == "split" else "Raise max_length."
+                    raise ValueError(f"No training pair{where} fits max_length={self.max_length}{cause}. {advice}")
                 raise ValueError(
                     f"No training document{where} has a token to score within max_length={self.max_length}{cause}."
                 )
@@ -123,6 +127,14 @@ class Corpus:
             elif ingredient in self.trained and not self._is_given_for_all(split):
                 portions.append(self._drawn(ingredient, split))
         return [RowSet([portion]) for portion in [p for p in portions if p.rows.documents or p.copies] or portions[:1]]
+
+    def kinds(self) -> dict[str, bool]:
+        """Whether it holds pairs, for each source of the wanted splits that has been read, by its name."""
+        return {
+            str(self.ingredients[index].locations.get(split, "the default text")): cache.has_pairs
+            for (index, split), cache in self._caches.items()
+            if split == "train" or split in self.wanted
+        }
 
     def identity(self, training: RowSet) -> str:
         """Changes with the rows of an epoch, and not with where or how they are stored."""
@@ -211,4 +223,4 @@ class Corpus:
 
     def _rows(self, cache: TokenCache, is_chosen: np.ndarray | None) -> Rows:
         extras = {name for other in (cache, *self._caches.values()) for name in other.info["extras"]}
-        return Rows(cache, is_chosen, self.max_length, self.overlong, extras)
+        return (PairRows if cache.has_pairs else Rows)(cache, is_chosen, self.max_length, self.overlong, extras)

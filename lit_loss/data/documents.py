@@ -9,8 +9,9 @@ from typing import Any
 
 from lit_loss.data.chats import ChatEncoder
 from lit_loss.data.notes import Findings, Notes
+from lit_loss.data.pairs import LeftOut, joined
 from lit_loss.data.plans import Document, Plan
-from lit_loss.data.records import Chat, Completion, Record, RecordReader, Text, Tokens
+from lit_loss.data.records import Chat, Completion, Pair, Record, RecordReader, Text, Tokens
 from lit_loss.data.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE = 200_000
@@ -35,6 +36,7 @@ class Encoder:
         add_end: Whether a text or completion is followed by the end token.
         parse_markers: Whether special tokens that a text, prompt or completion spells out are read as such.
         columns: The user's own key for some of ours.
+        pairs: The DataModule's option.
         chats: Writes the chats. By default, with the tokenizer's template.
     """
 
@@ -45,16 +47,19 @@ class Encoder:
         add_end: bool = True,
         parse_markers: bool = False,
         columns: Mapping[str, str] | None = None,
+        pairs: bool | None = None,
         chats: ChatEncoder | None = None,
     ) -> None:
         self.tokenizer, self.add_end, self.parse_markers = tokenizer, add_end, parse_markers
-        self.reader, self.chats, self.notes = RecordReader(columns), chats or ChatEncoder(tokenizer), Notes()
+        self.reader = RecordReader(columns, pairs=pairs)
+        self.chats, self.notes = chats or ChatEncoder(tokenizer), Notes()
 
     @property
     def fingerprint(self) -> str:
         """Of all that decides a record's tokens."""
         options = self.add_end, self.parse_markers, sorted(self.reader.columns.items())
-        return repr((self.tokenizer.fingerprint, self.chats.fingerprint, options))
+        pairs = () if self.reader.pairs is None else (self.reader.pairs,)  # so that older caches keep their names
+        return repr((self.tokenizer.fingerprint, self.chats.fingerprint, options, *pairs))
 
     def encode(self, records: Iterable[tuple[str, Any]]) -> list[Document]:
         """A document for each place and record. A bad one raises a ValueError that starts with its place."""
@@ -75,15 +80,7 @@ class Encoder:
             body = self.reader.read(record, Findings()).body
         except (ValueError, RecursionError) as error:
             raise _at(place, error) from None
-        said: Any
-        if isinstance(body, Chat):
-            calls = [[(call.name, call.arguments) for call in message.calls] for message in body.messages]
-            said = [(m.role, m.content, m.reasoning) for m in body.messages], calls
-        elif isinstance(body, Tokens):
-            said = [[max(i, ~i) for i in ids] for ids in body.sequences]
-        else:
-            said = body.text if isinstance(body, Text) else body.prompt + body.completion
-        return hashlib.blake2b(ascii(said).encode(), digest_size=8).digest()
+        return hashlib.blake2b(ascii(_said(body)).encode(), digest_size=8).digest()
 
     def is_plain_text(self, place: str, given: Any) -> bool:
         """Whether a record is a text and says nothing more. It is noted as if it had been encoded."""
@@ -115,7 +112,9 @@ class Encoder:
         self.notes.add_all(findings, place)
         return waiting
 
-    def _plan(self, body: Text | Completion | Chat | Tokens, findings: Findings) -> Plan:
+    def _plan(self, body: Text | Completion | Chat | Tokens | Pair, findings: Findings) -> Plan:
+        if isinstance(body, Pair):
+            return self._plan_pair(body, findings)
         if isinstance(body, Tokens):
             return Plan([], False, lambda _: Document(body.sequences, body.weights))
         if isinstance(body, Chat):
@@ -127,6 +126,19 @@ class Encoder:
         if self.tokenizer.starts_a_word:  # so the completion alone would gain a space
             return Plan([], parse, lambda _: self._completion(*self.tokenizer.encode_pair(*texts, parse_markers=parse)))
         return Plan(texts, parse, lambda ids: self._completion(ids[body.prompt], ids[body.completion]))
+
+    def _plan_pair(self, pair: Pair, findings: Findings) -> Plan:
+        if pair.fault:
+            findings.add(pair.fault)
+            return Plan([], False, lambda _: Document([]))
+        sides = pair.chosen, pair.rejected
+        chosen, rejected = (self._plan(side, findings) for side in sides)
+        together = all(self.chats.scores(side, pair.shared_messages) for side in sides if isinstance(side, Chat))
+        return Plan(
+            chosen.texts + rejected.texts,
+            chosen.parse_markers,
+            lambda ids: joined(chosen.finish(ids), rejected.finish(ids), start_together=together),
+        )
 
     def _checked(self, text: str, findings: Findings) -> str:
         if not self.parse_markers and (marker := self.tokenizer.spelt_marker(text)):
@@ -171,7 +183,7 @@ class Encoder:
                 document, is_ours = self._text(ids[self.parse_markers][waiting]), True
             else:
                 record, plan = waiting
-                document, is_ours = plan.finish(ids[plan.parse_markers]), not isinstance(record.body, Tokens)
+                document, is_ours = self._finished(place, plan, ids), not isinstance(record.body, Tokens)
                 document.group_id = record.group_id
                 document = document if record.weight == 1 else document.times(record.weight)
             if unknown is not None and is_ours and any(unknown in s or ~unknown in s for s in document.sequences):
@@ -179,9 +191,31 @@ class Encoder:
             documents.append(document)
         return documents
 
+    def _finished(self, place: str, plan: Plan, ids: Ids) -> Document:
+        try:
+            return plan.finish(ids[plan.parse_markers])
+        except LeftOut as finding:
+            self.notes.add(str(finding), place)
+            return Document([])
+        except ValueError as error:
+            raise _at(place, error) from None
+
+
+def _said(body: Text | Completion | Chat | Tokens | Pair) -> Any:
+    if isinstance(body, Pair):
+        return {"chosen": _said(body.chosen), "rejected": _said(body.rejected)}
+    if isinstance(body, Chat):
+        calls = [[(call.name, call.arguments) for call in message.calls] for message in body.messages]
+        return [(m.role, m.content, m.reasoning) for m in body.messages], calls
+    if isinstance(body, Tokens):
+        return [[max(i, ~i) for i in ids] for ids in body.sequences]
+    return body.text if isinstance(body, Text) else body.prompt + body.completion
+
 
 def _size(record: Record, plan: Plan) -> int:
     body = record.body
+    if isinstance(body, Pair):
+        return sum(map(len, plan.texts)) or len(str(_said(body)))
     if isinstance(body, Chat):
         return sum(map(len, plan.texts or (message.content for message in body.messages)))
     return sum(map(len, body.sequences if isinstance(body, Tokens) else vars(body).values()))

@@ -8,7 +8,7 @@ Span = tuple[list[int], float]  # ids, and their weight in the loss
 
 @dataclass(slots=True)
 class Document:
-    """One record's tokens: one sequence, none if the record is empty, or several for some chats."""
+    """One record's tokens: one sequence, none if the record is empty, two for a pair, or several for some chats."""
 
     sequences: list[list[int]]  # an id that is not scored is stored as `~id`
     weights: list[list[float]] | None = None  # one for each id; None if all are 1

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
+from lit_loss.data.records import SIDES
 from lit_loss.data.tokenizer import Tokenizer
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
 
@@ -12,7 +14,16 @@ _OPEN, _CLOSE = "\u27e6", "\u27e7"
 LEGEND = f"Scored tokens are between {_OPEN} and {_CLOSE}."
 
 
-def shown(row: Mapping[str, Tensor], title: str, tokenizer: Tokenizer) -> str:
+def shown(item: Mapping[str, Any], number: int, source: str, tokenizer: Tokenizer) -> str:
+    """A row, or both rows of a pair."""
+    place = f"{number} of {source}" if source else str(number)
+    if "input_ids" in item:
+        return _shown_row(item, f"Row {place}", tokenizer)
+    return "\n\n".join(_shown_row(item[side], f"Pair {place}, {side}", tokenizer) for side in SIDES)
+
+
+def _shown_row(row: Mapping[str, Tensor], title: str, tokenizer: Tokenizer) -> str:
+    row = {key: values.flatten() for key, values in row.items()}  # a stream's comes as a batch of one
     ids, is_scored = row["input_ids"].tolist(), row["labels"] != IGNORE_INDEX
     weights = (is_scored * row.get("loss_weights", 1)).tolist()
     # Records that came as ids may be of another vocabulary.
@@ -26,7 +37,7 @@ def shown(row: Mapping[str, Tensor], title: str, tokenizer: Tokenizer) -> str:
             spelt = spelt.rstrip("\ufffd")
         part, so_far = spelt[len(so_far) :], spelt
         text += f"{_OPEN}{part}{_CLOSE}{'' if weight == 1 else f'(weight {weight:g})'}" if weight else part
-    group = int(row["group_id"].flatten()[0]) if "group_id" in row else -1
+    group = int(row["group_id"][0]) if "group_id" in row else -1
     facts = f"{len(ids):,} tokens, {int(is_scored.sum()):,} scored" + (f", group {group}" if group >= 0 else "")
     return f"--- {title}: {facts} ---\n{text}"
 

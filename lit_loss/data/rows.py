@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Collection
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lit_loss.data.cache.reading import NO_GROUP, TokenCache
+from lit_loss.data.records import SIDES
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
 
 Overlong = Literal["split", "truncate"]
 
 
-class Rows(Dataset[dict[str, Tensor]]):
+class Rows(Dataset[dict[str, Any]]):
     """The rows of the chosen documents that have something to score, and counts of what became of the rest.
 
     A row's first token is only context, so the rows of a split document overlap by one, and each token is scored once.
@@ -83,9 +84,11 @@ class Rows(Dataset[dict[str, Tensor]]):
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        start = int(self.starts[index])
-        span = slice(start, start + int(self.lengths[index]))
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._row(int(self.starts[index]), int(self.lengths[index]))
+
+    def _row(self, start: int, length: int) -> dict[str, Tensor]:
+        span = slice(start, start + length)
         stored = torch.from_numpy(np.array(self.cache.tokens[span], np.int64))
         labels = stored.masked_fill(stored < 0, IGNORE_INDEX)
         labels[0] = IGNORE_INDEX
@@ -111,6 +114,38 @@ class Rows(Dataset[dict[str, Tensor]]):
         while "continues" in extras and extras["continues"][sequence]:
             sequence -= 1
         return -1 - int(self.cache.folder.name[:15], 16) - sequence
+
+
+class PairRows(Rows):
+    """An item is a pair: a row for each side. Its length is that of both, so that a pack always has room for both.
+
+    A pair can't be split, so an overlong one is left out unless it is truncated. That cuts only the answers' ends.
+    """
+
+    def _cut(self, documents: np.ndarray, first_places: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lengths = np.minimum(ends - first_places, self._max_length)
+        scored = lengths - 1 - self.cache.unscored(first_places + 1, first_places + lengths)
+        documents = documents[::2]
+        starts, ends, lengths, scored = (values.reshape(-1, 2) for values in (first_places, ends, lengths, scored))
+        lost = (ends - starts - lengths).sum(1)
+        is_kept = (scored > 0).all(1) & ((lost == 0) | self._truncates)
+        for pair in np.flatnonzero(is_kept & (lost > 0) & (lengths[:, 0] == lengths[:, 1])):
+            chosen, rejected = (self.cache.tokens[start : start + self._max_length] for start in starts[pair])
+            is_kept[pair] = (chosen != rejected).any()
+
+        self._overlong.add(documents[lost > 0])
+        self._scored.add(documents[is_kept])
+        self.truncated_tokens += int(lost.sum()) if self._truncates else 0
+        self.tokens += int(lengths[is_kept].sum())
+        self.scored_tokens += int(scored[is_kept].sum())
+        return starts[is_kept, 0], lengths[is_kept].sum(1)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        start = int(self.starts[index])
+        middle = int(self.cache.ends[np.searchsorted(self.cache.ends, start, side="right")])
+        chosen = min(middle - start, self._max_length)
+        rows = self._row(start, chosen), self._row(middle, int(self.lengths[index]) - chosen)
+        return dict(zip(SIDES, rows, strict=True))
 
 
 class _DistinctCount:

@@ -40,12 +40,18 @@ class StreamedCorpus(Corpus):
         for ingredient in self.trained:
             encoder = self.new_encoder(columns=ingredient.columns)
             source = self.source(ingredient, "train", encoder, streaming=True)
+            encoder.reader.recognize(source.records(progress=False))
             streams.append(StreamSource(source, encoder, ingredient.weight, ingredient.name or source.name))
         return streams
 
     @property
     def held_out_identities(self) -> frozenset[bytes]:
         return self._starts[1]
+
+    def kinds(self) -> dict[str, bool]:
+        is_read = "train" in self.wanted or "streams" in vars(self)
+        streams = self.streams if is_read else []
+        return {stream.name: stream.encoder.reader.gives_pairs for stream in streams} | super().kinds()
 
     def unread_keys(self) -> set[str]:
         """Those of each source's first records."""
@@ -79,14 +85,19 @@ class StreamedCorpus(Corpus):
 
     def _given_identities(self, ingredient: Ingredient, split: str) -> np.ndarray:
         encoder = self.new_encoder(columns=ingredient.columns)
-        return _identities(self.source(ingredient, split, encoder).records(progress=False), encoder)
+        records = self.source(ingredient, split, encoder).records(progress=False)
+        return _identities(encoder.reader.recognize(records), encoder)
 
     def _drawn(self, ingredient: Ingredient, split: str) -> Portion:
-        start = self._starts[0][self.trained.index(ingredient)]
+        number = self.trained.index(ingredient)
+        start, reader = self._starts[0][number], self.streams[number].encoder.reader
         records = [start.records[index] for index in np.flatnonzero(start.draw.kept(split))]
         # A cache can't be empty, so an empty split chooses nothing from a cache of one text.
         source = _Excerpt(records or [("", "none")], f"the {split} share of {ingredient.name or 'the stream'}")
-        cache = self._tokenized(source, self.new_encoder(columns=ingredient.columns))
+        encoder = self.new_encoder(columns=ingredient.columns) if records else self.new_encoder(pairs=None)
+        if records and reader.prefers_sides:  # which these few records may not show by themselves
+            encoder.reader.prefers_sides, source.reading = True, "by sides"
+        cache = self._tokenized(source, encoder)
         rows = self._rows(cache, None if records else np.zeros(1, bool))
         return Portion(ingredient.name, rows, copies=int(start.draw.copies(split).sum()))
 
@@ -94,12 +105,15 @@ class StreamedCorpus(Corpus):
 class _Excerpt(Source):
     """Records that keep the places which they had in their source."""
 
+    reading = ""  # whatever else decides how they are read
+
     def __init__(self, records: list[tuple[str, Any]], name: str) -> None:
         self._records, self.name = records, name
 
     def fingerprint(self, cache_dir: Path) -> str:
         kinds = {type(record).__name__ for _, record in self._records}
-        return Records([record for _, record in self._records], self.name).fingerprint(cache_dir) + repr(sorted(kinds))
+        content = Records([record for _, record in self._records], self.name).fingerprint(cache_dir)
+        return content + repr(sorted(kinds)) + self.reading
 
     def released_fingerprint(self, cache_dir: Path) -> None:
         return None

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.data.corpus import Portion, RowSet
+from lit_loss.data.pairs import OVERLONG_ADVICE
 from lit_loss.data.samplers import WindowSampler
 from lit_loss.data.streamed_corpus import StreamedCorpus
 from lit_loss.loops.plan import accumulation_in, plan_updates
@@ -17,11 +18,13 @@ def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int) 
     portions, fill = training.portions, getattr(sampler, "fill", None)
     epoch = [rows for portion in portions for rows in portion.epoch]
     tokens, scored = sum(rows.tokens for rows in epoch), sum(rows.scored_tokens for rows in epoch)
+    has_pairs = portions[0].rows.cache.has_pairs
+    items = f"{len(training.dataset):,} {'pairs' if has_pairs else 'rows'}"
     lines = [
-        ("Documents", _documents(portions)),
+        ("Pairs" if has_pairs else "Documents", _documents(portions)),
         *_shares(portions),
         ("Overlong", _overlong(portions)),
-        ("Tokens", f"{tokens:,} in {len(training.dataset):,} rows, {scored / max(tokens, 1):.1%} scored"),
+        ("Tokens", f"{tokens:,} in {items}, {scored / max(tokens, 1):.1%} scored"),
         ("Fill", "not packed to a number of tokens" if fill is None else f"{fill:.1%}"),
         *([] if trainer is None else _steps(tokens, len(sampler), trainer, ranks)),
     ]
@@ -30,7 +33,9 @@ def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int) 
 
 def stream_summary(corpus: StreamedCorpus, update: str, trainer: Any) -> str:
     streams, held_out = corpus.streams, len(corpus.held_out_identities)
-    lines = [("Documents", f"streamed (besides {held_out:,} held out)")]
+    lines = [
+        ("Pairs" if streams[0].encoder.reader.gives_pairs else "Documents", f"streamed (besides {held_out:,} held out)")
+    ]
     total = sum(stream.weight or 0 for stream in streams)
     for stream in streams if len(streams) > 1 else ():
         share = f"{stream.weight / total:.1%} of the documents" if stream.weight else "each document once"
@@ -47,11 +52,14 @@ def _table(lines: list[tuple[str, str]], unread_keys: set[str]) -> str:
 
 
 def _documents(portions: Sequence[Portion]) -> str:
+    has_pairs = portions[0].rows.cache.has_pairs
+    empty = "with nothing to compare" if has_pairs else "empty"
+    unscored = "too long or with nothing to score" if has_pairs else "with nothing to score"
     left_out = {
         "held out": sum(portion.held_out for portion in portions),
         "copies of held-out ones": sum(portion.copies for portion in portions),
-        "empty": sum(portion.rows.cache.info["empty_records"] for portion in portions),
-        "with nothing to score": sum(portion.rows.documents - portion.rows.scored_documents for portion in portions),
+        empty: sum(portion.rows.cache.info["empty_records"] for portion in portions),
+        unscored: sum(portion.rows.documents - portion.rows.scored_documents for portion in portions),
     }
     besides = ", ".join(f"{number:,} {kind}" for kind, number in left_out.items() if number)
     return f"{sum(portion.rows.scored_documents for portion in portions):,}" + (f" (besides {besides})" * bool(besides))
@@ -74,7 +82,8 @@ def _shares(portions: Sequence[Portion]) -> list[tuple[str, str]]:
 def _overlong(portions: Sequence[Portion]) -> str:
     documents = sum(portion.rows.overlong_documents for portion in portions)
     lost = sum(portion.rows.truncated_tokens for portion in portions)
-    return f"{documents:,} {f'truncated, losing {lost:,} tokens' if lost else 'split'}" if documents else "none"
+    otherwise = "left out" if portions[0].rows.cache.has_pairs else "split"
+    return f"{documents:,} {f'truncated, losing {lost:,} tokens' if lost else otherwise}" if documents else "none"
 
 
 def _steps(tokens: int, microbatches: int, trainer: Any, ranks: int) -> list[tuple[str, str]]:
@@ -91,16 +100,23 @@ def _steps(tokens: int, microbatches: int, trainer: Any, ranks: int) -> list[tup
 
 def warn_of_losses(split: str, portion: Portion, max_length: int) -> None:
     rows = portion.rows
-    of_all = f"of the {rows.documents:,} {split} documents" + (f" of {portion.name}" if portion.name else "")
+    noun = "pairs" if rows.cache.has_pairs else "documents"
+    of_all = f"of the {rows.documents:,} {split} {noun}" + (f" of {portion.name}" if portion.name else "")
     if rows.truncated_tokens:
         rank_zero_warn(
             f"{rows.overlong_documents:,} {of_all} are truncated to max_length={max_length}, which loses "
             f"{rows.truncated_tokens:,} tokens."
         )
-    if unscored := rows.documents - rows.scored_documents:
+    unsplit = 0 if rows.truncated_tokens or not rows.cache.has_pairs else rows.overlong_documents
+    if unsplit:
+        rank_zero_warn(
+            f"{unsplit:,} {of_all} are longer than max_length={max_length}, and are left out, since a pair can't be "
+            f"split. {OVERLONG_ADVICE}"
+        )
+    if unscored := rows.documents - rows.scored_documents - unsplit:
         advice = " Raise max_length if their answers were cut off." if rows.truncated_tokens else ""
         rank_zero_warn(f"{unscored:,} {of_all} have nothing to score, and are left out.{advice}")
-    if rows.overlong_documents and not rows.truncated_tokens and rows.cache.info["has_unscored"]:
+    if rows.overlong_documents > unsplit and not rows.truncated_tokens and rows.cache.info["has_unscored"]:
         rank_zero_warn(
             f"{rows.overlong_documents:,} {of_all} are split at max_length={max_length}, so the later part of an "
             "answer does not see its prompt. Raise max_length to avoid that."
@@ -108,6 +124,6 @@ def warn_of_losses(split: str, portion: Portion, max_length: int) -> None:
     if portion.copies:
         others = "held out" if split == "train" else "trained on or in another held-out set"
         rank_zero_warn(
-            f"{portion.copies:,} {split} documents{f' of {portion.name}' if portion.name else ''} are left out, since "
+            f"{portion.copies:,} {split} {noun}{f' of {portion.name}' if portion.name else ''} are left out, since "
             f"a copy of each is {others}."
         )

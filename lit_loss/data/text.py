@@ -21,6 +21,7 @@ from lit_loss.data.collate import collate_packed, collate_padded
 from lit_loss.data.corpus import HELD_OUT, Corpus, RowSet
 from lit_loss.data.documents import Encoder
 from lit_loss.data.mix import DATA_KEYS, Ingredient, as_plain_values, as_strings, ingredients_of
+from lit_loss.data.pairs import check_one_kind, collate_pairs
 from lit_loss.data.preview import LEGEND, shown
 from lit_loss.data.records import RecordReader
 from lit_loss.data.rows import Overlong
@@ -43,8 +44,9 @@ _DERIVED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # each Trainer's ac
 class TextDataModule(LightningDataModule):
     """Rows of tokens from files or datasets, padded or packed.
 
-    A record is a text, a ``prompt`` with a ``completion``, a chat in one of the usual formats, or ``input_ids``. Each
-    source is tokenized once, into a cache that the ranks share, unless it is streamed.
+    A record is a text, a ``prompt`` with a ``completion``, a chat in one of the usual formats, ``input_ids``, or a
+    pair of a ``chosen`` and a ``rejected`` answer. Each source is tokenized once, into a cache that the ranks share,
+    unless it is streamed.
 
     Args:
         path: The training file, folder, glob or URL, or several. By default, Python's language reference.
@@ -58,6 +60,9 @@ class TextDataModule(LightningDataModule):
             ``weight`` among the documents, a ``name``, ``columns`` and held-out data of its own.
         columns: Maps the field names that we expect to those of your records, such as ``{"prompt": "question",
             "completion": "answer"}``.
+        pairs: Whether a batch is ``{"chosen": ..., "rejected": ...}``. By default it is if the records have those keys
+            and can be read in no other way. True reads them even beside ``messages`` or ``text``. False trains on the
+            chosen answers alone, where the records would be pairs.
         streaming: Tokenize the training data while it is trained on, with no cache.
         tokenizer_name: A Hugging Face tokenizer's name or folder. By default a token is a byte.
         chat_template: Jinja text, a file, or another tokenizer's name. By default, the tokenizer's own.
@@ -75,7 +80,7 @@ class TextDataModule(LightningDataModule):
             share one row.
         packing: Join a microbatch's rows into one, with no padding.
         max_tokens: With ``packing``, the most tokens in one microbatch, before sequence parallelism splits it. By
-            default ``max_length``.
+            default ``max_length``. Both sides of a pair count, so for pairs it is at least twice that.
         global_batch_size: The rows in one update, over all ranks. The Trainer's accumulation is derived from it.
         global_batch_tokens: With ``packing``, the most tokens in one update, in place of ``global_batch_size``. It must
             be a multiple of ``max_tokens``.
@@ -83,6 +88,9 @@ class TextDataModule(LightningDataModule):
         cache_dir: Where tokens are kept. By default ``$LIT_LOSS_CACHE``, or ``~/.cache/lit_loss``.
         num_workers: The worker processes of each loader.
     """
+
+    pairs: bool | None = None  # also for a module that an earlier version has pickled
+    _has_pairs = False  # whether the data that was read last does
 
     def __init__(
         self,
@@ -95,6 +103,7 @@ class TextDataModule(LightningDataModule):
         test_dataset: Any = None,
         mix: list[dict[str, Any] | str] | None = None,
         columns: dict[str, str] | None = None,
+        pairs: bool | None = None,
         streaming: bool = False,
         tokenizer_name: str | None = None,
         chat_template: str | Path | None = None,
@@ -126,7 +135,7 @@ class TextDataModule(LightningDataModule):
             plain["chat_template"] = with_file_read(chat_template)
             self.hparams.update({name: value for name, value in plain.items() if value and name in self.hparams})
         self.path, self.val_path, self.test_path = path, val_path, test_path
-        self.mix, self.columns, self.streaming = mix, columns, streaming
+        self.mix, self.columns, self.pairs, self.streaming = mix, columns, pairs, streaming
         self.tokenizer_name, self.add_end_token = tokenizer_name, add_end_token
         self.chat_template, self.chat_template_kwargs = chat_template, chat_template_kwargs
         self.scored_turns, self.parse_special_tokens = scored_turns, parse_special_tokens
@@ -186,12 +195,12 @@ class TextDataModule(LightningDataModule):
         if self.streaming:
             stream = self._stream()
             batches = (stream.collate([row]) for microbatch in stream.microbatches() for row in microbatch)
-            firsts = {"": [{key: values[0] for key, values in batch.items()} for batch in islice(batches, rows)]}
+            firsts = {"": list(islice(batches, rows))}
         else:
             portions = self._row_sets["train"][0].portions
             firsts = {p.name or "": [p.rows[index] for index in range(min(rows, len(p.rows)))] for p in portions}
         texts = [
-            shown(row, f"Row {number}{f' of {name}' if name else ''}", self.tokenizer)
+            shown(row, number, name, self.tokenizer)
             for name, found in firsts.items()
             for number, row in enumerate(found, start=1)
         ]
@@ -227,9 +236,8 @@ class TextDataModule(LightningDataModule):
         if chats.today is not None and splits:
             chats.today = self._today = self._today or self._agreed_date()
         shares = {split: getattr(self, f"{split}_fraction") for split in HELD_OUT}
-        new_encoder = partial(
-            Encoder, self.tokenizer, add_end=self.add_end_token, parse_markers=self.parse_special_tokens, chats=chats
-        )
+        options: dict[str, Any] = {"add_end": self.add_end_token, "parse_markers": self.parse_special_tokens}
+        new_encoder = partial(Encoder, self.tokenizer, pairs=self.pairs, chats=chats, **options)
         corpus = (StreamedCorpus if self.streaming else Corpus)(
             self._ingredients(), splits, shares, new_encoder, self._cache_dir(), self.max_length, self.overlong
         )
@@ -242,6 +250,9 @@ class TextDataModule(LightningDataModule):
                 self._row_sets[split] = corpus.held_out(split)
             for portion in (portion for row_set in self._row_sets[split] for portion in row_set.portions):
                 warn_of_losses(split, portion, self.max_length)
+        if splits:
+            self._has_pairs = check_one_kind(corpus.kinds())
+            self._check_room()
 
     def _chats(self) -> ChatEncoder:
         template = chosen_template(as_strings(self.chat_template), self.tokenizer)
@@ -282,8 +293,8 @@ class TextDataModule(LightningDataModule):
 
     def _summary(self) -> str:
         if isinstance(self._training, StreamedCorpus):
-            room = self._pack_size()
-            update = f"{self._streamed_per_update():,} " + (f"packs of up to {room:,} tokens" if room else "rows")
+            room, rows = self._pack_size(), "pairs" if self._has_pairs else "rows"
+            update = f"{self._streamed_per_update():,} " + (f"packs of up to {room:,} tokens" if room else rows)
             return stream_summary(self._training, update, self.trainer)
         (training,), ranks = self._row_sets["train"], self._ranks()
         sampler = self._sampler(training, "train", rank=0, num_replicas=ranks)  # each rank's is as long
@@ -291,7 +302,10 @@ class TextDataModule(LightningDataModule):
 
     def _pack_size(self) -> int | None:
         """None where a microbatch is a number of rows, packed or not. An *item* is such a pack, or else a row."""
-        return self.max_tokens or self.max_length if self.packing and not self.global_batch_size else None
+        return self.max_tokens or self._longest_item() if self.packing and not self.global_batch_size else None
+
+    def _longest_item(self) -> int:
+        return self.max_length * (2 if self._has_pairs or self.pairs else 1)
 
     def _items_per_microbatch(self) -> int:
         return 1 if self._pack_size() else self._rows_per_microbatch()
@@ -351,6 +365,8 @@ class TextDataModule(LightningDataModule):
         collate: Callable[..., Any] = collate_packed if self.packing else collate_padded
         if blank := rows.portions[0].rows.blank_with_extras():
             collate = partial(_collate_or_blank, collate, blank)
+        if rows.portions[0].rows.cache.has_pairs:
+            collate = partial(collate_pairs, collate)
         sampler = self._sampler(rows, split)
         loader = DataLoader(rows.dataset, batch_sampler=sampler, collate_fn=collate, num_workers=self.num_workers)
         if split != "train" and (name := rows.portions[0].name) is not None:
@@ -375,14 +391,24 @@ class TextDataModule(LightningDataModule):
         check_choice("overlong", self.overlong, Overlong)
         check_choice("scored_turns", self.scored_turns, ScoredTurns)
         RecordReader(self.columns)
+        if not isinstance(self.pairs, bool | None):
+            raise ValueError(f"pairs must be True, False or None, but is {self.pairs!r}.")
         if (self.max_tokens or self.global_batch_tokens) and (self.global_batch_size or not self.packing):
             raise ValueError(
                 "max_tokens and global_batch_tokens need packing=True, and don't go with global_batch_size, "
                 "which counts rows."
             )
-        room = self.max_tokens or self.max_length
+        self._check_room()
+
+    def _check_room(self) -> None:
+        room = self.max_tokens or self._longest_item()
         if room < self.max_length:
             raise ValueError(f"A row of max_length={self.max_length} does not fit into max_tokens={room}.")
+        if room < self._longest_item():
+            raise ValueError(
+                f"A pair is two rows of up to max_length={self.max_length}, which don't fit into max_tokens={room}. "
+                f"Set max_tokens to at least {self._longest_item()}, or lower max_length."
+            )
         if self.global_batch_tokens and self.global_batch_tokens % room:
             lower = max(self.global_batch_tokens // room, 1) * room
             raise ValueError(

@@ -313,7 +313,7 @@ def test_the_advice_for_preference_data_keeps_the_good_answers():
     asked, good, bad = [SYSTEM, user("Q\nI")], assistant("A"), assistant("B")
     pair = {"conversations": asked, "chosen": good, "rejected": bad}
     with pytest.raises(ValueError, match=r"record 0: no message.*\{prompt: conversations, completion: chosen\}"):
-        marked_rows([pair])
+        marked_rows([{"conversations": asked, "chosen": good}])
     columns = {"prompt": "conversations", "completion": "chosen"}
     assert marked_rows([pair], columns=columns, warns=["`rejected` is left unread"]) == CHAT
     labelled = [{"messages": [*asked, answer], "label": answer is good} for answer in (good, bad)]
@@ -350,7 +350,7 @@ def chat(*messages, **more):
         ('{"completion": "a"}', "`prompt` must be a string, but is missing"),
         ('{"prompt": "a"}', "it needs"),
         ('{"prompt": "a", "completion": null, "text": null}', "it needs"),
-        ('{"prompt": "a", "chosen": "b", "rejected": "c"}', "it needs"),
+        ('{"prompt": "a", "chosen": "b", "rejected": "c"}', "it is a pair"),
         ('{"output": "a"}', "neither `instruction` nor `input`"),
         ('{"instruction": "a", "output": "b", "history": ["c"]}', "list of pairs"),
         ('{"messages": "hi"}', "must be a list"),

@@ -1,6 +1,6 @@
 """A finished cache. Its files are described in docs/token-cache.md.
 
-A document is one record's tokens. It is one sequence, or several where a chat needs more than one row.
+A document is one record's tokens. It is one sequence, or two for a pair, or several where a chat needs more rows.
 """
 
 import hashlib
@@ -22,10 +22,11 @@ EXTRAS = {
     "weights": ("<f4", "tokens", 1),
     "groups": ("<i8", "sequences", NO_GROUP),
     "continues": ("u1", "sequences", 0),
+    "rejected": ("u1", "sequences", 0),  # a version that knows no pairs fails on this, and so never trains on them
 }
 
 _TOKENS_AT_ONCE = 1 << 20
-_SEQUENCES_AT_ONCE = 1 << 15
+_SEQUENCES_AT_ONCE = 1 << 15  # even, so that no pair is parted
 
 
 class TokenCache:
@@ -52,6 +53,10 @@ class TokenCache:
     @cached_property
     def extras(self) -> dict[str, np.ndarray]:
         return {name: np.memmap(self.folder / f"{name}.bin", EXTRAS[name][0], "r") for name in self.info["extras"]}
+
+    @property
+    def has_pairs(self) -> bool:
+        return "rejected" in self.info["extras"]
 
     @property
     def is_whole(self) -> bool:

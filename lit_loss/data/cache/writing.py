@@ -25,11 +25,12 @@ def write_cache(folder: Path, source: Source, encoder: Encoder) -> None:
     encoder.notes = Notes()
     with ExitStack() as stack:
         writer = _Writer(folder, dtype, stack)
-        for documents in encoder.in_batches(source.records()):
-            writer.add(documents)
+        for documents in encoder.in_batches(encoder.reader.recognize(source.records())):
+            writer.add(documents, are_pairs=encoder.reader.gives_pairs)
         writer.sync()
     if not writer.info["documents"]:
-        raise ValueError(f"{source.name} has no text.")
+        lacking = "pair to compare" if encoder.reader.gives_pairs else "text"
+        raise ValueError(" ".join([f"{source.name} has no {lacking}.", *encoder.notes.warnings().values()]))
     (folder / "info.json").write_text(json.dumps(writer.info | {"notes": asdict(encoder.notes)}), "utf-8")
 
 
@@ -40,7 +41,7 @@ class _Writer:
         self.info: dict[str, Any] = {"format_version": FORMAT_VERSION, "dtype": dtype, "has_unscored": False}
         self.info |= {"documents": 0, "sequences": 0, "tokens": 0, "empty_records": 0, "extras": []}
 
-    def add(self, given: list[Document]) -> None:
+    def add(self, given: list[Document], *, are_pairs: bool) -> None:
         info, documents = self.info, [document for document in given if document.sequences]
         sequences = [ids for document in documents for ids in document.sequences]
         lengths = np.array([len(ids) for ids in sequences], "<i8")
@@ -54,6 +55,7 @@ class _Writer:
         self._write_extra("groups", groups, is_needed=any(d.group_id is not None for d in documents))
         continues = (number > 0 for d in documents for number in range(len(d.sequences)))
         self._write_extra("continues", continues, is_needed=len(sequences) > len(documents))
+        self._write_extra("rejected", [False, True] * len(documents), is_needed=are_pairs)
 
         info["documents"] += len(documents)
         info["empty_records"] += len(given) - len(documents)

@@ -61,6 +61,10 @@ class ChatEncoder:
             messages[0] = replace(messages[0], weight=0.0)
         return writer.plan(chat, findings)
 
+    def scores(self, chat: Chat, index: int) -> bool:
+        """Whether the message at ``index`` is scored."""
+        return bool(self._with_scored_turns(chat.messages, Findings())[index].weight)
+
     def encode_question(self, text: str) -> list[int]:
         """A user's turn, and the start of the assistant's."""
         question = Message("user", text)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from lit_loss.data.files.decoding import count_line_ends
+from lit_loss.data.files.keys import known_among
 from lit_loss.data.files.limits import MAX_NESTING, MAX_RECORD_CHARACTERS, BadFile, one_line, too_long
 
 SPLIT_OR_UNWRAP = "Split the record. If it wraps a list of records, save that list as the file."
@@ -79,7 +80,7 @@ def refuse_wrapper(place: str, record: Any, keys: Collection[str]) -> None:
     """Refuse an object that is no record itself, but holds all of them."""
 
     def is_record(value: Any) -> bool:
-        return isinstance(value, dict) and any(key.lower() in keys for key in value)
+        return isinstance(value, dict) and bool(known_among([key.lower() for key in value], keys))
 
     def wrapped(how: str, query: str) -> BadFile:
         return BadFile(

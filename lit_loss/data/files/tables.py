@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from lit_loss.data.files.keys import known_among
 from lit_loss.data.files.limits import MAX_RECORD_CHARACTERS, BadFile, too_long
 
 _SEPARATORS = ",;\t|"
@@ -51,7 +52,7 @@ def find_header(start: str, name: str, keys: Collection[str]) -> Header | None:
     if len(header.cells) == 1:
         header.separator = _NO_SEPARATOR
     names = Counter(cell.strip().lower() for cell in header.cells)
-    if repeated := [key for key, count in names.items() if count > 1 and key in keys]:
+    if repeated := [key for key in known_among(names, keys) if names[key] > 1]:
         raise BadFile(f"{name}, line {header.line}: the column {repeated[0]!r} comes twice. Rename or remove one.")
     if any(line.strip(f"{separators} \r\n") for line in lines[: header.line - 1]):
         warnings.warn(f"{name}: line {header.line} is the header, so what is above it is not read.", stacklevel=1)
@@ -78,7 +79,7 @@ def _header_among(lines: list[str], separator: str, keys: Collection[str]) -> He
 
 
 def _count_known(cells: list[str], keys: Collection[str]) -> int:
-    return sum(cell.strip(' "\t\xa0').lower() in keys for cell in cells)
+    return len(known_among([cell.strip(' "\t\xa0').lower() for cell in cells], keys))
 
 
 def _loose_rows(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -2,16 +2,19 @@
 
 import hashlib
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain, islice
 from numbers import Integral
 from typing import Any
 
 from lit_loss.data.files import Cells
 from lit_loss.data.notes import Findings
-from lit_loss.data.records.fields import Fields, checked_text, checked_weight, plain
-from lit_loss.data.records.messages import Chat, Message, as_function, read_messages, read_tools
+from lit_loss.data.records.bodies import Completion, NoAnswer, Text, alpaca_prompt, answer_of, chat_of
+from lit_loss.data.records.fields import Fields, checked_text, checked_weight
+from lit_loss.data.records.messages import Chat, Message, read_messages
+from lit_loss.data.records.pairs import SIDES, Pair, PairReader, has_sides
 from lit_loss.data.records.tokens import MASKS, Tokens, read_tokens
 
 # Each kind by the key that decides it, with the other keys that only it has. The first that fits a record wins.
@@ -27,7 +30,9 @@ _FIRST_CHOICES = ("input_ids", "messages", "completion", "text")  # in lower cas
 _OF_CHATS = ("system", "tools", "chat_template_kwargs", "kto_tag")
 _OF_MESSAGES = ("role", "content")
 _COLUMNS = (*(key for kind, keys in _KINDS.items() for key in (kind, *keys)), *_OF_CHATS, *_OF_MESSAGES)
-_COLUMNS += ("loss_weights", "group_id")
+_COLUMNS += ("loss_weights", "group_id", *SIDES)
+_PAIR = "chosen"  # its kind
+_RECORDS_FOR_KIND = 1000
 # Another trainer would act on these, so leaving one unread deserves more than a line in the summary.
 _MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
 _WEIGHTS = ("weight", "loss_weight")
@@ -36,19 +41,8 @@ _MEANINGFUL = {*_MEDIA, *_WEIGHTS, *_TEXTS, *MASKS, "token_scales"}
 
 
 @dataclass
-class Text:
-    text: str
-
-
-@dataclass
-class Completion:
-    prompt: str
-    completion: str
-
-
-@dataclass
 class Record:
-    body: Text | Completion | Chat | Tokens
+    body: Text | Completion | Chat | Tokens | Pair
     weight: float = 1.0
     group_id: int | None = None
 
@@ -58,14 +52,38 @@ class RecordReader:
 
     Args:
         columns: The user's own key for some of ours. A kind whose key is named here is the only one that is read.
+        pairs: True reads every record as a pair, and False reads the chosen side alone of what would be one.
     """
 
-    def __init__(self, columns: Mapping[str, str] | None = None) -> None:
+    def __init__(self, columns: Mapping[str, str] | None = None, *, pairs: bool | None = None) -> None:
         self.columns = _checked_columns({} if columns is None else columns)
         self._of_records = {ours: key for ours, key in self.columns.items() if ours not in _OF_MESSAGES}
         self._of_messages = {ours: key for ours, key in self.columns.items() if ours in _OF_MESSAGES}
         named = [kind for kind, keys in _KINDS.items() if self.columns.keys() & {kind, *keys}]
         self._kinds = named or list(_KINDS)
+        self.pairs = pairs
+        # Whether `chosen` and `rejected` win over a record's other keys.
+        self.prefers_sides = bool(pairs or self.columns.keys() & set(SIDES))
+
+    @property
+    def gives_pairs(self) -> bool:
+        return self.prefers_sides and self.pairs is not False
+
+    def recognize(self, records: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        """Find out from a source's first records whether it holds pairs, and give all of its records back.
+
+        It does if one of them can be read in no other way. One record alone can't tell: a prompt with earlier answers
+        in it is also a chat, and a file of nothing else has always been read as chats.
+        """
+        rest, first = iter(records), []
+        for place, given in islice(rest, 0 if self.prefers_sides else _RECORDS_FOR_KIND):
+            first.append((place, given))
+            if not (isinstance(given, Mapping) and has_sides(fields := Fields(given, self._of_records))):
+                break
+            if self._is_only_a_pair(fields):
+                self.prefers_sides = True
+                break
+        return chain(first, rest)
 
     @property
     def keys(self) -> set[str]:
@@ -74,6 +92,8 @@ class RecordReader:
 
     def read(self, given: Any, findings: Findings) -> Record:
         """A string is a text, a list is messages or token ids, and an object is what its keys say."""
+        if self.gives_pairs and not (isinstance(given, Mapping) and has_sides(Fields(given, self._of_records))):
+            raise self._not_a_pair(given)
         if isinstance(given, str):
             return Record(Text(checked_text(given, "text")))
         if not isinstance(given, Mapping):
@@ -84,12 +104,51 @@ class RecordReader:
             findings.unread_keys.update(others)
             return Record(Text(checked_text(given["text"], "text")))
         fields = Fields(given, self._of_records)
-        kind = self._kind(fields)
-        record = Record(self._body(kind, fields, findings), group_id=_group_id(fields.get("group_id")))
+        kind = _PAIR if self._is_read_by_sides(fields) else self._kind(fields)
+        body = self._pair(fields, findings) if kind == _PAIR else self._body(kind, fields, findings)
+        record = Record(body, group_id=_group_id(fields.get("group_id")))
         if _has_one_weight(fields, record):
             record.weight = checked_weight(fields.get("loss_weights"), "loss_weights")
         self._note_unread(kind, fields, findings)
         return record
+
+    def _is_read_by_sides(self, fields: Fields) -> bool:
+        if not has_sides(fields) or self.prefers_sides:
+            return has_sides(fields)
+        if not self._is_only_a_pair(Fields(fields.given, self._of_records)):
+            return False
+        if self.pairs is None:
+            raise ValueError(
+                "it is a pair of `chosen` and `rejected`, but the records before it are not read as pairs. If all "
+                "have those keys, set pairs=True. Otherwise separate the two kinds, or set pairs=False to train on "
+                "the chosen answers alone"
+            )
+        return True
+
+    def _is_only_a_pair(self, fields: Fields) -> bool:
+        try:
+            self._body(self._kind(fields), fields, Findings())
+        except (ValueError, RecursionError) as error:  # any other is raised when the record is read, with its place
+            return isinstance(error, NoAnswer)
+        return False
+
+    def _not_a_pair(self, given: Any) -> ValueError:
+        sides = " and ".join(f"`{self.columns.get(side, side)}`" for side in SIDES)
+        filled = [key for key, value in given.items() if value is not None] if isinstance(given, Mapping) else None
+        found = f"is a {type(given).__name__}" if filled is None else f"has only {_shortened(filled)}"
+        return ValueError(
+            f"the data is read as pairs, so it needs {sides}, but it {found}. Name your own keys with `columns`, as "
+            "in {chosen: better, rejected: worse}, or remove the record. To train on chosen answers together with "
+            "other records, set pairs=False"
+        )
+
+    def _pair(self, fields: Fields, findings: Findings) -> Pair | Text | Completion | Chat:
+        pair = PairReader(fields, self._of_records, self._of_messages, findings).read()
+        if self.gives_pairs:
+            return pair
+        if pair.fault:
+            findings.add(pair.fault)
+        return Text("") if pair.fault else pair.chosen
 
     def _kind(self, fields: Fields) -> str:
         fitting = [kind for kind in self._kinds if kind in fields]
@@ -99,7 +158,8 @@ class RecordReader:
         if fitting:
             return next((k for k in fitting if k in _FIRST_CHOICES and fields.given.get(k) is not None), fitting[0])
         needed = (
-            "`text`, `prompt` and `completion`, `messages`, `conversations`, `instruction` and `output`, or `input_ids`"
+            "`text`, `prompt` and `completion`, `messages`, `conversations`, `instruction` and `output`, `chosen` and "
+            "`rejected`, or `input_ids`"
         )
         if self._kinds != list(_KINDS):
             needed = " or ".join(f"`{self.columns.get(kind, kind)}`" for kind in self._kinds) + ", as `columns` says"
@@ -107,8 +167,7 @@ class RecordReader:
             "Name your own with `columns`: {instruction: question, output: answer} makes a chat, and "
             "{prompt: question, completion: answer} joins the two texts"
         )
-        keys = textwrap.shorten(str(list(fields.given)), 1000, placeholder=" ...]")
-        raise ValueError(f"it needs {needed}, but its keys are {keys}. {advice}")
+        raise NoAnswer(f"it needs {needed}, but its keys are {_shortened(list(fields.given))}. {advice}")
 
     def _body(self, kind: str, fields: Fields, findings: Findings) -> Text | Completion | Chat | Tokens:
         if kind == "input_ids":
@@ -116,7 +175,11 @@ class RecordReader:
         if kind == "text":
             return Text(fields.text("text"))
         if kind == "output":
-            messages = _alpaca(fields)
+            if "instruction" not in fields and "input" not in fields:
+                raise NoAnswer(
+                    "it has `output` but neither `instruction` nor `input`. Name its question with `columns`"
+                )
+            messages = [*alpaca_prompt(fields), answer_of(fields.text("output"))]
         elif kind != "completion":
             messages = read_messages(fields.structure(kind), kind, self._of_messages, findings)
         elif _holds_messages(fields, "prompt") or _holds_messages(fields, "completion"):
@@ -126,17 +189,18 @@ class RecordReader:
             messages += self._turn(fields, "completion", findings)
         else:
             return Completion(fields.text("prompt"), fields.text("completion"))
-        return _chat(messages, fields, findings, wraps_tools=kind not in _FIRST_CHOICES)
+        return chat_of(messages, fields, findings, wraps_tools=kind not in _FIRST_CHOICES)
 
     def _turn(self, fields: Fields, key: str, findings: Findings) -> list[Message]:
         if _holds_messages(fields, key):
             return read_messages(fields.structure(key), key, self._of_messages, findings)
-        return [Message("user", fields.text(key)) if key == "prompt" else _answer(fields.text(key))]
+        return [Message("user", fields.text(key)) if key == "prompt" else answer_of(fields.text(key))]
 
     def _note_unread(self, kind: str, fields: Fields, findings: Findings) -> None:
         unread = fields.unread()
         for ours, theirs in self._of_records.items() if unread else ():  # one of those may be the key that was meant
-            is_used = ours in _KINDS[kind] or not any(ours in (other, *keys) for other, keys in _KINDS.items())
+            is_of_a_kind = any(ours in (other, *keys) for other, keys in _KINDS.items())
+            is_used = kind == _PAIR or ours in _KINDS[kind] or not is_of_a_kind
             if is_used and theirs.strip().lower() not in {str(key).strip().lower() for key in fields.given}:
                 findings.add(f"`columns` names `{theirs}`, but there is no such key")
         for key, value in unread.items():
@@ -152,8 +216,14 @@ class RecordReader:
                 findings.add(
                     f"`{key}` is left unread. To weight records by it, set `columns` to {{loss_weights: {key}}}"
                 )
+            elif kind == _PAIR and name in ("completion", "output"):
+                findings.unread_keys.add(key)
             elif (name in _MEANINGFUL and kind != "input_ids") or (name in fields and name == kind):
                 advice = f". To read that instead, set `columns` to {{{name}: {key}}}" if name in _KINDS else ""
+                if name in SIDES and has_sides(fields) and kind != _PAIR:
+                    advice = ". To train on pairs, set pairs=True"
+                elif name in _OF_CHATS and kind == _PAIR and "prompt" in fields:
+                    advice = ". To make a chat of it, set `columns` to {instruction: prompt}"
                 findings.add(f"`{key}` is left unread, since the record is read by its `{kind}`{advice}")
             else:
                 findings.unread_keys.add(key)
@@ -164,6 +234,10 @@ def _beside_text(keys: tuple[Any, ...]) -> list[str] | None:
     """A text record's other keys, or None if one of them may say something about it."""
     others = [str(key) for key in keys if key != "text"]
     return None if any(key.strip().lower() in {*_COLUMNS, *_MEANINGFUL} for key in others) else others
+
+
+def _shortened(keys: list[Any]) -> str:
+    return textwrap.shorten(str(keys), 1000, placeholder=" ...]")
 
 
 def _checked_columns(columns: Any) -> dict[str, str]:
@@ -188,45 +262,6 @@ def _holds_messages(fields: Fields, key: str) -> bool:
     if isinstance(fields.given, Cells):  # anywhere else a string is text, whatever it looks like
         return bool(value) and "".join(value[:40].split()).lower().startswith(('[{"role"', '[{"content"', '[{"from"'))
     return not isinstance(value, str) and hasattr(value, "__len__")
-
-
-def _answer(text: str) -> Message:
-    return Message("assistant", text, weight=1.0)
-
-
-def _alpaca(fields: Fields) -> list[Message]:
-    """As LLaMA-Factory reads it: the instruction and the input on two lines, and the history's answers scored too."""
-    if "instruction" not in fields and "input" not in fields:
-        raise ValueError("it has `output` but neither `instruction` nor `input`. Name its question with `columns`")
-    question = "\n".join(filter(None, (fields.text(key, default="") for key in ("instruction", "input"))))
-    history = plain(fields.structure("history"), "history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise ValueError("`history` must be a list of pairs, each a question and its answer")
-    pairs = [[checked_text(text, "history") for text in pair] for pair in history] + [[question, fields.text("output")]]
-    return [message for asked, answered in pairs for message in (Message("user", asked), _answer(answered))]
-
-
-def _chat(messages: list[Message], fields: Fields, findings: Findings, *, wraps_tools: bool) -> Chat:
-    answers = [message for message in messages if message.role == "assistant"]
-    if not answers:
-        raise ValueError(
-            "no message is the assistant's, so there is nothing to learn. If another key holds the answer, name both "
-            "with `columns`, as in {prompt: conversations, completion: chosen}"
-        )
-    if fields.peek("kto_tag") not in (None, "") and not checked_weight(fields.get("kto_tag"), "kto_tag"):
-        answers[-1].weight = 0.0
-        findings.add("`kto_tag` marks the last answer as bad, so it is not scored")
-    system = fields.text("system", default="")
-    if system and messages[0].role != "system":
-        messages.insert(0, Message("system", system))
-    elif system and system != messages[0].content:
-        findings.add("`system` is left out, since the messages start with another system message")
-    options = plain(fields.structure("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(options, dict):
-        raise ValueError("`chat_template_kwargs` must be an object")
-    wraps_tools |= "tools" not in fields
-    tools = read_tools(fields.structure("tools", "functions"))
-    return Chat(messages, [*map(as_function, tools)] if wraps_tools else tools, options)
 
 
 def _group_id(given: Any) -> int | None:

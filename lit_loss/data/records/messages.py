@@ -12,7 +12,7 @@ from lit_loss.data.records.fields import Fields, checked_text, checked_weight, p
 MAX_MESSAGES = 2_000
 
 _CALLING_ROLES = ("function_call", "tool_call")  # the assistant's, with the calls as the content
-_ROLES = {
+ROLES = {
     "system": "system",
     "developer": "developer",
     **dict.fromkeys(["user", "human"], "user"),
@@ -90,12 +90,12 @@ def as_function(tool: dict[str, Any]) -> dict[str, Any]:
 def _message(fields: Fields, findings: Findings) -> Message:
     written_role = fields.get("role", "from")
     role = str(written_role).strip().lower()
-    if role not in _ROLES:
-        known = ", ".join(dict.fromkeys(_ROLES.values()))
+    if role not in ROLES:
+        known = ", ".join(dict.fromkeys(ROLES.values()))
         raise ValueError(
             f"the `role` is {'missing' if written_role is None else repr(written_role)}. Use one of {known}"
         )
-    message = Message(_ROLES[role], "", fields.text("reasoning_content", "thinking", "reasoning", default=""))
+    message = Message(ROLES[role], "", fields.text("reasoning_content", "thinking", "reasoning", default=""))
     message.calls = _calls(fields.structure("tool_calls", "function_call"))
     content = fields.get("content", "value", "refusal")
     if role in _CALLING_ROLES and isinstance(content, str):

@@ -77,7 +77,7 @@ def _rows_left(chunks: Iterable[list[Dealt]], maker: RowMaker) -> Iterator[_Queu
             for tokens, (address, following) in zip(rows, pairwise(addresses), strict=True):
                 if all(cursor.has_row(address) for cursor in dealt.cursors):
                     row = Row(tokens, block * blocks.BLOCK_RECORDS + slot)
-                    yield _Queued(row, len(tokens.ids), dealt.label, address, following)
+                    yield _Queued(row, tokens.length, dealt.label, address, following)
 
 
 def _fullest(lengths: Sequence[int], room: int) -> list[int]:

@@ -4,13 +4,13 @@ import math
 import warnings
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
-from torch import Tensor
 
+from lit_loss.data.pairs import collate_pairs
 from lit_loss.data.rows import Overlong
 from lit_loss.data.streaming.blocks import Start
 from lit_loss.data.streaming.dealer import deal_for
@@ -64,7 +64,9 @@ class StreamLoader:
         self._cutting = f"{max_length} {overlong}"
         self._packing, self._room = packing, room
         self._per_microbatch = per_microbatch if room is None else 1
-        self._deal = deal_for(per_update, max_length, has_packs=room is not None, truncates=overlong == "truncate")
+        self._has_pairs = any(source.encoder.reader.gives_pairs for source in sources)
+        longest, is_one_item = max_length * (1 + self._has_pairs), overlong == "truncate" or self._has_pairs
+        self._deal = deal_for(per_update, longest, has_packs=room is not None, truncates=is_one_item)
         self.num_workers = min(num_workers, 1)
         self.epoch = 0
         self._state: dict[str, Any] = {}
@@ -81,7 +83,7 @@ class StreamLoader:
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._trainer_ranks is None and self._ranks()[1] > 1:
             rank_zero_warn(
                 "A stream gives the ranks different numbers of batches, so they can hang at the end of an epoch. "
@@ -101,8 +103,9 @@ class StreamLoader:
                 self._state = {_KEY: item.state, "ranks": [epoch.rank, epoch.ranks]}
                 yield item.rows
 
-    def collate(self, rows: list[Row]) -> dict[str, Tensor]:
-        return collate(rows, packing=self._packing, has_groups=self._survey.has_groups)
+    def collate(self, rows: list[Row]) -> dict[str, Any]:
+        of_rows = partial(collate, packing=self._packing, has_groups=self._survey.has_groups)
+        return collate_pairs(of_rows, [row.as_pair() for row in rows]) if self._has_pairs else of_rows(rows)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's position after its last microbatch. It is empty before the first."""

@@ -8,7 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from lit_loss.data.collate import collate_packed, collate_padded
+from lit_loss.data.pairs import OVERLONG_ADVICE
 from lit_loss.data.plans import Document
+from lit_loss.data.records import SIDES
 from lit_loss.data.rows import Overlong
 from lit_loss.data.streaming.mix import Record, StreamSource
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
@@ -20,12 +22,24 @@ class Tokens(NamedTuple):
     ids: np.ndarray  # an id that is not scored is stored as `~id`
     weights: np.ndarray | None
     group_id: int | None = None
+    rejected: "Tokens | None" = None  # then this is a pair, and the rest is its chosen side
+
+    @property
+    def sides(self) -> list["Tokens"]:
+        return [self] if self.rejected is None else [self, self.rejected]
+
+    @property
+    def length(self) -> int:
+        return sum(len(side.ids) for side in self.sides)
 
 
 @dataclass
 class Row:
     tokens: Tokens
     document: int  # no other in the epoch has this number
+
+    def as_pair(self) -> dict[str, "Row"]:
+        return {side: Row(tokens, self.document) for side, tokens in zip(SIDES, self.tokens.sides, strict=True)}
 
 
 class RowMaker:
@@ -43,12 +57,30 @@ class RowMaker:
             chosen = [number for number, record in enumerate(records) if record.source == index]
             documents = encoder.encode([(records[number].place, records[number].content) for number in chosen])
             for number, document in zip(chosen, documents, strict=True):
-                rows[number] = list(self._cut(document, records[number].place))
-                if document.sequences and not rows[number]:
-                    self._note_unscored(records[number].place)
+                cut = self._cut_pair if encoder.reader.gives_pairs else self._cut_document
+                rows[number] = cut(document, records[number].place) if document.sequences else []
             for finding, warning in encoder.notes.warnings().items():
                 self.findings.setdefault(finding, warning)
         return [rows[number] for number in range(len(records))]
+
+    def _cut_document(self, document: Document, place: str) -> list[Tokens]:
+        if not (rows := list(self._cut(document, place))):
+            self._note_unscored(place)
+        return rows
+
+    def _cut_pair(self, document: Document, place: str) -> list[Tokens]:
+        if not self._truncates and max(map(len, document.sequences)) > self._max_length:
+            self.findings.setdefault(
+                "unsplit",
+                f"Training pairs that are longer than max_length={self._max_length} are left out, since a pair can't "
+                f"be split. The first is {place}. {OVERLONG_ADVICE}",
+            )
+            return []
+        sides = list(self._cut(document, place))
+        if len(sides) < 2 or np.array_equal(sides[0].ids, sides[1].ids):
+            self._note_unscored(place)
+            return []
+        return [sides[0]._replace(rejected=sides[1])]
 
     def _cut(self, document: Document, place: str) -> Iterator[Tokens]:
         """A row's first token is only context, so the rows of a split sequence overlap by one."""
@@ -94,7 +126,7 @@ def collate(rows: Iterable[Row], *, packing: bool, has_groups: bool) -> dict[str
     has_weights = any(row.tokens.weights is not None for row in rows)
     documents = []
     for row in rows:
-        ids, weights, group_id = row.tokens
+        ids, weights, group_id, _ = row.tokens
         labels = np.where(ids < 0, IGNORE_INDEX, ids)
         labels[:1] = IGNORE_INDEX
         document: dict[str, Any] = {"input_ids": np.where(ids < 0, ~ids, ids), "labels": labels}

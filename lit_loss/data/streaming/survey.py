@@ -35,15 +35,16 @@ def survey_of(mix: Mix, maker: RowMaker) -> Survey:
             if (keys := _keys_of(record.content)) not in seen_keys or not has_row:
                 seen_keys.add(keys)
                 for row in maker.rows_of([record])[0]:
-                    digest.update(row.ids.astype("<i4").tobytes())
+                    digest.update(b"".join(side.ids.astype("<i4").tobytes() for side in row.sides))
                     has_row, has_groups = True, has_groups or row.group_id is not None
             characters += blocks.size_of(record.content)
             if has_row and (count >= _RECORDS or characters >= blocks.BLOCK_CHARACTERS):
                 break
         if not has_row:
-            raise ValueError(
-                f"{source.name} has nothing to train on: its records, if any, are held out or have no token to score."
+            cause = (
+                f"{source.name} has nothing to train on: its records, if any, are held out or have no token to score"
             )
+            raise ValueError(". ".join([cause, " ".join(maker.findings.values())]).strip())
     return Survey(digest.hexdigest()[:32], has_groups)
 
 
