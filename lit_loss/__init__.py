@@ -3,7 +3,7 @@
 from lit_loss import functional, moved  # noqa: F401
 from lit_loss.functional.terms import KeyedCount, LossTerm
 from lit_loss.loops.validation import ValidateEvery
-from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin
+from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin, WindowLossMixin
 from lit_loss.mixins.grpo import DiffusionGRPOMixin, Rollouts, step_penalty
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import VocabShard
@@ -27,6 +27,7 @@ __all__ = [
     "ValidateEvery",
     "VocabShard",
     "Window",
+    "WindowLossMixin",
     "functional",
     "step_penalty",
     "verify",

@@ -1,5 +1,8 @@
 """Attaching to a Trainer for one run: checking it, and wrapping what ``wrapped`` lists until its teardown."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
@@ -12,6 +15,8 @@ from lit_loss.loops.engine import TrainerEngine
 from lit_loss.loops.run import Run
 from lit_loss.loops.setup import refuse_unsupported
 from lit_loss.patches import require
+
+T = TypeVar("T")
 
 _RUN_ATTRIBUTE = "_lit_loss_run"
 
@@ -50,6 +55,11 @@ def is_starting(trainer: Trainer | None, module: LightningModule) -> bool:
 def trainer_of(module: LightningModule | None) -> Trainer | None:
     """``module.trainer``, or None where that would raise."""
     return require(module, "_trainer")
+
+
+def compiled_like_steps(module: LightningModule, method: Callable[..., T]) -> Callable[..., T]:
+    """The method as Lightning would compile it, if the Trainer was given ``torch.compile(module)``."""
+    return method if module._compiler_ctx is None else module._compiler_ctx["dynamo_ctx"](method)
 
 
 def use_running_ranks(trainer: Trainer) -> None:

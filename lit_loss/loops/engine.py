@@ -19,6 +19,11 @@ class TrainerEngine(Engine):
     def scales_loss(self) -> bool:
         return self._scaler is not None
 
+    def transfer(self, batch: Any) -> Any:
+        batch = self.trainer.precision_plugin.convert_input(batch)
+        batch = self.trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+        return self._strategy.batch_to_device(batch, dataloader_idx=0)
+
     def call_inside(self, call: Callable[[], Any]) -> Any:
         precision = self.trainer.precision_plugin
         with precision.train_step_context() if self.trainer.training else precision.val_step_context():

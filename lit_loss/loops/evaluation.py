@@ -10,12 +10,15 @@ from lit_loss.loops.loaders import batches_of, without_fetching
 from lit_loss.loops.logs import NUMBERED, Logs
 from lit_loss.loops.reader import Reader
 from lit_loss.loops.run import Run
-from lit_loss.loops.samplers import order_digests
+from lit_loss.loops.samplers import dealt_batch_size, order_digests
 from lit_loss.loops.stops import Signals
 from lit_loss.loops.stream import Stream, batch_limit
-from lit_loss.patches import not_called
+from lit_loss.patches import Patches, not_called
 from lit_loss.window.life import OpenWindow, Share
-from lit_loss.window.results import Totals
+from lit_loss.window.results import RankSums, Totals
+from lit_loss.window.whole.evaluation import EvaluationSet
+from lit_loss.window.whole.features import Features
+from lit_loss.window.whole.repeating import without_side_effects
 
 _BATCHES_PER_WINDOW = 16  # on each rank; a window takes two collectives
 
@@ -50,6 +53,9 @@ class _EvaluationReader(Reader):
         super().__init__(evaluation.run, evaluation.loop._combined_loader)
         self._evaluation = evaluation
         self._whole: Totals | None = None
+        loss = self._run.whole_loss
+        self._set = None if loss is None else EvaluationSet(self._run, loss)
+        self._features_by_source: list[Features] = []
         self._batches = self._read_all(evaluation.loop.max_batches)
         self.awaiting_step: OpenWindow | None = None  # the window of the batch that was served last
 
@@ -71,6 +77,9 @@ class _EvaluationReader(Reader):
             suffix = f"/{names[index]}" if self._whole else f"{NUMBERED}{index}" if len(members) > 1 else ""
             yield from self._read(loader, [loader], length, index=index, of=len(members), suffix=suffix)
         if self._whole is not None:
+            if self._set is not None:
+                with without_side_effects(self._run.module):  # what it logs would be put down to the last source
+                    self._whole.update([self._set.score(self._features_by_source)])
             self._evaluation.logs.log_evaluation(self._run.evaluation_metrics(self._whole), suffix="")
 
     def _read(
@@ -86,7 +95,9 @@ class _EvaluationReader(Reader):
             return Share(own, stream.has_more, order_digests(members))
 
         totals, served, signals = Totals(), 0, evaluation.signals
-        new_window = partial(OpenWindow, run, index=trainer.global_step, step_name=evaluation.step_name)
+        new_window = partial(
+            OpenWindow, run, index=trainer.global_step, step_name=evaluation.step_name, evaluation_set=self._set
+        )
         while (window := new_window()).open(partial(signals.fetch_for_evaluation, fetch), obey=signals.obey_signals):
             while window.waiting:
                 if window.position >= 0:
@@ -102,6 +113,8 @@ class _EvaluationReader(Reader):
             if window.is_last:
                 break
 
+        if self._set is not None:
+            totals.update([self._score_set(self._set, members)])
         values = run.evaluation_metrics(totals)
         is_empty = "loss" not in values and (totals.has_terms or served == 0)
         if is_empty and run.objective is not None and not trainer.sanity_checking:
@@ -109,6 +122,15 @@ class _EvaluationReader(Reader):
                 f"The {evaluation.stage} set of loader {index} is empty: nothing was scored, so no loss is logged."
             )
         evaluation.logs.log_evaluation(values, suffix)
+
+    def _score_set(self, collected: EvaluationSet, members: list[Any]) -> RankSums:
+        """The loss over all of a loader's rows at once."""
+        features = collected.join(dealt_batch_size(members))
+        if self._whole is not None:
+            self._features_by_source.append(features)
+        with Patches() as patches:
+            patches.set(self._run.module, "_current_fx_name", self._evaluation.step_name)  # allows `self.log`
+            return collected.score([features])
 
 
 def _lazy_batches_of(loaders: CombinedLoader) -> Iterator[Any]:

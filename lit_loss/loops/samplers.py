@@ -119,6 +119,14 @@ def order_digests(loaders: list[Any]) -> list[int | None]:
     return [getattr(sampler, "_order_digest", None) for sampler in samplers]
 
 
+def dealt_batch_size(loaders: list[Any]) -> int | None:
+    """The batch size, if there is one loader, and its rows go to the ranks in turn and are batched as they come."""
+    if len(loaders) != 1 or type(getattr(loaders[0], "batch_sampler", None)) is not BatchSampler:
+        return None
+    is_dealt = type(sampler_of(loaders[0])) in (ShardSampler, DistributedSampler)
+    return loaders[0].batch_sampler.batch_size if is_dealt else None
+
+
 def forget_orders(loaders: list[Any]) -> None:
     """Make the samplers that we injected draw this epoch's order anew, from their generators as they are now."""
     for sampler in (sampler_of(loader) for loader in loaders if isinstance(loader, DataLoader)):

@@ -9,7 +9,7 @@ from lit_loss.loops.reader import Reader
 from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.reuse import Reuse
 from lit_loss.loops.run import Run
-from lit_loss.loops.samplers import order_digests
+from lit_loss.loops.samplers import dealt_batch_size, order_digests
 from lit_loss.loops.stops import Stops
 from lit_loss.loops.stream import Stream
 from lit_loss.window.life import OpenWindow, Share
@@ -75,7 +75,9 @@ class WindowReader(Reader):
         batches, fillers = [item.batch for item in fetched], None
         if held is not None:
             batches, fillers = held["batches"][: held["real"]], held["batches"][held["real"] :]
-        return Share(batches, stream.has_more, order, fillers)
+        return Share(
+            batches, stream.has_more, order, fillers, dealt_batch_size=dealt_batch_size(self._loaders.flattened)
+        )
 
 
 def window_of(run: Run) -> OpenWindow | None:

@@ -197,6 +197,9 @@ USED_OF_TRAINER = (
     "fit_loop.max_batches",
     f"{_EPOCH_LOOP}.batch_progress.is_last_batch",
     "lightning_module._current_fx_name",
+    # A loss over the whole window runs its first pass on batches that are transferred and compiled as the steps' are.
+    "lightning_module._compiler_ctx",
+    "lightning_module._on_before_batch_transfer(batch, dataloader_idx)",
     # `resume` puts the loops at a checkpoint's position.
     "_checkpoint_connector._loaded_checkpoint",
     "_logger_connector._first_loop_iter",

@@ -124,15 +124,15 @@ class NormalizedLossMixin(Objective, WrappingMixin):
         return loss
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
-        return self.normalized_loss(self.loss_terms(batch))
+        return self._default_step(batch)
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        return self.normalized_loss(self.loss_terms(batch))
+        return self._default_step(batch)
 
     validation_step.is_default = True  # type: ignore[attr-defined]
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        return self.normalized_loss(self.loss_terms(batch))
+        return self._default_step(batch)
 
     @property
     @torch.jit.unused
@@ -149,6 +149,9 @@ class NormalizedLossMixin(Objective, WrappingMixin):
         # The one call that Lightning makes at the start of every run and that users don't override.
         super(NormalizedLossMixin, type(self)).trainer.fset(self, trainer)  # type: ignore[attr-defined]
         attach_for_mixin(trainer, self)
+
+    def _default_step(self, batch: Any) -> Tensor:
+        return self.normalized_loss(self.loss_terms(batch))
 
     def _refuse_training_without_window(self) -> None:
         trainer = trainer_of(self)

@@ -20,6 +20,10 @@ class Engine:
         """The ranks that each take a slice of this rank's rows."""
         return None
 
+    def transfer(self, batch: Any) -> Any:
+        """Turn a training microbatch on the host into what its step will get."""
+        return batch
+
     def call_inside(self, call: Callable[[], Any]) -> Any:
         """Make a call as a step is made: under the run's precision, and with sharded weights gathered."""
         return call()

@@ -25,28 +25,37 @@ def make_fillers(batches: list[Any], batches_by_rank: list[int], ranks: Ranks) -
     return [copy.deepcopy(model) for _ in range(max(batches_by_rank) - len(batches))]
 
 
+class MetricStates:
+    """The states of a module's own torchmetrics, as they are now."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._states = [(child, _copy_state(child)) for child in module.modules() if isinstance(child, Metric)]
+
+    def restore(self) -> None:
+        for metric, state in self._states:
+            for name, value in state.items():
+                setattr(metric, name, value)
+
+
 class FillerGuard:
     """Tells the module when it is on a filler, and keeps fillers out of its own torchmetrics."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._saved_states: list[tuple[Metric, dict[str, Any]]] = []
+        self._before_filler: MetricStates | None = None
         self.is_filler = False
 
     def start_batch(self, is_filler: bool) -> None:
         self.end_batch()
         if is_filler:
             self._mark(True)
-            metrics = [child for child in self._module.modules() if isinstance(child, Metric)]
-            self._saved_states = [(metric, _copy_state(metric)) for metric in metrics]
+            self._before_filler = MetricStates(self._module)
 
     def end_batch(self) -> None:
-        if self.is_filler:
+        if self._before_filler is not None:
             self._mark(False)
-            for metric, state in self._saved_states:
-                for name, value in state.items():
-                    setattr(metric, name, value)
-            self._saved_states = []
+            self._before_filler.restore()
+            self._before_filler = None
 
     def _mark(self, is_filler: bool) -> None:
         self.is_filler = is_filler

@@ -29,12 +29,15 @@ The caller is ``loops/training.py``, but any loop will do::
 To prepare is to call the module's optional ``prepare_window`` hook, which may change the microbatches before they are
 counted. The hook gets a `Window`, the small public view of an `OpenWindow`.
 
+A loss that does not add up over rows enters as one more term, which ``whole/training.py`` computes.
+
 Evaluation reads a few batches at a time through the same code, without counts, backward pass or `should_step`.
 """
 
 import copy
 import math
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -50,6 +53,8 @@ from lit_loss.window.prepare import Window
 from lit_loss.window.results import PendingResults, RankSums
 from lit_loss.window.step import Scales, Step, attached_zero
 from lit_loss.window.sums import TermSums
+from lit_loss.window.whole.evaluation import EvaluationSet
+from lit_loss.window.whole.training import GradientCache
 from lit_loss.window.worker import Worker
 
 TRAINING_STEP = "training_step"
@@ -64,6 +69,7 @@ class Share:
     order: Sequence[int | None] = ()  # for each loader that was sharded, a fingerprint of its rows' order
     fillers: list[Any] | None = None  # given only when a prepared window is used again
     requests: frozenset[str] = frozenset()  # what it asks of all ranks, such as to stop
+    dealt_batch_size: int | None = None  # the rows of a microbatch, if the ranks were dealt single rows in turn
 
 
 class _Opening(NamedTuple):
@@ -94,10 +100,20 @@ class OpenWindow:
         index: The number of updates before this one.
         accumulation: K, which the caller divides each loss by.
         step_name: The module's method that will get the microbatches.
+        evaluation_set: In evaluation, where the features go for a loss over the whole set.
     """
 
-    def __init__(self, worker: Worker, *, index: int, accumulation: int = 1, step_name: str = TRAINING_STEP) -> None:
-        self._worker, self._step_name = worker, step_name
+    def __init__(
+        self,
+        worker: Worker,
+        *,
+        index: int,
+        accumulation: int = 1,
+        step_name: str = TRAINING_STEP,
+        evaluation_set: EvaluationSet | None = None,
+    ) -> None:
+        self._worker, self._step_name, self._evaluation_set = worker, step_name, evaluation_set
+        self._cache: GradientCache | None = None  # in training, for a loss over the whole window
         self.index, self.accumulation, self.is_training = index, accumulation, step_name == TRAINING_STEP
         self.started_at = time.perf_counter()
         self.waiting: deque[Any] = deque()  # the real microbatches, then the fillers
@@ -167,6 +183,8 @@ class OpenWindow:
         if self.is_training:
             self._scales = window_scales(counts, self.global_real, ranks.device)  # M / Σ count, for each term
             worker.engine.open_window(terms_differ=terms_differ(counts))
+            if worker.whole_loss is not None:
+                self._cache = GradientCache(worker, worker.whole_loss, share.dealt_batch_size)
         return True
 
     def _count(self, batches: list[Any]) -> RankCounts:
@@ -199,6 +217,8 @@ class OpenWindow:
         self.position += 1
         self._step = Step(self._scales, precomputed=next(self._precomputed))
         self._worker.fillers.start_batch(self.on_filler)
+        if self._cache is not None:
+            self._cache.before_transfer(self.position)
         return self.waiting.popleft()
 
     def forward(self, step_method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -207,6 +227,11 @@ class OpenWindow:
         announced = self._announced[self.position] if self.position < len(self._announced) else None
         is_empty = self.is_training and all(term.is_empty for term in (announced or {}).values())
         step = self._step = Step(self._scales, is_empty, self._step.precomputed)  # an optimizer may call this twice
+        if self._cache is not None:
+            self._cache.before_step(self.position, self.waiting, self.local_real)
+            step.whole_term = partial(self._cache.term, weakref.proxy(step), args[0], self.position, self.on_filler)
+        elif self._evaluation_set is not None:
+            step.whole_term = partial(self._evaluation_set.add, args[0], self.on_filler)
         if self.is_training:
             worker.engine.start_microbatch(is_first=self.position == 0, is_last=self.on_last)
         output = worker.call_step(step, step_method, *args, **kwargs)
@@ -237,6 +262,8 @@ class OpenWindow:
         )
         if self._worker.ranks.is_alone:
             raise error
+        if self._cache is not None:
+            self._cache.raise_if_awaited(error)
         self.results.errors.append(error)  # this rank keeps in step with the others, and all raise in `close`
 
     # 3. Close: read the results from the device once, share them, and decide alike on every rank whether to step.

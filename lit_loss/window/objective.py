@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,7 +12,17 @@ from lit_loss.window.step import Statistics, Step
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+WHOLE_TERM = "window_loss"
+
 _network_method_names: set[str] = set()
+
+
+class WholeLoss(NamedTuple):
+    """A loss in which the rows depend on each other. ``window/whole`` computes it."""
+
+    row_features: Callable[[Any], Any]
+    window_loss: Callable[[Mapping[str, Tensor]], Any]
+    group_size: int | None  # in evaluation
 
 
 class Precomputation:
@@ -49,6 +59,10 @@ class Objective:
 
     def _set_up_loss(self) -> None:
         """Check the options, once the user can no longer change them."""
+
+    def _whole_loss(self) -> WholeLoss | None:
+        """The part of the objective that does not add up over rows, if it has one."""
+        return None
 
     def _precompute_for_window(self, batches: list[Any]) -> Precomputation:
         """For this rank's real microbatches of a training window, after they were counted."""

@@ -132,6 +132,17 @@ class Ranks:
         dist.broadcast(data, lender * self.replicas)
         return torch.load(io.BytesIO(data.cpu().numpy().tobytes()), map_location="cpu", weights_only=False)
 
+    def join_rows(self, rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        """Every rank's rows, one rank after another, where all know the ``counts``. On NCCL they stay on the GPU."""
+        if self.size == 1 or 0 in (sum(counts), *rows.shape[1:]):
+            return rows if self.size == 1 else rows.new_empty(sum(counts), *rows.shape[1:])
+        own = rows.new_zeros(max(counts), *rows.shape[1:], device=collective_device(dist.get_backend(), self.device))
+        own[: len(rows)] = rows
+        # As bytes, which every backend can send.
+        gathered = self._all_gather_tensor(own.view(-1).view(torch.uint8)).view(rows.dtype).view(-1, *own.shape)
+        parts = [part[:count] for part, count in zip(gathered[:: self.replicas], counts, strict=True)]
+        return torch.cat(parts).to(rows.device)
+
     def _digest(self, replicated: Callable[[], Any]) -> int:
         digest = 0
         for values in tensors_in(replicated()) if self.replicas > 1 else ():
@@ -160,11 +171,13 @@ class Ranks:
         return [frame[_HEADER_BYTES:end] for frame, end in zip(frames, ends, strict=True)]
 
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
-        own = self._on_device(data, size)
-        gathered = own.new_empty(self._processes.world_size, size)
+        return [row.tobytes() for row in self._all_gather_tensor(self._on_device(data, size)).cpu().numpy()]
+
+    def _all_gather_tensor(self, own: torch.Tensor) -> torch.Tensor:
+        gathered = own.new_empty(self._processes.world_size, len(own))
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its deprecated name
         all_gather(gathered.view(-1), own)
-        return [row.tobytes() for row in gathered.cpu().numpy()]
+        return gathered
 
     def _on_device(self, data: bytes, size: int) -> torch.Tensor:
         padded = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lit_loss.window.batches import tensors_in
 from lit_loss.window.engine import Engine
 from lit_loss.window.fillers import FillerGuard
-from lit_loss.window.objective import Objective
+from lit_loss.window.objective import Objective, WholeLoss
 from lit_loss.window.prepare import Window
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.results import Totals
@@ -23,11 +23,13 @@ class Worker:
         self.module, self.engine, self.ranks = module, engine, ranks
         self.objective = module if isinstance(module, Objective) else None
         self._hooks = Objective() if self.objective is None else self.objective  # the base class's hooks do nothing
+        self.whole_loss: WholeLoss | None = None
         self.fillers = FillerGuard(module)
         self.window_totals = Totals()  # kept between windows, since metrics are slow to build
 
     def set_up(self) -> None:
         self._hooks._set_up_loss()
+        self.whole_loss = self._hooks._whole_loss()
 
     def prepares(self, *, is_training: bool) -> bool:
         """Whether the module has a ``prepare_window`` of its own for this stage. It needs no mixin for that."""

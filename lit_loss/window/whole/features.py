@@ -1,0 +1,166 @@
+"""Collecting the features of one rank's microbatches, and joining them with those of the other ranks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lit_loss.window.ranks import Ranks
+
+Features = dict[str, Tensor]
+
+ROW_INDEX = "row_index"  # the optional feature that gives each row's place in the data
+
+_Form = dict[str, tuple[tuple[int, ...], torch.dtype]]  # by key: the shape of one row, and the dtype
+
+
+class _Description(NamedTuple):
+    """What one rank tells the others before the features themselves are sent."""
+
+    form: _Form | None
+    rows: list[int]  # of each real microbatch
+    differentiable: set[str]
+
+
+@dataclass
+class Joined:
+    """The features of all ranks, without a graph."""
+
+    features: Features
+    own_places: Tensor  # where this rank's rows are, in the order in which it added them
+    differentiable: set[str]  # the keys that have a graph on any rank
+    ranks_with_data: int
+    is_in_data_order: bool
+
+    @property
+    def rows(self) -> int:
+        return rows_of(self.features)
+
+
+class FeatureTable:
+    """One rank's features, by microbatch. What is wrong with them is raised by :meth:`join`, and so on all ranks."""
+
+    def __init__(self) -> None:
+        self.parts: dict[int, Features] = {}  # by the microbatch's position, without fillers
+        self.error: Exception | None = None
+        self._form: _Form | None = None
+        self._differentiable: set[str] = set()
+
+    def add(self, position: int, output: Any, *, is_filler: bool) -> Features:
+        """Keep a copy of what ``row_features`` returned, and return it as plain tensors with their graph."""
+        try:
+            features = checked_features(output)
+            self._form = _common_form(self._form, form_of(features))
+        except (TypeError, ValueError) as error:
+            self.error = self.error or error
+            return {}
+        self._differentiable |= {key for key, values in features.items() if values.requires_grad}
+        if not is_filler:  # a copy, since a view such as `hidden[:, 0]` would keep all of `hidden` alive
+            self.parts[position] = {key: values.detach().clone() for key, values in features.items()}
+        return features
+
+    def join(self, ranks: Ranks, dealt_batch_size: int | None) -> Joined:
+        """Every rank's rows. They are in the data's order where that is known, and otherwise rank after rank.
+
+        ``dealt_batch_size`` is the size of a microbatch if the data's rows were dealt to the ranks in turn.
+        """
+        parts = [self.parts[position] for position in sorted(self.parts)]
+
+        def describe() -> _Description:
+            if self.error is not None:
+                raise self.error
+            return _Description(self._form, list(map(rows_of, parts)), self._differentiable)
+
+        described = ranks.gather("joining the rows' features", describe)
+        form = None
+        for rank in described:
+            form = _common_form(form, rank.form)
+        counts = [sum(rank.rows) for rank in described]
+        features = {}
+        for key, (shape, dtype) in (form or {}).items():
+            none = torch.empty(0, *shape, dtype=dtype, device=ranks.device)
+            features[key] = ranks.join_rows(torch.cat([none, *(part[key].to(none.device) for part in parts)]), counts)
+
+        order = None
+        if ROW_INDEX in features:
+            order = features[ROW_INDEX].argsort(stable=True)
+        elif ranks.size > 1 and _were_dealt([rank.rows for rank in described], dealt_batch_size):
+            order = torch.cat([torch.arange(count, device=ranks.device) for count in counts]).argsort(stable=True)
+        places = torch.arange(sum(counts), device=ranks.device) if order is None else order.argsort()
+        return Joined(
+            features if order is None else {key: values[order] for key, values in features.items()},
+            places.split(counts)[ranks.rank],
+            differentiable=set().union(*(rank.differentiable for rank in described)),
+            ranks_with_data=sum(bool(rank.rows) for rank in described),
+            is_in_data_order=order is not None or ranks.size == 1,
+        )
+
+
+def rows_of(features: Features) -> int:
+    return next(map(len, features.values()), 0)
+
+
+def form_of(features: Features) -> _Form:
+    return {key: (tuple(values.shape[1:]), values.dtype) for key, values in features.items()}
+
+
+def checked_features(output: Any) -> Features:
+    """What ``row_features`` returned, as whole tensors that have the same number of rows."""
+    if not isinstance(output, Mapping) or not output:
+        raise TypeError(
+            f'`row_features` must return tensors by name, such as {{"image": ..., "text": ...}}, but gave '
+            f"{'an empty' if isinstance(output, Mapping) else 'a'} {type(output).__name__}."
+        )
+    for key, values in output.items():
+        if not isinstance(values, Tensor) or values.ndim == 0:
+            found = "a scalar" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            raise TypeError(
+                f"The feature {key!r} is {found}, but must be a tensor with one entry for each row. Parameters such "
+                "as a temperature need not be features: use them in `window_loss`."
+            )
+    lengths = {key: len(values) for key, values in output.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"The features must have the same number of rows, but have {lengths}. If a row has several of something, "
+            "such as hard negatives, give them the shape [rows, several, ...]."
+        )
+    if ROW_INDEX in output and output[ROW_INDEX].ndim != 1:
+        raise ValueError(f"The feature {ROW_INDEX!r} must have the shape [rows], not {list(output[ROW_INDEX].shape)}.")
+    return {key: values.full_tensor() if isinstance(values, DTensor) else values for key, values in output.items()}
+
+
+def checked_loss(output: Any) -> Tensor:
+    """What ``window_loss`` returned."""
+    if not isinstance(output, Tensor) or output.numel() != 1:
+        found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise TypeError(f"`window_loss` must return a scalar tensor, but gave {found}.")
+    return (output.full_tensor() if isinstance(output, DTensor) else output).reshape(())
+
+
+def _common_form(first: _Form | None, second: _Form | None) -> _Form | None:
+    if first is None or second is None:
+        return first or second
+    if first.keys() != second.keys():
+        raise ValueError(
+            f"`row_features` gave the keys {list(first)} for one microbatch and {list(second)} for another. Return "
+            "every key each time, with a mask among them if some rows lack a feature."
+        )
+    for key, (shape, dtype) in first.items():
+        if (shape, dtype) != second[key]:
+            raise ValueError(
+                f"A row of the feature {key!r} is {list(shape)} of {dtype} in one microbatch and "
+                f"{list(second[key][0])} of {second[key][1]} in another, so they cannot be joined. Pool each row, "
+                "or pad it to a fixed length and return its mask too."
+            )
+    return first
+
+
+def _were_dealt(rows_by_rank: list[list[int]], batch_size: int | None) -> bool:
+    """Whether there is one row of features for each row that was dealt, so that they can be put back in turn."""
+    counts = list(map(sum, rows_by_rank))
+    if batch_size is None or counts != sorted(counts, reverse=True) or counts[0] - counts[-1] > 1:
+        return False
+    return all(set(rows[:-1]) <= {batch_size} and rows[-1] <= batch_size for rows in rows_by_rank if rows)
