@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.joint import JointOptimizer
 from lit_loss.loops.resume.progress import progress_of
 from lit_loss.loops.run import Run
 from lit_loss.loops.training import window_of
@@ -38,6 +39,11 @@ def adapt(run: Run, original: Callable[[], None]) -> None:
         if isinstance(callback, stock.LearningRateMonitor):
             patches.wrap(callback, "on_train_batch_start", _start_update)
             patches.wrap(callback, "on_train_start", _with_torch_optimizers)
+            for hook in ("on_train_start", "on_train_epoch_start", "on_train_batch_start"):
+                patches.wrap(callback, hook, _with_separate_optimizers)
+        if isinstance(callback, stock.StochasticWeightAveraging):
+            patches.wrap(callback, "on_fit_start", _with_first_scheduler)
+            patches.wrap(callback, "on_train_epoch_start", _replace_all_schedulers)
         if isinstance(callback, stock.ModelPruning):
             patches.wrap(callback, "apply_pruning", partial(_only_between_updates, run))
             if require(callback, "_make_pruning_permanent"):
@@ -198,6 +204,11 @@ def _load_trainable(original: Hook, trainer: Trainer, module: LightningModule, c
     """The callback freezes in ``setup``, also on a resume, and would never again unfreeze what it had by then."""
     original(trainer, module, checkpoint)
     saved = checkpoint.get(_TRAINABLE_KEY, {})
+    if not saved and checkpoint.get("global_step"):
+        rank_zero_warn(
+            "This checkpoint does not say which parameters the fine-tuning callback had unfrozen, so they are frozen "
+            "again. To carry on exactly, resume from one that was saved during the fit."
+        )
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(saved.get(name, parameter.requires_grad))
 
@@ -207,6 +218,35 @@ def _load_groups(run: Run, callback: Callback, original: Hook, state: dict[str, 
     original(state)
     if run.trainer.strategy.restore_checkpoint_after_setup:
         package_of(run.trainer).callbacks.BaseFinetuning.on_fit_start(callback, run.trainer, run.module)
+
+
+# Callbacks that do not expect several optimizers.
+
+
+def _with_separate_optimizers(original: Hook, trainer: Trainer, *args: Any) -> None:
+    """The monitor names each rate after its optimizer's class."""
+    joint = getattr(trainer.optimizers[0], "optimizer", trainer.optimizers[0])  # inside ZeRO's
+    with Patches() as patches:
+        if isinstance(joint, JointOptimizer):
+            patches.set(trainer.strategy, "_optimizers", list(joint.optimizers))
+        original(trainer, *args)
+
+
+def _with_first_scheduler(original: Hook, trainer: Trainer, module: LightningModule) -> None:
+    """SWA accepts only one, which it removes if it resumes with a schedule of its own."""
+    configs = trainer.lr_scheduler_configs
+    others, configs[1:] = configs[1:], []
+    original(trainer, module)
+    configs.extend(others if configs else ())
+
+
+def _replace_all_schedulers(original: Hook, trainer: Trainer, module: LightningModule) -> None:
+    """SWA puts its schedule, which is for all groups, in the place of the first."""
+    configs = trainer.lr_scheduler_configs
+    before = list(configs)
+    original(trainer, module)
+    if before and configs[0] is not before[0]:
+        del configs[1:]
 
 
 # Callbacks that do not expect DeepSpeed.
@@ -232,6 +272,5 @@ def _load_average(original: Hook, trainer: Trainer, module: LightningModule, che
 def _with_torch_optimizers(original: Hook, trainer: Trainer, module: LightningModule) -> None:
     """For ``log_momentum`` the monitor reads ``defaults``, which only the optimizer inside ZeRO's has."""
     with Patches() as patches:
-        patches.callback(setattr, trainer, "optimizers", trainer.optimizers)
-        trainer.optimizers = [getattr(optimizer, "optimizer", optimizer) for optimizer in trainer.optimizers]
+        patches.set(trainer.strategy, "_optimizers", [getattr(each, "optimizer", each) for each in trainer.optimizers])
         original(trainer, module)

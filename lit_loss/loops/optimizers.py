@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lit_loss.loops.compat.packages import package_of
+from lit_loss.loops.joint import JointOptimizer
 from lit_loss.loops.plan import FollowsResumption
 from lit_loss.patches import Patches, require
 
@@ -15,6 +16,36 @@ def unpacked(configured: Any, trainer: Any) -> tuple[list[Optimizer], list[Any]]
     """The optimizers and the schedulers, from any of the forms that ``configure_optimizers`` may return."""
     optimizers, entries, _ = require(package_of(trainer).core.optimizer, "_configure_optimizers")(configured)
     return list(optimizers), [entry["scheduler"] if isinstance(entry, dict) else entry for entry in entries]
+
+
+def set_up_jointly(trainer: Any, original: Callable[..., None], *args: Any) -> None:
+    """Wraps a call in which the strategy builds the optimizers. Lightning's automatic loop takes only one."""
+    module, core, configs = trainer.lightning_module, package_of(trainer).core.optimizer, []
+
+    def configure(own: Callable[[], Any]) -> Any:
+        configured = own()
+        if configured is None or not module.automatic_optimization:
+            return configured
+        optimizers = unpacked(configured, trainer)[0]
+        if len(optimizers) < 2:
+            return configured
+        # Of several dicts Lightning would drop each one's "monitor", so they are read one at a time.
+        for part in configured if isinstance(configured[0], dict) else [configured]:
+            _, entries, monitor = core._configure_optimizers(part)
+            configs.extend(require(core, "_configure_schedulers_automatic_opt")(entries, monitor))
+        require(core, "_validate_optimizers_attached")(optimizers, configs)
+        require(core, "_validate_scheduler_api")(configs, module)
+        return JointOptimizer(optimizers, {id(parameter): name for name, parameter in module.named_parameters()})
+
+    with Patches() as patches:
+        patches.wrap(module, "configure_optimizers", configure)
+        original(*args)
+    if configs:
+        if trainer.lr_scheduler_configs:
+            raise ValueError(
+                "The schedulers of `configure_optimizers` conflict with the DeepSpeed config's. Remove either."
+            )
+        trainer.strategy.lr_scheduler_configs = configs
 
 
 def regrouped(saved: dict[str, Any], before: list[dict[str, Any]], after: list[dict[str, Any]]) -> dict[str, Any]:

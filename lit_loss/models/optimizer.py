@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
 from lit_loss.models.optimization.building import WARMUP_ARGUMENTS, build_optimizer, build_scheduler
+from lit_loss.models.optimization.groups import Groups, muon_groups
 from lit_loss.models.optimization.recipe import Given, Recipe
 from lit_loss.models.optimization.saved import groups_for, take_up
 from lit_loss.models.optimization.schedule import WarmupSchedule
@@ -23,6 +24,7 @@ class OptimizedModule(LightningModule):
     Args:
         optimizer: In place of AdamW: the name of a class of ``torch.optim``, a config's ``class_path`` and
             ``init_args``, or a function of the parameter groups, such as a class or a ``functools.partial`` of one.
+            ``"Muon"`` takes the hidden layers' matrices, and leaves the rest to AdamW.
         lr_scheduler: In place of the cosine: ``"constant"``, ``"linear"``, ``"cosine"`` or ``"warmup_stable_decay"``,
             or a scheduler in any form that ``optimizer`` takes. It steps with each update.
     """
@@ -50,23 +52,37 @@ class OptimizedModule(LightningModule):
         self._save_recipes()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        recipe, schedule = self.optimizer_recipe or _ADAMW, self.scheduler_recipe or _COSINE
-        others: dict[str, Any] = {"lr": self.learning_rate}
-        # The default is meant for AdamW. Other optimizers add it to the gradient, where it is far too strong.
-        if recipe.is_a(torch.optim.AdamW) or self._is_set("weight_decay"):
-            others["weight_decay"] = self.weight_decay
-        others = {name: value for name, value in others.items() if recipe.leaves_open(name)}
-        optimizer = build_optimizer(recipe, groups_for(self), self.trainer, **others)
-        group = optimizer.param_groups[0]
-        used = {"learning_rate": group.get("lr"), "weight_decay": optimizer.defaults.get("weight_decay", 0)}
-        scheduler = build_scheduler(schedule, optimizer, self.trainer, self.warmup_steps)
+        schedule = self.scheduler_recipe or _COSINE
+        optimizers = [self._build_optimizer(*part) for part in self._recipes_and_groups()]
+        rate = optimizers[-1].param_groups[0].get("lr")  # before a warm-up lowers it
+        schedulers = [build_scheduler(schedule, each, self.trainer, self.warmup_steps) for each in optimizers]
+        last = optimizers[-1]  # beside Muon, which may have settings of its own, AdamW uses the module's
+        used = {"learning_rate": rate, "weight_decay": last.defaults.get("weight_decay", 0)}
         if schedule.arguments.get("max_lr") is not None:
             used["learning_rate"] = schedule.arguments["max_lr"]
         warmups = [schedule.arguments.get(name) for name in WARMUP_ARGUMENTS if schedule.takes(name)] or [0]
         used["warmup_steps"] = self.warmup_steps if warmups[0] is None else warmups[0]
-        self._report(used, f"{type(optimizer).__name__} with {type(scheduler['scheduler']).__name__}")
+        self._report(used, f"{type(last).__name__} with {type(schedulers[-1]['scheduler']).__name__}")
         self._has_built_optimizer = True
-        return {"optimizer": optimizer, "lr_scheduler": scheduler}  # type: ignore[return-value]
+        configured: Any = [{"optimizer": o, "lr_scheduler": s} for o, s in zip(optimizers, schedulers, strict=True)]
+        return configured if len(configured) > 1 else configured[0]
+
+    def _recipes_and_groups(self) -> list[tuple[Recipe, Groups]]:
+        recipe = self.optimizer_recipe or _ADAMW
+        if not recipe.is_a(torch.optim.Muon):
+            return [(recipe, groups_for(self))]
+        hidden, rest = muon_groups(self)
+        if not hidden:
+            raise ValueError("Muon is for the matrices of hidden layers, and none is trained. Choose AdamW instead.")
+        return [(recipe, hidden), (_ADAMW, rest)] if rest else [(recipe, hidden)]
+
+    def _build_optimizer(self, recipe: Recipe, groups: Groups) -> torch.optim.Optimizer:
+        others: dict[str, Any] = {"lr": self.learning_rate}
+        # The default is meant for these two. Other optimizers add it to the gradient, where it is far too strong.
+        if recipe.is_a(torch.optim.AdamW) or recipe.is_a(torch.optim.Muon) or self._is_set("weight_decay"):
+            others["weight_decay"] = self.weight_decay
+        others = {name: value for name, value in others.items() if recipe.leaves_open(name)}
+        return build_optimizer(recipe, groups, self.trainer, **others)
 
     def _take_up_optimizers(self, checkpoint: dict[str, Any]) -> None:
         if self._has_built_optimizer and len(self.trainer.optimizers) == 1:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
+from lit_loss.loops.joint import separate_states
 from lit_loss.loops.run import Run
 
 
@@ -14,6 +15,8 @@ class _TakesUpOptimizers(Protocol):
 
 def restore(run: Run, original: Callable[[], None]) -> None:
     checkpoint = run.trainer._checkpoint_connector._loaded_checkpoint
+    for saved, optimizer in zip(checkpoint.get("optimizer_states", ()), run.trainer.optimizers, strict=False):
+        separate_states(saved, optimizer)  # a single optimizer would take the groups of several for its own
     if checkpoint and isinstance(run.module, _TakesUpOptimizers):
         run.module._take_up_optimizers(checkpoint)
     original()

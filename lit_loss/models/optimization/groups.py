@@ -1,4 +1,4 @@
-"""Which parameters are decayed."""
+"""Which parameters are decayed, and which are Muon's."""
 
 from typing import Any
 
@@ -18,9 +18,29 @@ def decay_groups(module: nn.Module) -> Groups:
     return _split(module, matrices)
 
 
+def muon_groups(module: nn.Module) -> tuple[Groups, Groups]:
+    """The hidden layers' matrices, and the groups of all else. torch's Muon takes two dimensions, and no stacks."""
+    groups, outer = decay_groups(module), _outer_parameters(module)
+    matrices = [p for group in groups if "weight_decay" not in group for p in group["params"]]
+    hidden = {id(p): p for p in matrices if p.ndim == 2 and min(p.shape) > 1 and id(p) not in outer}
+    rest = [group | {"params": [p for p in group["params"] if id(p) not in hidden]} for group in groups]
+    return [{"params": list(hidden.values())}] if hidden else [], [group for group in rest if group["params"]]
+
+
 def released_groups(module: nn.Module) -> Groups:
     """The groups of version 0.1.0, which missed the matrices of other layers, such as GPT-2's and experts'."""
     return _split(module, {id(m.weight) for m in module.modules() if isinstance(m, nn.Linear | nn.Embedding)})
+
+
+def _outer_parameters(module: nn.Module) -> set[int]:
+    """Those of the embeddings and the head, with the adapters or the added rows that wrap them."""
+    layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]
+    pretrained = next((m for m in module.modules() if hasattr(m, "get_output_embeddings")), None)
+    getters = (module, "output_head"), (pretrained, "get_input_embeddings"), (pretrained, "get_output_embeddings")
+    layers += [getattr(owner, name)() for owner, name in getters if hasattr(owner, name)]
+    # Learned positions and patch embeddings may be bare parameters or linear layers.
+    named = {id(p) for name, p in module.named_parameters() if any("embed" in part for part in name.split(".")[-2:])}
+    return named | {id(p) for layer in layers if isinstance(layer, nn.Module) for p in layer.parameters()}
 
 
 def _is_matrix(holder: nn.Module, name: str, parameter: nn.Parameter) -> bool:

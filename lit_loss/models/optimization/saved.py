@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
+from lit_loss.loops.joint import separate, separate_states
 from lit_loss.loops.optimizers import regrouped
 from lit_loss.models.optimization.building import learned_lengths
 from lit_loss.models.optimization.groups import Groups, decay_groups, released_groups
@@ -43,15 +44,19 @@ def take_up(module: LightningModule, checkpoint: dict[str, Any], schedule: Recip
     """Make the checkpoint and the Trainer's one optimizer fit each other, or say why they don't."""
     trainer = module.trainer
     if checkpoint.get("optimizer_states"):  # DeepSpeed has loaded its own
-        _take_up_groups(module, trainer.optimizers[0], checkpoint)
-        if checkpoint["global_step"]:
-            _compare_settings(trainer.optimizers[0], checkpoint["optimizer_states"][0]["param_groups"][0])
+        optimizers = separate(trainer.optimizers[0])
+        if len(optimizers) == 1:  # as in every checkpoint of version 0.1.0
+            _take_up_groups(module, optimizers[0], checkpoint)
+        states = separate_states(checkpoint["optimizer_states"][0], trainer.optimizers[0])
+        for optimizer, saved in zip(optimizers, states, strict=True) if checkpoint["global_step"] else ():
+            _compare_settings(optimizer, saved["param_groups"][0])
     if "lr_schedulers" not in checkpoint or not trainer.lr_scheduler_configs:
         return
     if not checkpoint["lr_schedulers"]:
         rank_zero_warn("The run that saved this checkpoint had no schedule, so its learning rate stays as it is.")
         trainer.lr_scheduler_configs.clear()
         return
+    # Beside Muon, AdamW has a second scheduler of the same kind and length.
     scheduler, (saved, *_) = trainer.lr_scheduler_configs[0].scheduler, checkpoint["lr_schedulers"]
     if isinstance(scheduler, LambdaLR) != ("lr_lambdas" in saved):
         raise ValueError(

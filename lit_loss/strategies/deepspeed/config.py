@@ -5,7 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+
+from lit_loss.strategies.deepspeed.flat_partitions import needs_shapes
 
 _HALF_SECTIONS = {"16-mixed": "fp16", "16-true": "fp16", "bf16-mixed": "bf16", "bf16-true": "bf16"}
 
@@ -35,12 +38,17 @@ def settle_config(config: dict[str, Any], trainer: Trainer) -> None:
     """Give the config and the Trainer the same accumulation, clipping and precision, or refuse."""
     _refuse_other_layouts(config)
     _refuse_second_optimizer(config, trainer)
+    _refuse_muon(config, trainer)
     _settle_accumulation(config, trainer)
     _settle_clipping(config, trainer)
     _settle_precision(config, trainer)
     # Without these, DeepSpeed rejects most torch optimizers.
     config.setdefault("zero_allow_untested_optimizer", True)
     config.setdefault("zero_force_ds_cpu_optimizer", False)
+
+
+def zero_stage(config: dict[str, Any]) -> int:
+    return int(config.get("zero_optimization", {}).get("stage", 0))
 
 
 def _check_numbers(config: dict[str, Any]) -> None:
@@ -108,6 +116,13 @@ def _refuse_second_optimizer(config: dict[str, Any], trainer: Trainer) -> None:
         clashes = "optimizer" in config or ("scheduler" in config and key == "lr_scheduler")
         if clashes and trainer.training and getattr(trainer.lightning_module, attribute, None) is not None:
             raise ValueError(f'`{key}` conflicts with the DeepSpeed config\'s "{sections[0]}". Remove one of them.')
+
+
+def _refuse_muon(config: dict[str, Any], trainer: Trainer) -> None:
+    """Before it is built, since ZeRO-3 may have emptied the parameters by then, and Muon would complain of that."""
+    recipe = getattr(trainer.lightning_module, "optimizer_recipe", None)
+    if trainer.training and zero_stage(config) and recipe is not None and recipe.is_a(torch.optim.Muon):
+        raise needs_shapes(recipe.name, zero_stage(config))
 
 
 def _refuse_other_layouts(config: dict[str, Any]) -> None:

@@ -19,11 +19,14 @@ from lit_loss.loops.attach import current_run
 from lit_loss.loops.compat.internals import expect
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.compat.versions import check_version
+from lit_loss.loops.joint import separate
+from lit_loss.loops.optimizers import set_up_jointly
 from lit_loss.patches import Patches, not_called
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.deepspeed.checkpoints import leaving_out, load_without_optimizer, restoring_frozen
-from lit_loss.strategies.deepspeed.config import read_config, settle_config
+from lit_loss.strategies.deepspeed.config import read_config, settle_config, zero_stage
 from lit_loss.strategies.deepspeed.engine import OF_ENGINE, DeepSpeedEngine
+from lit_loss.strategies.deepspeed.flat_partitions import refuse_unfit
 from lit_loss.strategies.deepspeed.partitioning import gather_trained_tokens_together, partition_unread
 from lit_loss.strategies.folders import save_whole
 from lit_loss.strategies.weights.files import load_leaving_unread
@@ -95,8 +98,10 @@ class ExactDeepSpeed(ExactStrategy, _Base):
         super().setup(trainer)
 
     def init_deepspeed(self) -> None:
-        with self._numbered_devices():
-            super().init_deepspeed()
+        assert self.lightning_module is not None
+        with self._numbered_devices(), Patches() as patches:
+            patches.wrap(self, "_init_optimizers", self._fit_to_partitions)
+            set_up_jointly(self.lightning_module.trainer, super().init_deepspeed)
         expect(self.model, OF_ENGINE)
         self._wrapped_trainable = self._trainable()
 
@@ -150,6 +155,13 @@ class ExactDeepSpeed(ExactStrategy, _Base):
             if self._is_on_cpu:
                 patches.set(self, "_parallel_devices", [torch.device("cpu", i) for i in range(self.num_processes)])
             yield
+
+    def _fit_to_partitions(self, original: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
+        optimizer, scheduler = original()
+        for each in separate(optimizer):  # DeepSpeed does this too, but would not reach into several
+            each.param_groups[:] = [group for group in each.param_groups if group["params"]]
+        refuse_unfit(optimizer, zero_stage(self.config or {}), self.root_device)
+        return optimizer, scheduler
 
     def _adapt_to_hooks(self, trainer: Any) -> None:
         run, package = current_run(trainer), package_of(self)

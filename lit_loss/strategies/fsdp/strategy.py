@@ -29,6 +29,7 @@ from lit_loss.strategies.folders import save_whole
 from lit_loss.strategies.fsdp import checkpoints, gradients
 from lit_loss.strategies.fsdp.engine import ShardedEngine
 from lit_loss.strategies.fsdp.filling import fill, filled_afterwards
+from lit_loss.strategies.fsdp.muon import orthogonalize_whole
 from lit_loss.strategies.fsdp.sharding import (
     align_replicas,
     call_gathered,
@@ -150,8 +151,10 @@ class ExactModelParallel(ExactStrategy, _Base):
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return call_gathered(self._module, super().predict_step, *args, **kwargs)
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(*args, **kwargs)
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        with Patches() as patches:
+            orthogonalize_whole(optimizer, patches)
+            result = super().optimizer_step(optimizer, *args, **kwargs)
         cast(FSDPModule, self._module).reshard()  # or weights that a hook had gathered would outlive the update
         return result
 
