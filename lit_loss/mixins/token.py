@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns
 from lit_loss.functional.sampling import TokenSampler
-from lit_loss.functional.targets import Targets, label_key, token_targets
+from lit_loss.functional.targets import Targets, label_key, label_range, token_targets
 from lit_loss.functional.terms import LossTerm
+from lit_loss.mixins.scored_tokens import ScoredTokens
 from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
 from lit_loss.network.continuation import Continuation, on_any_rank
 from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.network.keywords import keyword_options
+from lit_loss.network.outputs import check_labels
 from lit_loss.network.view import Network
 from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.batches import tensors_in
@@ -44,7 +47,8 @@ class TokenLossMixin(TokenBatchMixin):
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
         given, batch = batch, mapping_of(self, batch)
-        outputs = Network(self).run(batch, step_of(self))
+        with self._checking_pass(batch):
+            outputs = Network(self).run(batch, step_of(self))
         try:
             targets = token_targets(batch, shift=self.shift)
             self._refuse_leaks(batch, targets)
@@ -56,6 +60,46 @@ class TokenLossMixin(TokenBatchMixin):
             return self._token_term(outputs.over_slices(total), outputs.over_slices(nats), targets, vocab_size)
         except (TypeError, ValueError) as error:
             return self._failed_term(error, outputs.zero)
+
+    def read_targets(self, batch: Any) -> Targets:
+        """Which positions of a token batch are scored, and against what. It reads no value, so a step may call it.
+
+        The result's ``ids``, ``scored`` and ``documents`` are ``[rows, length]``, at the position that predicts each
+        target. ``documents`` counts from 0 in each row, and is None for a batch without ``position_ids``.
+
+        Args:
+            batch: A token batch, in whatever form ``token_batch`` takes.
+        """
+        return token_targets(mapping_of(self, batch), shift=self.shift)
+
+    def score_tokens(self, batch: Any) -> ScoredTokens:
+        """Each target's log-probability, for a ``loss_terms`` of your own, with all the checks of this mixin's.
+
+        Args:
+            batch: The step's microbatch, or one of its ``token_batches``.
+        """
+        if self.label_smoothing or self.z_loss:
+            raise ValueError(f"{type(self).__name__} needs log-probabilities. Leave label_smoothing and z_loss at 0.")
+        step, given, batch = step_of(self), batch, mapping_of(self, batch)
+        targets = token_targets(batch, shift=self.shift)
+        with self._checking_pass(batch):
+            outputs = Network(self).run(batch, step)
+        try:
+            self._refuse_leaks(batch, targets)
+            outputs.check_shape(targets.ids.shape)
+            ids = targets.ids.flatten()
+            if outputs.head is None and outputs.part is None:
+                losses, _, vocab_size = outputs.score(None, ids)
+            else:
+                places, index = outputs.locate(targets.scored, self._step_for(given))
+                losses, _, vocab_size = outputs.score(index, ids[places])
+                losses = outputs.over_slices(losses.new_zeros(len(ids)).index_put((places,), losses))
+            log_probs = torch.where(targets.scored, -losses.view_as(targets.ids), 0)
+            check_labels(step, label_range(targets), vocab_size)
+        except (TypeError, ValueError) as error:
+            (failed,) = self._failed_term(error, outputs.zero).values()
+            log_probs = failed.total.expand_as(targets.ids)
+        return ScoredTokens(log_probs, targets, (self.reduction, self.fixed_length), self._report_tokens)
 
     @runs_network
     def generate(
@@ -118,6 +162,10 @@ class TokenLossMixin(TokenBatchMixin):
                     rows.advance(next_logits(), draw)
         return prompts.as_given(rows.ids)[:, : input_ids.shape[1] + rows.new_tokens]
 
+    def _checking_pass(self, batch: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """Around each forward pass that is scored, for what a model must check of itself."""
+        return nullcontext()
+
     def _cached_logits(self, length: int) -> Callable[[Tensor], Tensor] | None:
         """If the model has a cache for rows of this length: a function from growing rows to their last logits."""
         return None
@@ -146,21 +194,30 @@ class TokenLossMixin(TokenBatchMixin):
     def _precompute_for_window(self, batches: list[Any]) -> Precomputation:
         return Precomputation(batches, self._scored_by_column)
 
-    def _precompute_for_evaluation(self, batch: Any, step_name: str) -> Tensor | None:
+    def _precompute_for_evaluation(self, batch: Any, step_name: str) -> Any:
         return self._scored_by_column(batch) if self._is_token_step(step_name) else None
 
-    def _scored_by_column(self, batch: Any) -> Tensor | None:
-        """``[length]``: the number of scored positions in each column, if the step will need it on the host."""
+    def _scored_by_column(self, batch: Any) -> Tensor | dict[int, Tensor] | None:
+        """``[length]``: the number of scored positions in each column, if the step will need it on the host.
+
+        A microbatch of several token batches has one for each, by where its tensors start among the microbatch's.
+        """
         if self._has_transfer_hooks or not (Network(self).methods.can_fuse or self._shares_rows):
             return None
         with suppress(TypeError, ValueError):  # the step will say so, where the error reaches all ranks
-            return token_targets(mapping_of(self, batch), shift=self.shift).scored.sum(0).cpu()
+            parts = [(part, self.read_targets(part).scored.sum(0).cpu()) for part in self.token_batches(batch)]
+            if len(parts) == 1 and parts[0][0] is batch:
+                return parts[0][1]
+            return {start: counts for part, counts in parts for start in _starts_of(part, tensors_in(batch))}
         return None
 
     @torch.compiler.disable
     def _step_for(self, batch: Any) -> Step | None:
-        """The current step, if this is the very batch whose scored positions were counted for it."""
+        """The current step, if this is the very batch, or part of it, whose scored positions were counted for it."""
         step = step_of(self)
+        if step is not None and isinstance(step.precomputed, dict):
+            starts = [start for start in _starts_of(batch, step.inputs) if start in step.precomputed]
+            return replace(step, precomputed=step.precomputed[starts[0]]) if starts else None
         is_own = step is not None and [*map(id, step.inputs)] == [*map(id, tensors_in(batch))]
         return step if is_own else None
 
@@ -197,3 +254,8 @@ class TokenLossMixin(TokenBatchMixin):
                 f"shift must be True (predict the next token) or False (labels are aligned), but is {self.shift!r}."
             )
         super()._check_options()
+
+
+def _starts_of(part: Any, tensors: list[Tensor]) -> list[int]:
+    own, everyone = [*map(id, tensors_in(part))], [*map(id, tensors)]
+    return [start for start in range(len(everyone)) if everyone[start : start + len(own)] == own]

@@ -40,6 +40,7 @@ from lit_loss.window.step import Statistics
 TOKEN_TERM = "tokens"  # and the name of the statistic that counts them
 
 _NATS, _NATS_BY_DRAW = "tokens/nats", "tokens/nats_by_draw"
+_OTHER_TOKENS = "tokens/others"  # which were scored, but are no part of the perplexity
 _WEIGHT_KEYS = ("loss_weights", "token_scales")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -124,6 +125,25 @@ class TokenBatchMixin(TokenBatchOptions):
             raise ValueError(f"The batch has {len(parts)} parts, but batch_keys is {self.batch_keys}. Name each part.")
         return dict(zip(self.batch_keys, parts, strict=True))
 
+    def token_batches(self, batch: Any) -> Sequence[Any]:
+        """The parts of a microbatch that the network runs on. Override it for one that holds several, such as a pair.
+
+        Each part is checked as a batch by itself is. It is called on the host, where an error reaches all ranks.
+
+        Args:
+            batch: One microbatch, in whatever form your collator makes.
+        """
+        return [batch]
+
+    def refuse_if(self, is_harmful: Tensor, message: str) -> None:
+        """Raise a ValueError if a flag is True. A step does so on all ranks when its window closes, before the update.
+
+        Args:
+            is_harmful: A scalar. In a step it is not read, so a GPU does not wait.
+            message: What is wrong, and what to do.
+        """
+        self._refuse_if(is_harmful, message)
+
     def loss_counts(self, batch: Any) -> dict[str, Count]:
         return {TOKEN_TERM: reduction_count(self._checked_targets(batch), self.reduction, self.fixed_length)}
 
@@ -171,12 +191,17 @@ class TokenBatchMixin(TokenBatchOptions):
         check_labels(step, label_range(targets), vocab_size)
         return {TOKEN_TERM: term}
 
+    def _report_tokens(self, term: LossTerm, tokens: Tensor, nats: Tensor | None) -> None:
+        if (step := step_of(self)) is not None:
+            statistics = {_OTHER_TOKENS: tokens} if nats is None else {TOKEN_TERM: tokens, _NATS: nats}
+            step.statistics.append((term, statistics))
+
     def _metrics_of_window(self, statistics: Statistics, seconds: float | None) -> dict[str, Tensor]:
-        if TOKEN_TERM not in statistics:
+        if TOKEN_TERM not in statistics and _OTHER_TOKENS not in statistics:
             return {}
-        progress = progress_of(self.trainer)
-        progress.tokens_seen += statistics[TOKEN_TERM]
-        speed = {} if seconds is None else {"tokens_per_second": as_float64(statistics[TOKEN_TERM] / seconds)}
+        progress, tokens = progress_of(self.trainer), statistics.get(TOKEN_TERM, 0) + statistics.get(_OTHER_TOKENS, 0)
+        progress.tokens_seen += tokens
+        speed = {} if seconds is None else {"tokens_per_second": as_float64(tokens / seconds)}
         return {"tokens_seen": as_float64(progress.tokens_seen)} | speed
 
     def _metrics_of_evaluation_set(self, statistics: Statistics) -> dict[str, Tensor]:
@@ -208,10 +233,10 @@ class TokenBatchMixin(TokenBatchOptions):
         """Those that are token batches already on the host. A step or a hook of the user's may take any other kind."""
         for batch in batches:
             try:
-                mapping = mapping_of(self, batch)
+                mappings = [mapping_of(self, part) for part in self.token_batches(batch)]
             except Exception:
                 continue
-            yield mapping
+            yield from mappings
 
     def _refuse_leaks(self, batch: Mapping[str, Any], targets: Targets, *, has_blocks: bool = False) -> None:
         """A Hugging Face model keeps documents apart only under some arguments, so the first such batch tests it."""
@@ -268,13 +293,14 @@ class TokenBatchMixin(TokenBatchOptions):
 
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         if self._is_token_step(step_name):
-            self._checked_targets(batch)
+            for part in self.token_batches(batch):
+                self._checked_targets(part)
 
     def _full_precision_tensors(self, batch: Any) -> list[Tensor]:
         views = [batch]
         if self.batch_keys is not None or overrides(self, "token_batch"):
             with suppress(Exception):  # not a token batch; if it should be, the step will say so
-                views.append(self.token_batch(batch))
+                views += map(self.token_batch, self.token_batches(batch))
         return super()._full_precision_tensors(batch) + [t for v in views for t in tensors_under(_WEIGHT_KEYS, v)]
 
 

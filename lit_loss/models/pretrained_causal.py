@@ -121,6 +121,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             self._tried_faults()  # which may find that there are no routers
         if not self.router_loss_weight or self._routers is None:
             return microbatches
+        if len(self.token_batches(microbatches[0])) > 1:
+            raise ValueError("The routers' loss takes one token batch in a microbatch. Set router_loss_weight to 0.")
         self._agree_on_media(microbatches, window)
         loads = []
         for microbatch, is_filler in zip(microbatches, window.is_filler, strict=True):
@@ -139,13 +141,10 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         return counts | {_ROUTER_TERM: _routed(mapping_of(self, batch)).sum()} if self.router_loss_weight else counts
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
-        if fault := self._tried_faults().of_batch(mapping_of(self, batch)):
-            self._refuse_if(torch.tensor(True), f"{self.model_name} {fault}")
         is_in_window = (step := step_of(self)) is not None and step.is_training
-        with self._watching_noise(mapping_of(self, batch)) if is_in_window else nullcontext():
-            if not (self.router_loss_weight and is_in_window) or self._expert_loads is None or self._routers is None:
-                return super().loss_terms(batch)
-            terms, routers = self._with_routers(partial(super().loss_terms, batch))
+        if not (self.router_loss_weight and is_in_window) or self._expert_loads is None or self._routers is None:
+            return super().loss_terms(batch)
+        terms, routers = self._with_routers(partial(super().loss_terms, batch))
         routed = _routed(mapping_of(self, batch))
         total = router_loss_total(routers, routed, self._expert_loads, self._routers.top_k)
         return terms | {_ROUTER_TERM: LossTerm(total, routed.sum(), self.router_loss_weight)}
@@ -236,6 +235,12 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         for mapping in () if self._is_token_step(step_name) else self._readable([batch]):
             if "input_ids" in mapping:
                 warn_of_changing_positions(mapping, self.model_name, self.net.config.get_text_config())
+
+    def _checking_pass(self, batch: Mapping[str, Any]) -> AbstractContextManager[None]:
+        if fault := self._tried_faults().of_batch(batch):
+            self._refuse_if(torch.tensor(True), f"{self.model_name} {fault}")
+        is_in_window = (step := step_of(self)) is not None and step.is_training
+        return self._watching_noise(batch) if is_in_window else nullcontext()
 
     def _tried_faults(self) -> Faults:
         """The first step tries the model, since only then are its weights sure to be there."""
