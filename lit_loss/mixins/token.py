@@ -13,12 +13,12 @@ from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, label_range, token_targets
 from lit_loss.functional.terms import LossTerm
-from lit_loss.mixins.scored_tokens import ScoredTokens
 from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
 from lit_loss.network.continuation import Continuation, on_any_rank
 from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.outputs import check_labels
+from lit_loss.network.scored_tokens import ScoredTokens
 from lit_loss.network.view import Network
 from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.batches import tensors_in

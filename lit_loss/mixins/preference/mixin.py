@@ -53,9 +53,6 @@ class PreferenceMixin(PreferenceOptions):
 
     Args:
         **kwargs: The options of ``PreferenceOptions`` and of ``TokenLossMixin``.
-
-    Attributes:
-        starting_weights: The reference, unless :meth:`reference_model` gives one.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -66,7 +63,13 @@ class PreferenceMixin(PreferenceOptions):
                 f"order: class {type(self).__name__}(PreferenceMixin, TokenLossMixin, LightningModule)."
             )
         super().__init__(*args, **kwargs)
-        self.starting_weights = StartingWeights(self, is_needed=self._compares_with_start)
+        self._starting_weights = StartingWeights(self, is_needed=self._compares_with_start)
+
+    @property
+    @torch.jit.unused
+    def starting_weights(self) -> StartingWeights:
+        """The reference, unless :meth:`reference_model` gives one. Call its ``reset`` before a new round."""
+        return self._starting_weights
 
     def reference_model(self) -> nn.Module | None:
         """A frozen module to compare with, in place of the starting weights. It is asked for in every step."""
@@ -146,6 +149,6 @@ def _sides_of(batch: Any) -> list[Any]:
         found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
         raise ValueError(
             f"A batch of preferences maps `chosen` and `rejected` to a token batch each, but this one {found}. "
-            "Give TextDataModule records with those two fields, or build such batches in your collator."
+            "With TextDataModule, set pairs=True, and give it records with those two fields."
         )
     return [batch[side] for side in _SIDES]
