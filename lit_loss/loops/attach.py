@@ -13,7 +13,7 @@ from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.compat.versions import check_version
 from lit_loss.loops.engine import TrainerEngine
 from lit_loss.loops.run import Run
-from lit_loss.loops.setup import refuse_unsupported
+from lit_loss.loops.setup import refuse_for_manual_optimization, refuse_unsupported
 from lit_loss.patches import require
 
 T = TypeVar("T")
@@ -31,6 +31,8 @@ def attach(engine: TrainerEngine) -> None:
     expect(torch, wrapped.USED_OF_TORCH if trainer.world_size > 1 else ())
     run = Run(engine)
     refuse_unsupported(run)
+    if run.is_manual:
+        refuse_for_manual_optimization(run)
     methods = list(wrapped.methods(run))
     expect(trainer, [path for path, _ in methods])
 

@@ -19,6 +19,9 @@ class TrainerEngine(Engine):
     def scales_loss(self) -> bool:
         return self._scaler is not None
 
+    def check_manual_optimization(self) -> None:
+        """Raise if it cannot be exact on this engine."""
+
     def transfer(self, batch: Any) -> Any:
         batch = self.trainer.precision_plugin.convert_input(batch)
         batch = self.trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
@@ -39,14 +42,19 @@ class TrainerEngine(Engine):
 
     def skip_step(self) -> None:
         """End the window without changing the weights or the optimizer's state."""
-        self.trainer.optimizers[0].zero_grad()
+        self._clear_gradients()
 
     def drop_abandoned_window(self) -> None:
-        """The previous epoch ended inside a window. Lightning itself clears the gradients when the next one starts."""
+        """The previous epoch ended inside a window. Under manual optimization, nothing else clears its gradients."""
+        self._clear_gradients()
 
     def start_unaligned_window(self) -> None:
         """Lightning clears the gradients only at multiples of the accumulation, and this window starts elsewhere."""
-        self.trainer.optimizers[0].zero_grad()
+        self._clear_gradients()
+
+    @property
+    def _is_manual(self) -> bool:
+        return not self.trainer.lightning_module.automatic_optimization
 
     @property
     def _strategy(self) -> Any:
@@ -72,8 +80,13 @@ class TrainerEngine(Engine):
             wrapper(None)
         return results[0]
 
+    def _clear_gradients(self) -> None:
+        for optimizer in self.trainer.optimizers:
+            optimizer.zero_grad()
+
     def _optimized_parameters(self) -> list[Tensor]:
-        return [parameter for group in self.trainer.optimizers[0].param_groups for parameter in group["params"]]
+        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
+        return [parameter for group in groups for parameter in group["params"]]
 
     def _local_gradient_norm(self) -> Tensor:
         return total_norm([p.grad for p in self._optimized_parameters() if p.grad is not None])

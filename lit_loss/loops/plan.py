@@ -34,7 +34,7 @@ class Resumption:
     epoch: int
     is_inside_epoch: bool
     is_same_layout: bool
-    step_at_epoch_end: float  # what ``global_step`` is going to be
+    step_at_epoch_end: float  # the number of updates that the run will have made by then
 
 
 @runtime_checkable

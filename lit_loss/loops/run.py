@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_loss.loops.engine import TrainerEngine
 from lit_loss.patches import NoneWhenPickled, Patches
@@ -18,4 +19,5 @@ class Run(NoneWhenPickled, Worker):
         trainer: Any = engine.trainer  # not `Trainer`, whose private parts are typed as optional throughout
         self.trainer = trainer
         self.patches = Patches()
+        self.is_manual = trainer.state.fn == TrainerFn.FITTING and not trainer.lightning_module.automatic_optimization
         super().__init__(trainer.lightning_module, engine, Ranks(trainer.strategy))

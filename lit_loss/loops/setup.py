@@ -19,11 +19,8 @@ def refuse_unsupported(run: Run) -> None:
     trainer, module = run.trainer, run.module
     sources = [loop._data_source.instance for loop in (trainer.fit_loop, trainer.validate_loop, trainer.test_loop)]
     refuse_other_package(trainer, [module, *sources, *trainer.callbacks, *trainer.loggers])
-    if trainer.state.fn == TrainerFn.FITTING and not module.automatic_optimization:
-        raise ValueError(
-            "lit_loss does not support manual optimization, because it must know where each update begins and ends. "
-            "Leave `automatic_optimization` True, and customize the update in `optimizer_step`."
-        )
+    if trainer.state.fn == TrainerFn.FITTING and module.automatic_optimization == run.is_manual:
+        raise ValueError("`automatic_optimization` changed after the run had started. Set it in `__init__`.")
     for name in ("training_step", "validation_step", "test_step"):
         step = getattr(module, name)
         if step is not None and "dataloader_iter" in inspect.signature(step).parameters:
@@ -31,6 +28,16 @@ def refuse_unsupported(run: Run) -> None:
                 f"`{name}` takes `dataloader_iter`, so its batches cannot be read ahead. "
                 "Take `batch` instead, and use `prepare_window` to see several microbatches at once."
             )
+
+
+def refuse_for_manual_optimization(run: Run) -> None:
+    """Before Lightning's own check, whose advice is to do without accumulation."""
+    run.engine.check_manual_optimization()
+    if (accumulation := run.trainer.accumulate_grad_batches) != 1 and run.objective is not None:
+        raise ValueError(
+            f"Lightning allows no accumulate_grad_batches under manual optimization. Remove it from the Trainer, give "
+            f"the mixin microbatches_per_window={accumulation}, and step the optimizers only `if self.ends_window`."
+        )
 
 
 def set_up(run: Run, original: Callable[[Trainer], None], trainer: Trainer) -> None:

@@ -13,6 +13,7 @@ from lit_loss.loops.samplers import dealt_batch_size, order_digests
 from lit_loss.loops.stops import Stops
 from lit_loss.loops.stream import Stream
 from lit_loss.window.life import OpenWindow, Share
+from lit_loss.window.manual import ManualWindow
 
 
 class WindowReader(Reader):
@@ -44,7 +45,8 @@ class WindowReader(Reader):
         reuse.check_unchanged(run)
         if self.window is not None and not self.window.is_closed and self.window.position > 0:
             run.engine.drop_abandoned_window()
-        window = OpenWindow(run, index=run.trainer.global_step, accumulation=run.trainer.accumulate_grad_batches)
+        kind = ManualWindow if run.is_manual else OpenWindow
+        window = kind(run, index=run.trainer.global_step, accumulation=run.trainer.accumulate_grad_batches)
         held = self._bookmark.held() if reuse.use_at(served) else None
         # Lightning steps early only at the end of an epoch, and a short window that is reused is not there yet.
         pad_to = window.accumulation if reuse.uses > 1 else 0

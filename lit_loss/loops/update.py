@@ -13,6 +13,7 @@ from lit_loss.loops.logs import Logs
 from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.resume.progress import progress_of
 from lit_loss.loops.run import Run
+from lit_loss.window.life import OpenWindow
 
 
 class Updater:
@@ -73,9 +74,7 @@ class Updater:
         self, original: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Run the closure before the optimizer sees it, since only then is it known whether to step."""
-        is_split = self._order.window.accumulation > 1 or not self._run.ranks.is_alone
-        if isinstance(optimizer, torch.optim.LBFGS) and is_split:
-            raise ValueError("LBFGS needs the whole loss in one closure. Use one device and accumulate_grad_batches=1.")
+        refuse_split_closure(optimizer, self._run, self._order.window, "accumulate_grad_batches")
         with self._order.inside("optimizer_step"):
             results = [closure()]
         if self._is_skipped:
@@ -90,3 +89,9 @@ class Updater:
             norm = self._run.engine.stepped_gradient_norm()
             window.accepts_gradient(norm)
         return {"grad_norm": as_float64(norm)} if norm is not None and math.isfinite(norm) else {}
+
+
+def refuse_split_closure(optimizer: Any, run: Run, window: OpenWindow, option: str) -> None:
+    """``option`` is the one that sets the accumulation."""
+    if isinstance(optimizer, torch.optim.LBFGS) and (window.accumulation > 1 or not run.ranks.is_alone):
+        raise ValueError(f"LBFGS needs the whole loss in one closure. Use one device and {option}=1.")

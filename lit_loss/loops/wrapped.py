@@ -17,6 +17,7 @@ from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.epochs import Epochs
 from lit_loss.loops.evaluation import Evaluation
 from lit_loss.loops.loaders import set_up_data
+from lit_loss.loops.manual import ManualAccumulation, ManualUpdater
 from lit_loss.loops.resume import optimizers as saved_optimizers
 from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.resume.plateau import PlateauSteps
@@ -32,6 +33,7 @@ _EPOCH_LOOP = "fit_loop.epoch_loop"
 _VALIDATION_LOOP = f"{_EPOCH_LOOP}.val_loop"
 _STEP_SCHEDULERS = f"{_EPOCH_LOOP}.update_lr_schedulers(interval, update_plateau_schedulers)"
 _UPDATE_METRICS = "_results.update_metrics(key, value, batch_size)"
+_MANUAL_STEP = f"{_EPOCH_LOOP}.manual_optimization.run(kwargs)"
 _OPTIMIZER_STEP = f"{_EPOCH_LOOP}.automatic_optimization._optimizer_step(batch_idx, train_step_and_backward_closure)"
 
 
@@ -61,7 +63,7 @@ def methods(run: Run) -> Iterator[Wrapped]:
         stops = Stops(run, plateau)
         yield from _of_training(run, stops)
         yield from _of_evaluation(run, _VALIDATION_LOOP, "val", "validation_step", stops)
-        yield from _of_saving(saving, plateau)
+        yield from _of_saving(run, saving, plateau)
         yield from _of_stopping(stops)
         return
     signals, is_test = Signals(run), run.trainer.state.fn == TrainerFn.TESTING
@@ -76,7 +78,7 @@ def methods(run: Run) -> Iterator[Wrapped]:
 
 def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
     bookmark = Bookmark(run)
-    epochs, updater = Epochs(run, bookmark, stops), Updater(run, bookmark)
+    epochs = Epochs(run, bookmark, stops)
 
     # Shards the loaders, gives them one length on all ranks, and puts our reader in the place of Lightning's fetcher.
     yield "fit_loop.setup_data()", epochs.set_up_data
@@ -94,16 +96,7 @@ def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
     yield "strategy.setup_environment()", partial(callbacks.adapt, run)
     yield "strategy.setup_environment()", partial(tuner.adapt, run)
 
-    # The window's forward pass, in which the mixin can reach the scales.
-    yield "strategy.training_step", updater.training_step
-    # The window's backward pass, which applies its factor.
-    yield "strategy.backward", updater.backward
-    # Closes the window after its last backward pass, and notes the update afterwards.
-    yield _OPTIMIZER_STEP, updater.run_optimizer_hook
-    # Leaves out the step of a window that is empty or not finite.
-    yield "strategy.optimizer_step", updater.optimizer_step
-    # A step scheduler's `frequency` counts updates.
-    yield _STEP_SCHEDULERS, partial(optimizers.step_schedulers, run.trainer)
+    yield from (_of_manual_optimization if run.is_manual else _of_automatic_optimization)(run, bookmark)
     if not run.ranks.is_alone:
         # Keeps fillers out of what `self.log` averages over an epoch.
         yield f"{_EPOCH_LOOP}.{_UPDATE_METRICS}", partial(logs.update_value, run, run.trainer.fit_loop.epoch_loop)
@@ -118,9 +111,38 @@ def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
     yield "_checkpoint_connector.restore_optimizers_and_schedulers()", partial(saved_optimizers.restore, run)
 
 
-def _of_saving(saving: Saving, plateau: PlateauSteps) -> Iterator[Wrapped]:
+def _of_automatic_optimization(run: Run, bookmark: Bookmark) -> Iterator[Wrapped]:
+    updater = Updater(run, bookmark)
+    # The window's forward pass, in which the mixin can reach the scales.
+    yield "strategy.training_step", updater.training_step
+    # The window's backward pass, which applies its factor.
+    yield "strategy.backward", updater.backward
+    # Closes the window after its last backward pass, and notes the update afterwards.
+    yield _OPTIMIZER_STEP, updater.run_optimizer_hook
+    # Leaves out the step of a window that is empty or not finite.
+    yield "strategy.optimizer_step", updater.optimizer_step
+    # A step scheduler's `frequency` counts updates.
+    yield _STEP_SCHEDULERS, partial(optimizers.step_schedulers, run.trainer)
+
+
+def _of_manual_optimization(run: Run, bookmark: Bookmark) -> Iterator[Wrapped]:
+    accumulation, updater = ManualAccumulation(run), ManualUpdater(run, bookmark)
+    # These two give the Trainer the mixin's `microbatches_per_window`, before and after the `setup` hooks.
+    yield "strategy.setup_environment()", accumulation.before_setup
+    yield "strategy.setup", accumulation.after_setup
+    # Watches the optimizers and float16's scaler, once they exist.
+    yield "strategy.setup", updater.set_up
+    # The window's forward pass. After the last one, it closes the window and notes the update.
+    yield "strategy.training_step", updater.training_step
+    # Applies the window's factor, and in the last microbatch averages the gradients.
+    yield "strategy.backward", updater.backward
+    # Refuses a step inside a window, and leaves out that of a window that is empty or not finite.
+    yield "strategy.optimizer_step", updater.optimizer_step
+
+
+def _of_saving(run: Run, saving: Saving, plateau: PlateauSteps) -> Iterator[Wrapped]:
     # These three note what ReduceLROnPlateau has yet to do for the last update.
-    yield _OPTIMIZER_STEP, plateau.note_update
+    yield _MANUAL_STEP if run.is_manual else _OPTIMIZER_STEP, plateau.note_update
     yield f"{_VALIDATION_LOOP}._on_evaluation_end", plateau.note_validation
     yield _STEP_SCHEDULERS, plateau.note_steps
     # A resumed run does that first, even one that has nothing left to train.
@@ -129,7 +151,8 @@ def _of_saving(saving: Saving, plateau: PlateauSteps) -> Iterator[Wrapped]:
     # Hides the results of a validation that only a stop has caused, and gives all ranks the same value.
     yield f"{_EPOCH_LOOP}._get_monitor_value(key)", plateau.monitor_value
     # These two mark the start and the end of the stretch in which nothing may be saved.
-    yield "precision_plugin._after_closure(model, optimizer)", saving.before_optimizer_step
+    if not run.is_manual:  # where another optimizer may have stepped already
+        yield "precision_plugin._after_closure(model, optimizer)", saving.before_optimizer_step
     yield _STEP_SCHEDULERS, saving.step_schedulers
 
 

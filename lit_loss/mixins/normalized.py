@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.loops.attach import is_in_training_step, trainer_of
 from lit_loss.loops.compat.packages import is_lightning_module
-from lit_loss.mixins.wrapped import WrappingMixin
+from lit_loss.mixins.manual import ManualOptimization
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.view import Network, has_head_methods
 from lit_loss.patches import unexpected
 from lit_loss.strategies.base import attach_for_mixin
 from lit_loss.window.batches import tensors_under
-from lit_loss.window.objective import Objective, step_of
+from lit_loss.window.objective import step_of
 from lit_loss.window.prepare import Window
 from lit_loss.window.step import attached_zero
 
 
 @keyword_options
-class NormalizedLossMixin(Objective, WrappingMixin):
+class NormalizedLossMixin(ManualOptimization):
     """Normalizes each term of a loss over the whole window. List it before ``LightningModule``.
 
     Write :meth:`loss_counts` and :meth:`loss_terms`. The steps, the scaling and the logging are provided.
@@ -165,6 +165,7 @@ class NormalizedLossMixin(Objective, WrappingMixin):
 
     def _set_up_loss(self) -> None:
         """Check the options, which may be changed until ``setup``."""
+        super()._set_up_loss()
         if self.on_nonfinite not in ("raise", "skip"):
             raise ValueError(f'on_nonfinite must be "raise" or "skip", but is {self.on_nonfinite!r}.')
         if isinstance(self.full_precision_keys, str):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule
@@ -16,7 +17,7 @@ else:
 
 _MIXINS = ("lit_loss.mixins.", "lit_loss.network.")
 _LOADING_ARGUMENTS = set(inspect.signature(LightningModule.load_from_checkpoint).parameters)
-_SHARED_OPTION = "vocab_size"  # the one name that means the same to both
+_SHARED_OPTIONS = {"vocab_size", "microbatches_per_window"}  # the names that mean the same to both
 
 
 class WrappingMixin(_Base):
@@ -64,17 +65,20 @@ def _with_whole_signature(kind: type, wrapped: type, given: dict[str, Any]) -> A
     return stand_in
 
 
-def share_vocab_size(kind: type, given: int | None, args: tuple[Any, ...]) -> tuple[int | None, dict[str, Any]]:
-    """The size that a wrapped class will have, and the keyword that passes a given one on, if it takes one."""
+def share_option(name: str, kind: type, given: int | None, args: tuple[Any, ...]) -> tuple[int | None, dict[str, Any]]:
+    """The value that a wrapped class will have, and the keyword that passes a given one on, if it takes one."""
     arguments = _arguments(_wrapped_classes(kind))
-    if _SHARED_OPTION not in arguments:
+    if name not in arguments:
         return given, {}
-    parameter, place = arguments[_SHARED_OPTION], list(arguments).index(_SHARED_OPTION)
+    parameter, place = arguments[name], list(arguments).index(name)
     if place < len(args) and parameter.kind != parameter.KEYWORD_ONLY:
         return args[place] if given is None else given, {}
     if given is not None:
-        return given, {_SHARED_OPTION: given}
+        return given, {name: given}
     return None if parameter.default is parameter.empty else parameter.default, {}
+
+
+share_vocab_size = partial(share_option, "vocab_size")
 
 
 def _wrapped_classes(kind: type) -> tuple[type, ...]:
@@ -86,7 +90,7 @@ def _option_names(kind: type) -> set[str]:
 
 
 def _refuse_clashes(kind: type, names: Iterable[str], finding: str) -> None:
-    if clashes := sorted(_option_names(kind).intersection(names) - {_SHARED_OPTION}):
+    if clashes := sorted(_option_names(kind).intersection(names) - _SHARED_OPTIONS):
         raise TypeError(
             f"{finding} `{clashes[0]}`, which is also an option of the mixin and would be lost. Rename it or, if it "
             "means the same, give it to the mixin instead."

@@ -1,7 +1,7 @@
 """Exact DistributedDataParallel."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
@@ -11,6 +11,8 @@ from torch import Tensor
 from lit_loss.loops.compat.internals import expect
 from lit_loss.loops.engine import TrainerEngine
 from lit_loss.loops.saving import has_lost_its_ranks
+from lit_loss.patches import require
+from lit_loss.strategies.averaging import average_gradients
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.window.step import attached_zero
 
@@ -19,7 +21,12 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-_OF_WRAPPER = ("_check_reducer_finalized()", "_remove_autograd_hooks()", "require_backward_grad_sync")
+_OF_WRAPPER = (
+    "_check_reducer_finalized()",
+    "_remove_autograd_hooks()",
+    "require_backward_grad_sync",
+    "require_forward_param_sync",
+)
 
 
 class _DDPEngine(TrainerEngine):
@@ -31,6 +38,9 @@ class _DDPEngine(TrainerEngine):
 
     def start_microbatch(self, *, is_first: bool, is_last: bool) -> None:
         strategy = self._strategy
+        if self._is_manual:  # `average_gradients` takes the reducer's place, and buffers are sent once a window
+            strategy.model.require_backward_grad_sync, strategy.model.require_forward_param_sync = False, is_first
+            return
         if (is_first or is_last) and (changed := strategy._frozen_or_unfrozen()):
             if not is_first:
                 raise RuntimeError(
@@ -49,6 +59,16 @@ class _DDPEngine(TrainerEngine):
         if is_last:
             self._without_gradient = set() if self._has_reduced() else self._finish_reduction(loss)
         return result
+
+    def check_manual_optimization(self) -> None:
+        if require(self._strategy, "_ddp_comm_hook") or require(self._strategy, "_ddp_kwargs").get("static_graph"):
+            raise ValueError(
+                "Under manual optimization, lit_loss averages the gradients itself, so DDP's ddp_comm_hook and "
+                "static_graph cannot be used. Remove that argument."
+            )
+
+    def average_gradients(self, parameters: Sequence[tuple[Tensor, bool]]) -> None:
+        average_gradients(parameters)
 
     def report(self) -> set[str]:
         return self._without_gradient

@@ -1,6 +1,6 @@
 """What the window needs from whatever holds the gradients: DDP, DeepSpeed, FSDP or plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -37,6 +37,9 @@ class Engine:
     def backward(self, backward: Callable[..., Any], loss: Tensor, *, is_last: bool) -> Any:
         """Run ``backward`` so that the engine divides by the number of ranks and nothing else."""
         return backward(loss)
+
+    def average_gradients(self, parameters: Sequence[tuple[Tensor, bool]]) -> None:
+        """Under manual optimization, average these parameters' gradients now. With each, whether that is sparse."""
 
     def gradient_norm(self) -> Tensor | None:
         """The window's unscaled gradient norm before the step, on the device; None if only the step can tell."""

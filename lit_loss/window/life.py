@@ -103,6 +103,8 @@ class OpenWindow:
         evaluation_set: In evaluation, where the features go for a loss over the whole set.
     """
 
+    _USE_OF_LOSS = "return the result of `normalized_loss(terms)`"
+
     def __init__(
         self,
         worker: Worker,
@@ -125,6 +127,7 @@ class OpenWindow:
         self.results = PendingResults()
         self.values: dict[str, Tensor] = {}  # the loss and each term of the whole window, from `should_step`
         self._announced: list[dict[str, TermSums]] = []
+        self._counts: list[RankCounts] = []
         self._scales: Scales | None = None
         self._precomputation = Precomputation([])  # what the objective works out on the host, such as its noise
         self._precomputed: Iterator[Any] = iter(())
@@ -182,6 +185,7 @@ class OpenWindow:
         )
         if self.is_training:
             self._scales = window_scales(counts, self.global_real, ranks.device)  # M / Σ count, for each term
+            self._counts = counts
             worker.engine.open_window(terms_differ=terms_differ(counts))
             if worker.whole_loss is not None:
                 self._cache = GradientCache(worker, worker.whole_loss, share.dealt_batch_size)
@@ -217,6 +221,8 @@ class OpenWindow:
         self.position += 1
         self._step = Step(self._scales, precomputed=next(self._precomputed))
         self._worker.fillers.start_batch(self.on_filler)
+        if self.is_training and self._worker.objective is not None:
+            self._worker.objective._ends_window = self.on_last
         if self._cache is not None:
             self._cache.before_transfer(self.position)
         return self.waiting.popleft()
@@ -235,13 +241,19 @@ class OpenWindow:
         if self.is_training:
             worker.engine.start_microbatch(is_first=self.position == 0, is_last=self.on_last)
         output = worker.call_step(step, step_method, *args, **kwargs)
-        if self.is_training and worker.objective is not None and (output is None or not step.terms):
+        if self.is_training:
+            output = self._finish_step(step, output)
+        if not self.on_filler:
+            self.results.add(step, announced)
+        return output
+
+    def _finish_step(self, step: Step, output: Any) -> Any:
+        """The loss to run the backward pass on."""
+        if self._worker.objective is not None and (output is None or not step.terms):
             self._refuse_other_loss()
             if output is None:  # the other ranks wait in their backward pass, so run one on a zero
                 totals = [term.total for terms in step.terms for term in terms.values()]
-                output = attached_zero(totals or worker.module.parameters())
-        if not self.on_filler:
-            self.results.add(step, announced)
+                output = attached_zero(totals or self._worker.module.parameters())
         return output
 
     def backward(self, loss: Tensor, backward: Callable[..., Any]) -> Any:
@@ -257,7 +269,7 @@ class OpenWindow:
 
     def _refuse_other_loss(self) -> None:
         error = RuntimeError(
-            f"`{type(self._worker.module).__name__}.training_step` must return the result of `normalized_loss(terms)` "
+            f"`{type(self._worker.module).__name__}.training_step` must {self._USE_OF_LOSS} "
             "for every batch, empty ones included. Any other loss would be averaged per microbatch."
         )
         if self._worker.ranks.is_alone:
@@ -273,9 +285,7 @@ class OpenWindow:
         engine = self._worker.engine
 
         def report() -> _Report:
-            sums, (norm, *losses) = self.results.read(
-                engine.gradient_norm() if self.is_training else None, *self._losses
-            )
+            sums, (norm, *losses) = self.results.read(self._norm_at_close(), *self._losses)
             return _Report(
                 sums,
                 losses_are_finite=all(math.isfinite(loss) for loss in losses),
@@ -305,21 +315,32 @@ class OpenWindow:
         """How long the slowest rank took."""
         return max(report.seconds for report in self._reports)
 
-    def should_step(self) -> bool:
-        """Whether the optimizer may take the closed window's gradient. If not, the caller has the engine drop it."""
+    def _norm_at_close(self) -> Tensor | None:
+        return self._worker.engine.gradient_norm() if self.is_training else None
+
+    def add_up(self) -> None:
+        """Compute the closed window's ``values``."""
         totals = self._worker.window_totals
         totals.reset()
         totals.update([report.sums for report in self._reports])
         self.values = totals.values()
-        if ranks := [str(rank) for rank, report in enumerate(self._reports) if not report.losses_are_finite]:
+
+    def should_step(self) -> bool:
+        """Whether the optimizer may take the closed window's gradient. If not, the caller has the engine drop it."""
+        self.add_up()
+        is_empty = not self.values and self._worker.objective is not None
+        return self._accepts([report.losses_are_finite for report in self._reports], self.gradient_norm, is_empty)
+
+    def _accepts(self, are_finite: list[bool], norm: float | None, is_empty: bool) -> bool:
+        if ranks := [str(rank) for rank, is_finite in enumerate(are_finite) if not is_finite]:
             return self._skip_or_raise(f"The loss of update {self.index} is non-finite on rank {', '.join(ranks)}")
-        if not self.values and self._worker.objective is not None:
+        if is_empty:
             self._worker.ranks.warn(
                 f"The window of update {self.index} is empty: no rank has anything to score. "
                 "The weights and the optimizer's state stay as they are."
             )
             return False
-        return self.accepts_gradient(self.gradient_norm)
+        return self.accepts_gradient(norm)
 
     def accepts_gradient(self, norm: float | None) -> bool:
         """A float16 loss scale overflows now and then by design, and its scaler skips those steps itself."""

@@ -49,6 +49,7 @@ class Objective:
 
     _loss_step: Step | None = None
     _on_filler = False
+    _ends_window = True
     _can_slice_rows = False  # whether it runs the network on one rank's slice of the rows, for sequence parallelism
 
     def loss_counts(self, batch: Any) -> Mapping[str, Count]:
@@ -59,6 +60,10 @@ class Objective:
 
     def _set_up_loss(self) -> None:
         """Check the options, once the user can no longer change them."""
+
+    def _manual_accumulation(self) -> int:
+        """The microbatches of a window on each rank, under manual optimization."""
+        return 1
 
     def _whole_loss(self) -> WholeLoss | None:
         """The part of the objective that does not add up over rows, if it has one."""

@@ -31,6 +31,11 @@ class Worker:
         self._hooks._set_up_loss()
         self.whole_loss = self._hooks._whole_loss()
 
+    @property
+    def microbatches_per_window(self) -> int:
+        """On each rank, under manual optimization."""
+        return self._hooks._manual_accumulation()
+
     def prepares(self, *, is_training: bool) -> bool:
         """Whether the module has a ``prepare_window`` of its own for this stage. It needs no mixin for that."""
         hook = getattr(self.module, "prepare_window", None)

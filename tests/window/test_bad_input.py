@@ -170,17 +170,6 @@ def test_labels_under_another_name_are_warned_of(shift, key, is_warned):
     assert run(ONE_DEVICE, script)[0].warned("has no `labels`") == is_warned
 
 
-@on(*SOME)
-def test_manual_optimization_is_refused(layout):
-    class Manual(LM):
-        def __init__(self, task):
-            super().__init__(task)
-            self.automatic_optimization = False
-
-    outcomes = fit(layout, Tokens(Manual), ragged_shards(layout.ranks, 1), may_fail=True)
-    assert_all_raise(outcomes, ValueError, "manual optimization", "`optimizer_step`")
-
-
 def test_a_step_that_takes_the_iterator_is_refused():
     class Iterates(LM):
         def training_step(self, dataloader_iter):

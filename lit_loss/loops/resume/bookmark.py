@@ -64,7 +64,7 @@ class Bookmark:
         ):
             tracker.reset()
             tracker.increment_by(number)
-        epoch_loop._batches_that_stepped = self._trainer.global_step
+        epoch_loop._batches_that_stepped = saved.get("windows", self._trainer.global_step)
         fit_loop._combined_loader_states_to_load = []
         for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
             loop.on_iteration_done()  # which clears their notes of a restart
@@ -118,7 +118,7 @@ class Bookmark:
         assert self._stream is not None
         old, own = self._progress.current
         served = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        position = replace(self._position(served), updates=old.updates + 1)
+        position = replace(self._position(served), updates=old.updates + 1, windows=old.windows + 1)
         random = random_state(self._trainer.strategy.root_device)
         reader = self._trainer.fit_loop._data_fetcher
         own = replace(own, random=random, random_before_ahead=self._stream.random_before_ahead, held=reader.held)
@@ -159,4 +159,5 @@ class Bookmark:
             batching=None if place.batching is None else asdict(place.batching),
             legs=place.legs,
             first_batch=place.first_batch,
+            windows=trainer.fit_loop.epoch_loop._batches_that_stepped,
         )

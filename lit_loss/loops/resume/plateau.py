@@ -25,8 +25,13 @@ class PlateauSteps:
         self._ranks, self._progress = run.ranks, progress_of(run.trainer)
         self._progress.owed = Owed()  # an earlier run's was for other schedulers
 
-    def note_update(self, original: Callable[..., None], *args: Any) -> None:
-        original(*args)
+    def note_update(self, original: Callable[..., Any], *args: Any) -> Any:
+        output = original(*args)
+        if not self._trainer.fit_loop._should_accumulate():  # under manual optimization, it follows each microbatch
+            self._owe_for_update()
+        return output
+
+    def _owe_for_update(self) -> None:
         trainer, owed = self._trainer, self._progress.owed
         owed.steps, owed.metrics = {"step": self._epoch_loop.batch_progress.current.ready}, {}
         has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)

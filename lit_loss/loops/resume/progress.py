@@ -31,6 +31,7 @@ class Position:
     batching: dict[str, Any] | None  # the fields of a `Batching`; None if `batches` does not tell the rows
     legs: list[Leg]  # the parts of this epoch that had other layouts
     first_batch: int  # the number of the loader's first batch after them
+    windows: int  # of the whole run. Loggers count these, and under manual optimization ``global_step`` does not
 
 
 @dataclass(frozen=True)

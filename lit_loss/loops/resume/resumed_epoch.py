@@ -71,7 +71,7 @@ class ResumedEpoch:
             epoch=saved["epoch"],
             is_inside_epoch=bool(saved["batches"] or saved["legs"]),
             is_same_layout=place.keeps_batches and saved["accumulation"] == accumulation,
-            step_at_epoch_end=trainer.global_step + max(updates_left, 0),
+            step_at_epoch_end=trainer.fit_loop.epoch_loop._batches_that_stepped + max(updates_left, 0),
         )
         for config in trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, FollowsResumption):

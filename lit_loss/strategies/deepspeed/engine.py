@@ -54,6 +54,13 @@ class DeepSpeedEngine(TrainerEngine):
         autocast_scaler = self._scaler or getattr(self._engine.optimizer, "torch_autocast_gradscaler", None)
         return self._engine.fp16_enabled() or autocast_scaler is not None
 
+    def check_manual_optimization(self) -> None:
+        raise ValueError(
+            "DeepSpeed cannot be exact under manual optimization: it takes one loss and one optimizer, and holds the "
+            'gradients where your code can neither clip nor clear them. Select strategy="exact_ddp", or leave '
+            "`automatic_optimization` True and customize the update in `optimizer_step`."
+        )
+
     def drop_abandoned_window(self) -> None:
         raise RuntimeError(
             "The last epoch was ended inside a window, and DeepSpeed cannot drop half a window's gradients. "

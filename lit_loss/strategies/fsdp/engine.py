@@ -21,6 +21,13 @@ class ShardedEngine(TrainerEngine):
     def sequence_mesh(self) -> Any:
         return self._strategy._sequence_mesh
 
+    def check_manual_optimization(self) -> None:
+        raise ValueError(
+            "FSDP cannot be exact under manual optimization: a step is one forward pass to it, and the optimizer would "
+            'not see the gradients of a backward pass inside that. Select strategy="exact_ddp", or leave '
+            "`automatic_optimization` True and customize the update in `optimizer_step`."
+        )
+
     def _call_as_forward(self, call: Callable[[], Any]) -> Any:
         return call_gathered(self.trainer.lightning_module, call)
 

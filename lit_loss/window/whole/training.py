@@ -54,7 +54,7 @@ class GradientCache:
         self._table = FeatureTable()
         self._draws: dict[int, _Draws] = {}
         self._before_replay: RandomState | None = None
-        self._has_joined = self._is_empty = False
+        self._has_joined = self.is_empty = False
         self._tolerance = _FLOAT32_TOLERANCE
         self._gradients = _Gradients()
         self._differentiable: set[str] = set()
@@ -78,7 +78,7 @@ class GradientCache:
     def term(self, step: Step, batch: Any, position: int, is_filler: bool) -> LossTerm:
         """Called inside the step, where an engine has gathered the weights."""
         total = self._first_total(batch, is_filler) if position == 0 else self._later_total(step, batch, position)
-        return LossTerm(total, 0 if self._is_empty else None)
+        return LossTerm(total, 0 if self.is_empty else None)
 
     def raise_if_awaited(self, error: Exception) -> None:
         """If the first step has left the loss out, the other ranks are waiting for its features. Send them this."""
@@ -103,9 +103,9 @@ class GradientCache:
         own = self._table.add(0, self._loss.row_features(batch), is_filler=is_filler)
         self._has_joined = True
         joined = self._table.join(self._worker.ranks, self._dealt_batch_size)
-        self._differentiable, self._is_empty = joined.differentiable, joined.rows == 0
+        self._differentiable, self.is_empty = joined.differentiable, joined.rows == 0
         self._tolerance = _tolerance(self._worker.module, self._worker.ranks.device, own)
-        if self._is_empty:
+        if self.is_empty:
             return _zero_attached_to(own, self._worker.ranks.device)
         features = joined.features | {
             key: self._attach(key, own[key], joined) for key in own if key in self._differentiable
@@ -131,8 +131,8 @@ class GradientCache:
         is_usable = first is not None and self._compare(step, first, features)
         total = torch.zeros((), device=self._worker.ranks.device)
         for key, values in features.items():
-            if values.requires_grad and (self._is_empty or key in self._gradients.by_key):
-                if is_usable and not self._is_empty:
+            if values.requires_grad and (self.is_empty or key in self._gradients.by_key):
+                if is_usable and not self.is_empty:
                     resumed = partial(self._gradients.scaled, self._gradients.by_key[key].pop(position))
                     total = total + _Rerouted.apply(values, partial(torch.zeros_like, total), resumed)
                 else:
