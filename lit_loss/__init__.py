@@ -5,6 +5,7 @@ from lit_loss.functional.terms import KeyedCount, LossTerm
 from lit_loss.loops.validation import ValidateEvery
 from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin, WindowLossMixin
 from lit_loss.mixins.grpo import DiffusionGRPOMixin, Rollouts, step_penalty
+from lit_loss.mixins.preference import PreferenceMixin
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.parallel.vocabulary import VocabShard
 from lit_loss.strategies import ExactDDPStrategy, ExactDeepSpeedStrategy, ExactModelParallelStrategy
@@ -21,6 +22,7 @@ __all__ = [
     "LossTerm",
     "MaskedDiffusionMixin",
     "NormalizedLossMixin",
+    "PreferenceMixin",
     "Rollouts",
     "SequenceSlice",
     "TokenLossMixin",

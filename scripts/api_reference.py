@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 import lit_loss
-from lit_loss.network import NetworkOutput
+from lit_loss.network import NetworkOutput, ScoredTokens
 from lit_loss.verification.report import Check, Report
 
 MODULES = (
@@ -41,10 +41,11 @@ GUIDES = {
     "data.md": "TextDataModule",
     "diffusion.md": "MaskedDiffusionMixin",
     "model-parallel.md": "ExactModelParallelStrategy SequenceSlice VocabShard padded_vocab_size",
-    "objectives.md": "FrozenReference NetworkOutput run_network",
+    "objectives.md": "FrozenReference NetworkOutput ScoredTokens StartingWeights run_network",
     "output-layer.md#the-functions": "linear_cross_entropy linear_log_probs",
     "own-loss.md": "NormalizedLossMixin LossTerm KeyedCount Window",
     "packing.md": "PackedBatchSampler collate_packed collate_padded",
+    "preferences.md": "PreferenceMixin PretrainedPreferenceLM",
     "pretrained.md": "PretrainedCausalLM PretrainedDiffusionLM PretrainedMaskedLM",
     "strategies.md": "ExactDDPStrategy ExactDeepSpeedStrategy",
     "token-loss.md": "TokenLossMixin token_cross_entropy",
@@ -53,6 +54,7 @@ GUIDES = {
     "verify.md": "verify",
     "verify.md#the-report": "Report Check",
     "verify.md#your-objective-in-pytest": "assert_exact",
+    "window-loss.md": "WindowLossMixin contrastive_loss",
 }
 
 
@@ -102,7 +104,7 @@ def entries(thing, section):
 
 
 # Users are handed these, and don't build them. tests/released/record.py reads this and the other constants.
-_HANDED = (lit_loss.Rollouts, lit_loss.SequenceSlice, lit_loss.Window, NetworkOutput, Report, Check)
+_HANDED = (lit_loss.Rollouts, lit_loss.SequenceSlice, lit_loss.Window, NetworkOutput, ScoredTokens, Report, Check)
 ATTRIBUTES = {kind.__name__: list(entries(kind, "attribute")) for kind in _HANDED}
 
 

@@ -113,6 +113,8 @@ def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
 
 def _of_automatic_optimization(run: Run, bookmark: Bookmark) -> Iterator[Wrapped]:
     updater = Updater(run, bookmark)
+    # Several optimizers become one, which steps them all.
+    yield "strategy.setup_optimizers(trainer)", partial(optimizers.set_up_jointly, run.trainer)
     # The window's forward pass, in which the mixin can reach the scales.
     yield "strategy.training_step", updater.training_step
     # The window's backward pass, which applies its factor.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lit_loss.loops.attach import trainer_of
 from lit_loss.mixins.wrapped import WrappingMixin, share_option
 from lit_loss.window.objective import Objective
 
@@ -43,9 +44,10 @@ class ManualOptimization(Objective, WrappingMixin):
         return count
 
     def _set_up_loss(self) -> None:
-        count, trainer = getattr(self, "microbatches_per_window", 1), self.trainer
-        is_automatic = trainer.state.fn == TrainerFn.FITTING and self.automatic_optimization
-        if is_automatic and isinstance(count, int) and count not in (1, trainer.accumulate_grad_batches):
+        count, trainer = getattr(self, "microbatches_per_window", 1), trainer_of(self)
+        if trainer is None or trainer.state.fn != TrainerFn.FITTING or not self.automatic_optimization:
+            return
+        if isinstance(count, int) and count not in (1, trainer.accumulate_grad_batches):
             message = (
                 f"microbatches_per_window={count} is for manual optimization, and this module's is automatic. Set "
                 f"Trainer(accumulate_grad_batches={count}) instead, or `self.automatic_optimization = False`."

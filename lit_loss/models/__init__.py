@@ -7,6 +7,7 @@ from lit_loss.models.optimization.schedule import WarmupSchedule
 from lit_loss.models.planner import PlannerHead
 from lit_loss.models.pretrained_causal import PretrainedCausalLM
 from lit_loss.models.pretrained_masked import PretrainedDiffusionLM, PretrainedMaskedLM
+from lit_loss.models.pretrained_preference import PretrainedPreferenceLM
 from lit_loss.models.teacher import TeacherReward
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "PretrainedCausalLM",
     "PretrainedDiffusionLM",
     "PretrainedMaskedLM",
+    "PretrainedPreferenceLM",
     "TeacherReward",
     "WarmupSchedule",
 ]

@@ -74,7 +74,7 @@ def test_every_config_passes_and_nothing_is_written(name):
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_every_overlay_passes(overlay):
     report = assert_passes(*configs("causal_lm", overlay), *NARROW, "--data.max_length=24")
-    assert f"on {SHIPPED[overlay]['trainer']['devices']} cpu devices" in report["layout"]
+    assert f"on {SHIPPED[overlay].get('trainer', {'devices': 1})['devices']} cpu device" in report["layout"]
     assert report["checks"][0]["rows"] == 32
 
 
