@@ -19,6 +19,7 @@ _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 5e-3, t
 
 _SCALE_TOLERANCE = 8e-3  # tighter, since rounding changes an update's direction far more than its norm
 _LOGGED_TOLERANCE = 1e-6  # Lightning keeps logged values in float32
+_FEATURE_TOLERANCE = 1e-4  # features only explain a failure, so they must differ clearly
 _MAX_LOOSENING = 100  # measured rounding error may loosen the default tolerance by at most this factor
 _ROUNDING_MARGIN = 3
 _PARAMETER_TOLERANCE, _MIN_ELEMENTS = 0.1, 8
@@ -55,10 +56,8 @@ class Judge:
         found = {name: result.first.update.get(name, 0 * change) for name, change in expected.items()}
         rows = sum(len(pooled.distinct) for pooled in result.window.values())
         check = _compared(name, found, expected, rows=rows, tolerance=self.tolerance)
-        if self._may_loosen and self.tolerance < check.relative_error <= _MAX_LOOSENING * self.tolerance:
-            rounding = _ROUNDING_MARGIN * _relative_error(self._references.other_rounding.update, expected)
-            self.tolerance = min(max(self.tolerance, rounding), _MAX_LOOSENING * self.tolerance)
-            self._scale_tolerance = self.tolerance
+        if (loosened := self._tolerance_for(check.relative_error)) != self.tolerance:
+            self.tolerance = self._scale_tolerance = loosened
             check = _compared(name, found, expected, rows=rows, tolerance=self.tolerance)
         if abs(check.norm_ratio - 1) > self._scale_tolerance:
             check = replace(check, verdict="failed")
@@ -74,13 +73,21 @@ class Judge:
         is_empty_too = result.trial.is_short and check.verdict == "ok"  # an epoch may end on rows without targets
         if not (0 < norm(expected) < math.inf or is_empty_too):
             return _diagnosed(check, diagnoses.NO_REFERENCE | faults, void=True)
-        if check.verdict == "ok":
+        # A window's loss must not depend on the order, even if this layout happens to keep it.
+        is_plain_window = not (result.trial.is_short or result.trial.clips)
+        tries_order = result.first.features is not None and (is_plain_window or check.verdict != "ok")
+        of_order = self._order_fault() if tries_order else {}
+        if check.verdict == "ok" and not of_order:
             faults = self._hidden_factor(found, expected) | faults
             self.scale = 1.0
         elif void := self._reasons_to_void(_relative_error(self._references.other_seed.update, expected)):
             return _diagnosed(check, void | faults, void=True)
+        elif of_window_loss := self._feature_fault("train") or of_order:
+            faults = of_window_loss | faults
         else:
             faults = self._explain_update(found, full_scale, is_explained=bool(faults)) | faults
+            if diagnoses.MEAN_OF_MEANS.keys() & faults or (self.scale is None and full_scale != 1):
+                faults = self._with_coupling(faults)
         return _diagnosed(check, faults)
 
     def objective(self, intended: Weights, *, rows: int) -> Check:
@@ -116,6 +123,8 @@ class Judge:
             return _diagnosed(check, void | faults, void=True)
         if not math.isfinite(found):
             return _diagnosed(check, diagnoses.NOT_FINITE | faults)
+        if of_features := self._feature_fault("val"):
+            return _diagnosed(check, of_features | faults)
         as_served = value_in(self._references.with_duplicates) if faults else expected
         averaged = value_in(self._references.mean_of_means)
         is_apart = any(error_of(value, found) > tolerance for value in values)
@@ -126,6 +135,37 @@ class Judge:
         if not faults and expected and found / expected > 0:
             faults = diagnoses.factor(found / expected, *result.split, tolerance, only_known=True)
         return _diagnosed(check, faults)
+
+    def _tolerance_for(self, error: float) -> float:
+        """An update that narrowly fails is held against the model's own rounding."""
+        if not (self._may_loosen and self.tolerance < error <= _MAX_LOOSENING * self.tolerance):
+            return self.tolerance
+        rounding = _relative_error(self._references.other_rounding.update, self._references.one_batch.update)
+        return min(max(self.tolerance, _ROUNDING_MARGIN * rounding), _MAX_LOOSENING * self.tolerance)
+
+    def _order_fault(self) -> Diagnosis:
+        references = self._references
+        error = _relative_error(references.other_order.update, references.one_batch.update)
+        if error <= self._tolerance_for(error):
+            return {}
+        return self._feature_fault("train", references.other_order) or diagnoses.ROW_ORDER
+
+    def _feature_fault(self, stage: str, outcome: Outcome | None = None) -> Diagnosis:
+        """Whether `window_loss` got other features than from one batch, in whatever order."""
+        found, expected = (
+            _sorted_features(o, stage) for o in (outcome or self._result.first, self._references.one_batch)
+        )
+        for name in (name for name in expected if name in found and found[name].shape == expected[name].shape):
+            if _relative_error({name: found[name]}, {name: expected[name]}) > max(self.tolerance, _FEATURE_TOLERANCE):
+                return diagnoses.coupled_features(name)
+        return {}
+
+    def _with_coupling(self, faults: Diagnosis) -> Diagnosis:
+        """A loss that couples rows looks like a mean of means too, but the cure for that would not help."""
+        if (coupling := self._references.coupling(self.tolerance)) is None:
+            return faults
+        others = {name: text for name, text in faults.items() if name not in diagnoses.MEAN_OF_MEANS}
+        return diagnoses.coupled_rows(coupling.layer) | others
 
     def _hidden_factor(self, found: Weights, expected: Weights) -> Diagnosis:
         """A wrong factor in one parameter that is too small to show in the whole update.
@@ -165,7 +205,8 @@ class Judge:
     def _match_scale(self, found: Weights) -> Diagnosis:
         """Set :attr:`scale` if the update is a multiple of the right one, or of that of a known fault."""
         has_duplicates = any(pooled.duplicates for pooled in self._result.window.values())
-        for name in ("one_batch", *["with_duplicates"] * has_duplicates, "mean_of_means"):
+        may_average = self._result.first.features is None  # a window's loss may not exist for a single microbatch
+        for name in ("one_batch", *["with_duplicates"] * has_duplicates, *["mean_of_means"] * may_average):
             update = getattr(self._references, name).update
             scale = dot(found, update) / (dot(update, update) or math.inf)
             if distance(found, update, scale) <= self.tolerance * norm(found):
@@ -181,6 +222,15 @@ def _diagnosed(check: Check, faults: Diagnosis, *, void: bool = False) -> Check:
 def _duplicates(parts: Iterable[Pooled]) -> Diagnosis:
     counts = [(pooled.duplicates, len(pooled.served)) for pooled in parts if pooled.duplicates]
     return diagnoses.duplicated_rows(*counts[0]) if counts else {}
+
+
+def _sorted_features(outcome: Outcome, stage: str) -> Weights:
+    """Each feature's values, sorted so that the rows' order does not matter. Those that are not finite become 0."""
+    calls = (outcome.features or {}).get(stage, [])
+    parts: dict[str, list[torch.Tensor]] = {}
+    for name, values in (item for call in calls for item in call.items() if not item[1].is_complex()):
+        parts.setdefault(name, []).append(values.double().nan_to_num(0, 0, 0).flatten())
+    return {name: torch.cat(values).sort().values for name, values in parts.items()}
 
 
 def _number(value: float) -> Weights:

@@ -8,7 +8,7 @@ _USE_OURS = "Use one of lit_loss's mixins and, on several devices, an exact_ str
 
 MEAN_OF_MEANS = {
     "mean of means": "Each microbatch is averaged on its own, so what is scored in a small one weighs more than in a "
-    f"large one. (A loss that compares a batch's rows with each other looks the same.) {_USE_OURS}"
+    f"large one. {_USE_OURS}"
 }
 LOGGED_MEAN_OF_MEANS = {
     "logged mean of means": "`self.log` averages the batches' values, and not by what each has counted. (Scored "
@@ -31,6 +31,12 @@ NOT_FINITE = {"not finite": "The layout's result is NaN or infinite, and that of
 SHORT_WINDOW_LOST = {"short window": f"An epoch's last, short window never reached the weights. {_USE_OURS}"}
 SHORT_WINDOW_DIFFERS = {"short window": "Full windows are exact, but an epoch's last, short one is not."}
 
+ROW_ORDER = {
+    "row order": "`window_loss` gives another gradient when the same rows come in another order, and their order "
+    "depends on the split. Find a row's partner by a feature such as an id, and not by its place. If the loss needs an "
+    "order, also to break ties, return each row's place in the data as the feature 'row_index'."
+}
+
 RANDOMNESS = {
     "randomness": "With dropout off, one batch still gives another result under another seed, so the module or the "
     "collator draws noise. Switch it off, draw it in the dataset, or key it by the row. To leave out a logged value "
@@ -51,6 +57,30 @@ def batch_norm(layers: list[str]) -> Diagnosis:
     return {
         "BatchNorm": f"{layers[0]} normalizes by its microbatch's statistics, so no split can equal one batch. "
         "To check the rest, put such layers in eval mode."
+    }
+
+
+def coupled_rows(layer: str | None) -> Diagnosis:
+    """``layer`` is the first whose output for one row depends on another row, if there is one."""
+    if layer is None:
+        return {
+            "coupled rows": "One row's gradient depends on the network's outputs for other rows, as in a contrastive "
+            "loss, batch Dice, or a count that comes from the forward pass. No weighting of microbatches gives such a "
+            "loss, in training or in validation. Use WindowLossMixin: run the network in `row_features`, and compute "
+            "the loss in `window_loss`. If rows should not meet, look for a leak, as between packed documents."
+        }
+    return {
+        "coupled rows": f"The output of {layer} for one row depends on other rows, so no split can equal one batch. "
+        "Look before it for statistics or attention across the batch. If that is meant, use WindowLossMixin, and move "
+        "that step and all that follows into `window_loss`."
+    }
+
+
+def coupled_features(name: str) -> Diagnosis:
+    return {
+        "coupled features": f"The feature {name!r} of a row depends on the other rows of its microbatch. Look in "
+        "`row_features` for statistics over the batch, for padding that is pooled or attended to, and for places "
+        "such as `arange(len(batch))`. Whatever needs several rows belongs in `window_loss`."
     }
 
 

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch.distributed as dist
 
-from lit_loss.verification.rows import Pooled, pool
+from lit_loss.verification.rows import Microbatch, Pooled, pool
 from lit_loss.verification.subject import Builder
 from lit_loss.verification.trial import Outcome, Trial, gathered, run_trial
 from lit_loss.verification.weights import norm
@@ -49,7 +50,13 @@ def _with_large_step(build: Builder, trial: Trial) -> tuple[Trial, Outcome]:
 def _result(trial: Trial, outcome: Outcome) -> RankResult:
     is_first = not dist.is_initialized() or dist.get_rank() == 0
     norms = [norm({name: change}) for name, change in outcome.update.items()]
-    return RankResult(trial, outcome if is_first else replace(outcome, start={}, update={}), norms)
+    return RankResult(trial, outcome if is_first else replace(outcome, start={}, update={}, features=None), norms)
+
+
+def _in_data_order(pooled: Pooled, shards: list[list[Microbatch]]) -> Pooled:
+    """As if the rows were dealt to the ranks in turn, as samplers do. A loss over groups of rows depends on it."""
+    places = {id(row): (i, rank) for rank, shard in enumerate(shards) for i, row in enumerate(chain(*shard))}
+    return replace(pooled, distinct=sorted(pooled.distinct, key=lambda row: places[id(row)]))
 
 
 class LayoutResult:
@@ -68,7 +75,7 @@ class LayoutResult:
         for key in self.first.rows:
             shards = [rows[rank][key] for rank in sorted(rows)]
             if key[0] == "val":
-                self.validation[key] = pool(shards)[0]
+                self.validation[key] = _in_data_order(pool(shards)[0], shards)
             elif self.trial.is_short:
                 self.warm_up[key], self.window[key] = pool(shards, head=self.first.accumulation)
             else:

@@ -1,6 +1,8 @@
 """What a layout's result is held against: the same rows as one batch, and what known faults would make of them."""
 
+import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_loss.verification.coupling import Coupling, CouplingExperiment
 from lit_loss.verification.layout import LayoutResult
 from lit_loss.verification.subject import Builder
 from lit_loss.verification.trial import Outcome, Rows, run_trial
@@ -51,6 +54,26 @@ class References:
     def mean_of_means(self) -> Outcome:
         rows = {key: pooled.microbatches for key, pooled in (self._result.window | self._result.validation).items()}
         return self._run(rows=rows, is_short=False, averages=True)
+
+    @cached_property
+    def other_order(self) -> Outcome:
+        """With every row of the window in another place."""
+        rows, rng = self._rows("distinct"), random.Random(self._trial.seed)
+        for key in self._result.window:
+            shuffled = rows[key][-1] = list(rows[key][-1])
+            for place in reversed(range(1, len(shuffled))):  # Sattolo's shuffle
+                other = rng.randrange(place)
+                shuffled[place], shuffled[other] = shuffled[other], shuffled[place]
+        return self._run(rows=rows)
+
+    def coupling(self, tolerance: float) -> Coupling | None:
+        """None unless an experiment shows that one row's gradient depends on the network's outputs for another."""
+        experiment = CouplingExperiment(tolerance)
+        rows = {key: experiment.batches(pooled.distinct) for key, pooled in self._result.window.items()}
+        with suppress(Exception):  # a module may refuse repeated rows or disturbed values, and the report still stands
+            self._run(rows=rows, is_short=False, learning_rate=0.0, watch=experiment.install)
+            return experiment.result()
+        return None
 
     def intended_update(self, objective: Callable[[Any, Any], Tensor]) -> Weights:
         return self._run(objective=objective).intended_update

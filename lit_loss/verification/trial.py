@@ -19,6 +19,7 @@ from lit_loss.loops.attach import current_run
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.loaders import longest
 from lit_loss.loops.reuse import uses_of
+from lit_loss.mixins import WindowLossMixin
 from lit_loss.patches import Patches
 from lit_loss.verification import controls
 from lit_loss.verification.rows import Microbatch, Served, copied, drops_rows, excerpt, short_length, validation_length
@@ -48,6 +49,7 @@ class Trial:
     objective: Callable[[Any, Any], Tensor] | None = None  # the loss that the user means, in plain PyTorch
     averages: bool = False  # the mean of the microbatches' own updates, after a validation
     noise_seed: int = 0
+    watch: Callable[[LightningModule, Patches], None] | None = None  # puts an experiment's hooks on the module
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Outcome:
     intended_update: Weights = field(default_factory=dict)  # by the trial's objective
     validation: dict[str, float] = field(default_factory=dict)
     rows: Rows = field(default_factory=dict)
+    # What `window_loss` was given in the measured window ("train") and in validation; None without such a loss.
+    features: dict[str, list[Weights]] | None = None
     strategy: str = ""
     data_rank: int = 0
     accumulation: int = 1
@@ -140,6 +144,9 @@ class _Probe:
         if config:
             trainer.strategy.initial_scale_power = config.get("fp16", {})["initial_scale_power"] = loss_scale_power
         self._patches.wrap(trainer.strategy, "process_dataloader", partial(self._serve, trainer))
+        if isinstance(module, WindowLossMixin):
+            self.outcome.features = {"train": [], "val": []}
+            self._patches.wrap(module, "window_loss", partial(self._note_features, trainer, self.outcome.features))
 
     def on_train_start(self, trainer: Any, module: LightningModule) -> None:
         for callback in trainer.callbacks:
@@ -157,6 +164,8 @@ class _Probe:
             self.outcome.start = read_weights(trainer.strategy)
         if self._trial.noise_seed:
             controls.reseed(module, self._trial.noise_seed)
+        if self._trial.watch is not None:
+            self._trial.watch(module, self._patches)
 
     def on_train_batch_start(self, trainer: Any, module: LightningModule, batch: Any, index: int) -> None:
         if self._trial.objective is not None:
@@ -198,6 +207,13 @@ class _Probe:
         dtypes += [_HALVES.get(str(trainer.precision).split("-")[0], torch.float64)]
         outcome.dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         raise _Finished
+
+    def _note_features(self, trainer: Any, seen: dict[str, list[Weights]], original: Any, features: Weights) -> Tensor:
+        if self._sgd.learning_rate or not trainer.training:
+            copies = {name: values.detach().to("cpu", copy=True) for name, values in features.items()}
+            seen["train" if trainer.training else "val"].append(copies)
+        loss = original(features)
+        return loss if self._trial.watch is None else 0 * loss  # an experiment is about the other terms
 
     def _note_own_clipping(self) -> None:
         self.outcome.clipping = self.outcome.clipping or "own"
