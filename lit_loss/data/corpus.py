@@ -128,13 +128,13 @@ class Corpus:
                 portions.append(self._drawn(ingredient, split))
         return [RowSet([portion]) for portion in [p for p in portions if p.rows.documents or p.copies] or portions[:1]]
 
-    def kinds(self) -> dict[str, bool]:
-        """Whether it holds pairs, for each source of the wanted splits that has been read, by its name."""
-        return {
-            str(self.ingredients[index].locations.get(split, "the default text")): cache.has_pairs
+    def kinds(self) -> list[tuple[str, bool]]:
+        """Each source that has been read for the wanted splits: its name, and whether it holds pairs."""
+        return [
+            (str(self.ingredients[index].locations.get(split, "the default text")), cache.has_pairs)
             for (index, split), cache in self._caches.items()
             if split == "train" or split in self.wanted
-        }
+        ]
 
     def identity(self, training: RowSet) -> str:
         """Changes with the rows of an epoch, and not with where or how they are stored."""

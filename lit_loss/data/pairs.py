@@ -49,9 +49,9 @@ def collate_pairs(
     return {side: collate([pair[side] for pair in pairs]) for side in SIDES}
 
 
-def check_one_kind(has_pairs: Mapping[str, bool]) -> bool:
+def check_one_kind(kinds: Sequence[tuple[str, bool]]) -> bool:
     """Whether these sources, by their names, hold pairs. Their batches go to one loss, so all must, or none."""
-    names = {value: name for name, value in reversed(list(has_pairs.items()))}
+    names = {has_pairs: name for name, has_pairs in reversed(kinds)}
     if len(names) > 1:
         raise ValueError(
             f"The records of {names[True]} are pairs, but those of {names[False]} are not read as pairs. If they have "

@@ -48,10 +48,10 @@ class StreamedCorpus(Corpus):
     def held_out_identities(self) -> frozenset[bytes]:
         return self._starts[1]
 
-    def kinds(self) -> dict[str, bool]:
+    def kinds(self) -> list[tuple[str, bool]]:
         is_read = "train" in self.wanted or "streams" in vars(self)
         streams = self.streams if is_read else []
-        return {stream.name: stream.encoder.reader.gives_pairs for stream in streams} | super().kinds()
+        return [(stream.name, stream.encoder.reader.gives_pairs) for stream in streams] + super().kinds()
 
     def unread_keys(self) -> set[str]:
         """Those of each source's first records."""

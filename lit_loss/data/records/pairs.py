@@ -57,10 +57,11 @@ class PairReader:
         keys = [key for key in _PROMPT_KEYS if key in self.fields]
         keys = [key for key in keys if key in self.named] or keys
         key = next((key for key in keys if not _is_blank(self.fields.peek(key))), None)
+        has_prompt_key = bool(keys) or any(str(name).lower() in _PROMPT_KEYS for name in self.fields.given)  # as null
         if any(map(self._holds_messages, SIDES)):
-            return self._of_chats(key, has_prompt_key=bool(keys))
+            return self._of_chats(key, has_prompt_key=has_prompt_key)
         if key is None:
-            return self._of_whole_texts(has_prompt_key=bool(keys))
+            return self._of_whole_texts(has_prompt_key=has_prompt_key)
         if key != "prompt" or self._holds_messages(key):
             return self._of_chats(key, has_prompt_key=True)
         prompt, answers = self.fields.text(key), [self.fields.text(side) for side in SIDES]
