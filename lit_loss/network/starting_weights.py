@@ -14,9 +14,9 @@ from lit_loss.loops.attach import current_run, trainer_of
 from lit_loss.loops.saving import is_spawning
 from lit_loss.network.idle_adapters import adapter_parameters, idle_adapters, switch_off
 from lit_loss.network.inference import evaluating
-from lit_loss.network.stand_ins import misfit, standing_in
 from lit_loss.parallel.copies import Spread, whole_copy, whole_shape
 from lit_loss.parallel.placement import is_sharded
+from lit_loss.parallel.stand_ins import misfit, standing_in
 from lit_loss.patches import Patches
 
 _KEY = "lit_loss_starting_weights"

@@ -176,7 +176,7 @@ def _attention(
     replaced["num_key_value_groups"] = query.shape[1] // key.shape[1]
     if (sinks := options.get(_SINKS)) is not None:
         options[_SINKS] = sinks.tensor_split(ranks)[rank]
-        replaced |= {name: options[_SINKS] for name, parameter in layer._parameters.items() if parameter is sinks}
+        replaced |= {name: options[_SINKS] for name in layer._parameters if getattr(layer, name) is sinks}
     if "position_ids" in options:  # where flash attention finds packed documents
         options["position_ids"] = whole_rows.positions
 

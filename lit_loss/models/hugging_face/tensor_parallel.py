@@ -7,6 +7,7 @@ accumulation would break. So only their names are read.
 import re
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -130,8 +131,10 @@ class _SummedGradients(ParallelStyle):
     @torch.compiler.disable
     def _forward(module: nn.Module, forward: Callable[..., Any], mesh: DeviceMesh, *args: Any, **kwargs: Any) -> Any:
         summed = {
-            name: DTensor.from_local(parameter, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-            for name, parameter in module.named_parameters()
+            name: DTensor.from_local(attrgetter(name)(module), mesh, [Replicate()]).to_local(
+                grad_placements=[Partial()]
+            )
+            for name, _ in module.named_parameters()  # read as attributes, which is where starting weights stand in
         }
         with Patches() as patches:
             patches.set(module, "_parameters", module._parameters | summed)

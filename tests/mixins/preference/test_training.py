@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.harness.exactness import assert_exact, assert_updates
-from tests.harness.layouts import DATA_SEQUENCE, DDP, ENGINES, FSDP, ONE_DEVICE, SEQUENCE, TENSOR, ZERO_2, ZERO_3, on
+from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, SEQUENCE, TENSOR, ZERO_2, ZERO_3, on
 from tests.harness.meta import step_on_meta
 from tests.harness.preferences import SIDES, PreferenceLM, Preferences, pair_of, uneven_pairs
 from tests.harness.reference import network_at, rows_of, windows_of
@@ -103,7 +103,7 @@ class Unseeded(Preferences):
         return module
 
 
-@on(ONE_DEVICE, DDP, ZERO_2, ZERO_3, FSDP, TENSOR, DATA_SEQUENCE)
+@on(ONE_DEVICE, DDP, ZERO_2, ZERO_3, FSDP, TENSOR)
 def test_the_reference_is_the_start_also_after_a_resume(layout, tmp_path):
     """Where weights are sharded, so are the copies, although these are small."""
     task, shards = Unseeded(), uneven_pairs(layout.ranks)

@@ -51,7 +51,7 @@ def standing_in(module: nn.Module, values: Mapping[str, Tensor | Spread], device
             layer.__class__ = _with_properties(cast(type, type(layer)), frozenset(stand_ins))
         # Under FSDP the ranks may use different layers of a unit, such as experts. So all gather the unit as a whole.
         for unit in (unit for unit in module.modules() if isinstance(unit, FSDPModule)):
-            own = [one for layer in _layers_of(unit) for one in by_layer.get(layer, {}).values() if one.is_spread]
+            own = [one for layer in _layers_of(unit) for one in by_layer.get(layer, {}).values()]
             if own:
                 _hold(own)  # if the step has gathered the unit already
                 patches.enter_context(unit.register_forward_pre_hook(partial(_hold, own)))
@@ -62,7 +62,6 @@ def standing_in(module: nn.Module, values: Mapping[str, Tensor | Spread], device
 class _StandIn:
     def __init__(self, layer: nn.Module, attribute: str, values: Tensor | Spread, device: torch.device) -> None:
         self._layer, self._attribute, self._values, self._device = layer, attribute, values, device
-        self.is_spread = isinstance(values, Spread)
         self.held: Tensor | None = None
 
     @property
@@ -73,6 +72,8 @@ class _StandIn:
     def read(self) -> Tensor:
         if awaits_fsdp(weight := self.weight):
             return weight
+        if self._attribute in self._layer._parameters and not isinstance(weight, nn.Parameter):
+            return weight  # the layer has read the stand-in, and has put its own part of that there for one call
         if self.held is not None:
             return self.held
         values = self._values

@@ -1,0 +1,128 @@
+"""The loss and gradient of DPO, IPO and SimPO beside TRL's, on one batch in float32.
+
+TRL is no dependency of lit_loss, so install it first. It gets the pairs as one padded batch. lit_loss gets the same
+tokens as packed microbatches of unequal size. Each takes one step of SGD, in which the gradient is recorded.
+
+At the start a model equals its reference, and every margin is 0. So lit_loss first makes one update, and TRL starts
+from the result, with the pretrained model as its `ref_model`. lit_loss goes on against its own starting weights.
+"""
+
+import argparse
+import copy
+import logging
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import datasets
+import lightning as L
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+from lit_loss.data import TextDataModule, collate_packed
+from lit_loss.models import PretrainedPreferenceLM
+
+PAIRS = Path(__file__).parents[1] / "configs" / "dpo_example.jsonl"
+SIDES, SPLIT = ("chosen", "rejected"), (slice(1), slice(1, 3), slice(3, 8))
+# Our options, and TRL's for the same loss.
+LOSSES = {
+    "DPO": ({"beta": 0.1}, {"beta": 0.1}),
+    "DPO and tokens": ({"token_loss_weight": 0.5}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}),
+    "IPO": ({"preference_loss": "ipo", "beta": 0.1}, {"loss_type": ["ipo"], "beta": 0.1}),
+    "SimPO": (
+        {"preference_loss": "simpo", "beta": 2.0, "target_margin": 0.5},
+        {"loss_type": "simpo", "beta": 2.0, "simpo_gamma": 0.5, "cpo_alpha": 0.0},
+    ),
+}
+
+
+def gradient_of(net):
+    return torch.cat([parameter.grad.flatten().double() for parameter in net.parameters()])
+
+
+def pairs_of(model):
+    data = TextDataModule(PAIRS, tokenizer_name=model, val_fraction=0, test_fraction=0, max_length=256)
+    data.setup("fit")
+    return [data.train_dataloader().dataset[index] for index in range(SPLIT[-1].stop)]
+
+
+def fit_ours(model, pairs, options):
+    """The loss and gradient of the second update, and the weights that it started from."""
+    found = {}
+
+    class Recording(PretrainedPreferenceLM):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1e-2)
+
+        def on_before_optimizer_step(self, optimizer):
+            found.update(gradient=gradient_of(self.net), weights=copy.deepcopy(self.net.state_dict()))
+
+    microbatches = [{side: collate_packed([pair[side] for pair in pairs[part]]) for side in SIDES} for part in SPLIT]
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = L.Trainer(devices=1, max_epochs=2, accumulate_grad_batches=len(SPLIT), gradient_clip_val=1, **quiet)
+    trainer.fit(Recording(model, **options), DataLoader(microbatches, None))
+    return float(trainer.callback_metrics["train_loss"]), found["gradient"], found["weights"]
+
+
+def fit_trl(model, pairs, weights, options):
+    import trl
+    from trl.experimental import cpo
+
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, model, dtype=torch.float32)
+    (net := load()).load_state_dict(weights)
+    found, tokenizer = {}, transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
+
+    class Recording(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            found["gradient"] = gradient_of(net)
+
+    usual = {"per_device_train_batch_size": len(pairs), "max_steps": 1, "max_grad_norm": 0, "optim": "sgd"}
+    usual |= {"bf16": False, "gradient_checkpointing": False, "use_cpu": not torch.cuda.is_available()}
+    usual |= {"save_strategy": "no", "disable_tqdm": True, "report_to": "none", "remove_unused_columns": False}
+    with tempfile.TemporaryDirectory() as folder:
+        texts = datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}] * len(pairs))
+        given = {"train_dataset": texts, "processing_class": tokenizer, "callbacks": [Recording()]}
+        if options.get("loss_type") == "simpo":
+            trainer, rows = cpo.CPOTrainer(net, cpo.CPOConfig(folder, **usual | options), **given), map(for_cpo, pairs)
+        else:
+            trainer = trl.DPOTrainer(net, load(), trl.DPOConfig(folder, **usual | options), **given)
+            rows = map(for_dpo, pairs)
+        trainer.train_dataset = datasets.Dataset.from_list(list(rows))  # our tokens, in place of TRL's own
+        trainer.remove_callback(transformers.PrinterCallback)
+        return trainer.train().training_loss, found["gradient"]
+
+
+def for_dpo(pair):
+    """Every token after the prompt is scored, up to the one that ends the answer."""
+    answers = {f"{side}_ids": pair[side]["labels"][pair[side]["labels"] != -100].tolist() for side in SIDES}
+    start = int((pair["chosen"]["labels"] != -100).nonzero()[0])
+    return {"prompt_ids": pair["chosen"]["input_ids"][:start].tolist()} | answers
+
+
+def for_cpo(pair):
+    masked = {side: {**pair[side], "attention_mask": torch.ones_like(pair[side]["labels"])} for side in SIDES}
+    return {f"{side}_{key}": values.tolist() for side in SIDES for key, values in masked[side].items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    pairs = pairs_of(options.model)
+    print("| Loss | lit_loss | TRL | Relative L2 error of the gradient |\n|---|---|---|---|")
+    for name in options.losses:
+        ours, theirs = LOSSES[name]
+        loss, gradient, weights = fit_ours(options.model, pairs, ours)
+        expected_loss, expected = fit_trl(options.model, pairs, weights, theirs)
+        error = (gradient - expected).norm() / expected.norm()
+        print(f"| {name} | {loss:.6f} | {expected_loss:.6f} | {error:.1e} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+# Tunes a small chat model on preferences by DPO, with LoRA. It needs the [hf] extra, and downloads 270 MB. Run it from
+# the checkout, or set data.path.
+seed_everything: 0
+trainer:
+  devices: 1
+  max_epochs: 3
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+model:
+  class_path: lit_loss.models.PretrainedPreferenceLM
+  init_args:
+    model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+    preference_loss: dpo  # or ipo, or simpo with a beta near 2
+    beta: 0.1
+    lora: {r: 16, lora_alpha: 32, target_modules: all-linear}  # the reference is the model without these adapters
+    save_frozen: false  # checkpoints hold the adapters, and take the rest from model_name
+    learning_rate: 0.0002
+    warmup_steps: 2
+data:
+  class_path: lit_loss.data.TextDataModule
+  init_args:
+    path: configs/dpo_example.jsonl  # model-written pairs that prefer a direct answer to a padded one
+    tokenizer_name: HuggingFaceTB/SmolLM2-135M-Instruct
+    val_fraction: 0.2
+    test_fraction: 0
+    max_length: 256
+    packing: true
+    max_tokens: 512  # of both sides together
+    global_batch_tokens: 1024
