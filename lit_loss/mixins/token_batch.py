@@ -311,4 +311,9 @@ def mapping_of(module: TokenBatchMixin, batch: Any) -> Mapping[str, Any]:
             f"The batch is a {type(batch).__name__}, not a mapping. Name its parts, as in "
             'batch_keys=("input_ids", "labels"), or override `token_batch`.'
         )
+    if batch.keys() == {"chosen", "rejected"}:
+        raise ValueError(
+            "The batch holds pairs of `chosen` and `rejected`, which this loss can't compare. Use PreferenceMixin, or "
+            "give TextDataModule pairs=False to train on the chosen answers alone."
+        )
     return batch
