@@ -24,10 +24,11 @@ from tests.harness.layouts import (
     ZERO_1,
     ZERO_2,
     ZERO_3,
+    deepspeed_config,
     on,
     standalone,
 )
-from tests.harness.precision import FLOAT16, scaled_float16
+from tests.harness.precision import BFLOAT16, FLOAT16, scaled_float16
 from tests.harness.reference import network_at, rows_of, windows_of
 from tests.harness.runs import assert_all_raise, fit, flat_weights, loader_of, run
 from tests.harness.tasks import LM, Tokens, pad, ragged_shards, shards_with
@@ -79,9 +80,9 @@ def reference(task, windows, clip=None):
     return weights
 
 
-def assert_follows(weights, expected):
+def assert_follows(weights, expected, tolerance=FLOAT32):
     for found, wanted in zip(torch.stack(weights).diff(dim=0), torch.stack(expected).diff(dim=0), strict=True):
-        assert relative_error(found, wanted) <= FLOAT32
+        assert relative_error(found, wanted) <= tolerance
 
 
 def train(layout, task, shards, *, load=None, save=None, **arguments):
@@ -102,6 +103,14 @@ def test_each_follows_its_own_rule_and_schedule_on_the_clipped_gradient_and_resu
     assert (first.global_step, first.hooks["on_before_optimizer_step"], second.global_step) == (2, 2, 4)
     assert_follows(first.weights + second.weights[1:], reference(task, windows_of(shards, 2) * 2, clip=0.1))
     assert not first.warned("lr_scheduler.step()")
+
+
+@on(ZERO_0, ZERO_2)
+def test_deepspeeds_float32_copies_get_no_step_beside_the_updates(layout, tmp_path):
+    task, shards = Several(configure=scheduled), ragged_shards(2, 2)
+    weights = train(layout, task, shards, precision="bf16-mixed", max_steps=1, save=tmp_path / "saved")[0].weights
+    weights += train(layout, task, shards, precision="bf16-mixed", load=tmp_path / "saved")[0].weights[1:]
+    assert_follows(weights, reference(task, windows_of(shards, 1)), BFLOAT16)
 
 
 @pytest.mark.fsdp
@@ -157,13 +166,15 @@ def test_the_monitor_names_each_optimizer_and_changes_nothing(layout):
 
 
 class Overflowing(Configured):
-    def on_train_start(self):
-        self.net.mix.weight.register_hook(lambda gradient: gradient * (1 if self.global_step else torch.inf))
+    def on_after_backward(self):
+        if not self.global_step:
+            self.net.mix.weight.grad *= torch.inf
 
 
-@on(ONE_DEVICE, DDP)
+@on(ONE_DEVICE, FSDP)
 def test_an_overflow_in_one_optimizers_gradient_and_an_empty_window_skip_all(layout):
-    task = Several(Overflowing, configure=lambda net: [optim.SGD(part, lr=2.0, fused=True) for part in parts(net)])
+    sgd = partial(optim.SGD, lr=2.0, fused=layout is ONE_DEVICE)  # alone, a fused one would unscale by itself
+    task = Several(Overflowing, configure=lambda net: list(map(sgd, parts(net))))
     shards = shards_with([3, 1, 0, 0, 5, 1], [2, 4, 0, 0, 2])[: layout.ranks]
     plugins = scaled_float16(1024.0)
     plugins[0].scaler.set_backoff_factor(0.5)
@@ -296,6 +307,18 @@ def beside_sgd(kind, net):
 def test_zero_refuses_what_its_flat_partitions_would_change(layout, configure, message):
     outcomes = fit(layout, Several(configure=configure), ragged_shards(2, 1), may_fail=True)
     assert_all_raise(outcomes, ValueError, message, "exact_ddp")
+
+
+@pytest.mark.parametrize("name", ["Muon", "Lamb", "Adafactor"])
+def test_zero_refuses_those_in_its_own_config_too(name):
+    layout = deepspeed_config({"zero_optimization": {"stage": 2}, "optimizer": {"type": name}})
+    assert_all_raise(fit(layout, Tokens(), ragged_shards(2, 1), may_fail=True), ValueError, name, "exact_ddp")
+
+
+def test_schedulers_beside_one_in_deepspeeds_config_are_refused():
+    layout = deepspeed_config({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 2}}})
+    outcomes = fit(layout, Several(configure=scheduled), ragged_shards(2, 1), may_fail=True)
+    assert_all_raise(outcomes, ValueError, "Remove either")
 
 
 @on(DDP, ZERO_0, FSDP)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from lit_loss.data import collate_padded
 from lit_loss.models import CausalLM, DiffusionLM, PretrainedCausalLM, PretrainedMaskedLM
 from lit_loss.models.transformer import Transformer
+from tests.harness.command import CONFIGS, ON_CPU, lit_loss
 from tests.harness.exactness import FLOAT32, relative_error
 from tests.harness.layouts import FSDP, ONE_DEVICE, TENSOR, ZERO_0, ZERO_3, on
 from tests.harness.pretrained import save_decoder, save_encoder
@@ -167,6 +169,23 @@ def test_a_model_without_a_trained_hidden_matrix_is_refused():
 
 def test_flat_partitions_are_refused_on_every_rank():
     assert_all_raise(train(ZERO_3, may_fail=True), ValueError, "Muon looks at each parameter as a whole", "exact_fsdp")
+
+
+def test_the_shipped_overlay_resumes_from_its_checkpoint_alone():
+    def fit(folder, *flags):
+        lit_loss("fit", *flags, *ON_CPU, f"--trainer.default_root_dir={folder}", "--trainer.limit_val_batches=0")
+        return next(Path(folder).rglob("*.ckpt"))
+
+    run_of = [f"--config={CONFIGS / name}.yaml" for name in ("causal_lm", "muon")] + ["--model.width=8"]
+    first = fit("first", *run_of, "--trainer.max_steps=1")
+    flags = "--trainer.max_steps=2", "--trainer.accumulate_grad_batches=2", "--trainer.devices=1"
+    state = torch.load(fit("second", f"--ckpt_path={first}", *flags))["optimizer_states"][0]
+    assert [(g.get("adjust_lr_fn"), g["initial_lr"], g["weight_decay"]) for g in state["param_groups"]] == [
+        ("match_rms_adamw", 0.003, 0.1),
+        (None, 0.003, 0.1),
+        (None, 0.003, 0),
+    ]
+    assert {int(entries["step"]) for entries in state["state"].values() if "step" in entries} == {2}
 
 
 def test_a_resume_with_adamw_alone_is_refused():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lit_loss.strategies.deepspeed.flat_partitions import needs_shapes
+from lit_loss.strategies.deepspeed.flat_partitions import ADVICE, needs_shapes
 
 _HALF_SECTIONS = {"16-mixed": "fp16", "16-true": "fp16", "bf16-mixed": "bf16", "bf16-true": "bf16"}
 
@@ -38,7 +38,7 @@ def settle_config(config: dict[str, Any], trainer: Trainer) -> None:
     """Give the config and the Trainer the same accumulation, clipping and precision, or refuse."""
     _refuse_other_layouts(config)
     _refuse_second_optimizer(config, trainer)
-    _refuse_muon(config, trainer)
+    _refuse_named_optimizer(config, trainer)
     _settle_accumulation(config, trainer)
     _settle_clipping(config, trainer)
     _settle_precision(config, trainer)
@@ -118,11 +118,21 @@ def _refuse_second_optimizer(config: dict[str, Any], trainer: Trainer) -> None:
             raise ValueError(f'`{key}` conflicts with the DeepSpeed config\'s "{sections[0]}". Remove one of them.')
 
 
-def _refuse_muon(config: dict[str, Any], trainer: Trainer) -> None:
-    """Before it is built, since ZeRO-3 may have emptied the parameters by then, and Muon would complain of that."""
-    recipe = getattr(trainer.lightning_module, "optimizer_recipe", None)
-    if trainer.training and zero_stage(config) and recipe is not None and recipe.is_a(torch.optim.Muon):
-        raise needs_shapes(recipe.name, zero_stage(config))
+def _refuse_named_optimizer(config: dict[str, Any], trainer: Trainer) -> None:
+    """Those that ``flat_partitions`` cannot try: DeepSpeed builds them, or ZeRO-3 has emptied their matrices."""
+    stage, recipe = zero_stage(config), getattr(trainer.lightning_module, "optimizer_recipe", None)
+    if not (trainer.training and stage):
+        return
+    if recipe is not None and recipe.is_a(torch.optim.Muon):
+        raise needs_shapes(recipe.name, stage)
+    name = str((config.get("optimizer") or {}).get("type"))
+    if name.lower() in ("adafactor", "lamb"):
+        raise needs_shapes(name, stage)
+    if name.lower() == "muon":
+        raise ValueError(
+            f"Under ZeRO-{stage}, DeepSpeed's Muon puts its update in the place of the gradient, so clipping and the "
+            f"logged norm would be wrong. Use torch.optim.Muon in place of the config's optimizer. {ADVICE}"
+        )
 
 
 def _refuse_other_layouts(config: dict[str, Any]) -> None:

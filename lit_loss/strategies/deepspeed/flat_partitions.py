@@ -17,12 +17,13 @@ _STEPS = 3
 _RATE = 1e-2  # a warm-up may have set the real one to 0
 _TOLERANCE = 1e-3
 
+ADVICE = 'Select strategy="exact_ddp". torch.optim.Muon also runs under "exact_fsdp", which shards the model.'
+
 
 def needs_shapes(name: str, stage: int) -> ValueError:
     return ValueError(
         f"{name} looks at each parameter as a whole, but ZeRO-{stage} joins the parameters into one flat vector and "
-        'gives each rank a piece of it, so the update would be wrong. Select strategy="exact_fsdp", which shards them '
-        'too, or "exact_ddp".'
+        f"gives each rank a piece of it, so the update would be wrong. {ADVICE}"
     )
 
 

@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lit_loss.loops.attach import current_run
 from lit_loss.loops.compat.internals import expect
@@ -101,6 +102,8 @@ class ExactDeepSpeed(ExactStrategy, _Base):
         assert self.lightning_module is not None
         with self._numbered_devices(), Patches() as patches:
             patches.wrap(self, "_init_optimizers", self._fit_to_partitions)
+            if not zero_stage(self.config or {}):
+                patches.enter_context(register_optimizer_step_pre_hook(_drop_gradients))
             set_up_jointly(self.lightning_module.trainer, super().init_deepspeed)
         expect(self.model, OF_ENGINE)
         self._wrapped_trainable = self._trainable()
@@ -218,6 +221,13 @@ def _use_plain_gloo() -> None:
         )
     # At first use DeepSpeed would spend over a minute compiling a shared-memory collective, unless it is marked so.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def _drop_gradients(optimizer: Optimizer, *_: Any) -> None:
+    # In half precision ZeRO-0 starts with a step on zeros, which would decay the weights and count as Adam's first.
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def _allow_scheduled_accumulation(original: Callable[..., None], trainer: Trainer, module: LightningModule) -> None:
