@@ -90,7 +90,8 @@ class JointOptimizer(Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        state, groups, others, count = {}, [], [], 0
+        state: dict[int, Any] = {}
+        groups, others, count = [], [], 0
         for index, optimizer in enumerate(self.optimizers):
             saved = dict(optimizer.state_dict())
             own_groups, own_state = saved.pop("param_groups"), saved.pop("state")

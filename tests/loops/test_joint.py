@@ -243,6 +243,19 @@ class Counting(optim.SGD):
         return super().step(closure)
 
 
+@on(FSDP)
+def test_state_that_belongs_to_no_parameter_resumes_from_shards(layout, tmp_path):
+    def script(path, trainer, rank):
+        task = Several(configure=lambda net: [Counting(part) for part in parts(net)])
+        trainer.fit(task.module(), loader_of(map(pad, ragged_shards(2, 1)[rank])), ckpt_path=path)
+        trainer.save_checkpoint(tmp_path / "saved")
+        return [optimizer.state["count"] for optimizer in trainer.optimizers[0].optimizers]
+
+    run(layout, partial(script, None), use_distributed_sampler=False)
+    resumed = run(layout, partial(script, tmp_path / "saved"), use_distributed_sampler=False, max_epochs=2)
+    assert resumed[0].result == [2, 2, 2]
+
+
 def test_state_that_belongs_to_no_parameter_is_saved_and_copied():
     def build():
         return JointOptimizer([Counting(part) for part in parts(Several().network())], {})

@@ -21,6 +21,7 @@ from lit_loss.strategies.fsdp.filling import fill
 from lit_loss.strategies.weights.unread import Unread
 
 META_FILE = "meta.pt"  # all but the weights and the optimizers
+_OTHERS_KEY = "optimizer_extras"  # in that file: what an optimizer saves beside its parameters' state and groups
 _WITHOUT_USERS_CODE = ("lit_loss.", "lightning.", "pytorch_lightning.")
 
 # What the pickled index of the shards is made of, beside dtypes.
@@ -88,6 +89,8 @@ def write_folder(checkpoint: dict[str, Any], module: nn.Module, optimizers: Sequ
             "state": {named[key]: entries for key, entries in saved["state"].items()},
             "param_groups": [g | {"params": [named[key] for key in g["params"]]} for g in saved["param_groups"]],
         }
+        if others := {key: value for key, value in saved.items() if key not in ("state", "param_groups")}:
+            rest.setdefault(_OTHERS_KEY, {})[index] = others
     dcp.save(shards, checkpoint_id=path)
     rest = gathered(rest)
     if dist.get_rank() == 0:
@@ -114,8 +117,10 @@ def read_folder(path: Path, module: nn.Module | None, *, with_optimizers: bool, 
     sections = unflatten_state_dict(flat, metadata.planner_data)
     checkpoint = torch.load(path / META_FILE, map_location="cpu", weights_only=weights_only)
     checkpoint["state_dict"] = sections.pop("state_dict")
+    others = checkpoint.pop(_OTHERS_KEY, {})
     if sections:
-        checkpoint["optimizer_states"] = [{"state": {}} | sections[f"optimizer_{i}"] for i in range(len(sections))]
+        states = (sections[f"optimizer_{i}"] | others.get(i, {}) for i in range(len(sections)))
+        checkpoint["optimizer_states"] = [{"state": {}} | state for state in states]
     return checkpoint
 
 

@@ -21,6 +21,7 @@ from lit_loss.loops.attach import current_run
 from lit_loss.loops.compat.internals import expect
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.compat.versions import FSDP_RANGE, check_version
+from lit_loss.loops.joint import separate
 from lit_loss.loops.resume.randomness import random_state, set_random_state
 from lit_loss.parallel.sequence import prepare_for_slices
 from lit_loss.patches import Patches
@@ -218,7 +219,8 @@ class ExactModelParallel(ExactStrategy, _Base):
 
     def _check_optimizers(self) -> None:
         own = set(map(id, self._module.parameters()))
-        for optimizer in self.optimizers if self._module.trainer.state.fn == TrainerFn.FITTING else ():
+        built = self.optimizers if self._module.trainer.state.fn == TrainerFn.FITTING else ()
+        for optimizer in (each for joint in built for each in separate(joint)):
             if own.isdisjoint(id(parameter) for group in optimizer.param_groups for parameter in group["params"]):
                 raise ValueError(
                     "The optimizer has none of the module's parameters, so it would train nothing. FSDP2 replaces "
