@@ -34,16 +34,15 @@ def chunked_cross_entropy(
     Args:
         products: Pairs of ``[n, k]`` inputs and a ``[width, k]`` weight. The first weight sets the precision.
         targets: ``[n]``, all in the vocabulary.
+        softmax: A subclass may score by another loss, and report other values in place of the log-likelihoods.
     """
     weight = products[0][1]
     softmax.size(len(weight))
     if chunk_size is None:  # by the whole vocabulary, so that all its shards choose alike
-        columns = len(weight) if softmax.shard is None else softmax.shard.columns
-        budget = _LOGITS_PER_CHUNK.get(weight.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
-        chunk_size = 1 << max((budget // columns).bit_length() - 1, 0)
+        chunk_size = rows_per_chunk(len(weight) if softmax.shard is None else softmax.shard.columns, weight.device)
     else:
         check_whole_number("chunk_size", chunk_size, 1)
-    sweep = _Sweep(softmax, _product_dtype(weight), chunk_size)
+    sweep = _Sweep(softmax, product_dtype(weight), chunk_size)
     tensors = [tensor for product in products for tensor in product]
     weights = None if weights is None else weights.to(sweep.wide_dtype)
 
@@ -55,7 +54,12 @@ def chunked_cross_entropy(
     return losses if weights is None else (losses * weights).sum(), nll
 
 
-def _product_dtype(weight: Tensor) -> torch.dtype:
+def rows_per_chunk(columns: int, device: torch.device) -> int:
+    budget = _LOGITS_PER_CHUNK.get(device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
+    return 1 << max((budget // columns).bit_length() - 1, 0)
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
     device = weight.device.type
     is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast and weight.dtype != torch.float64 else weight.dtype
@@ -91,7 +95,7 @@ class _Sweep:
         size = math.ceil(rows / max(math.ceil(rows / self.chunk_size), 1))
         buffer = tensors[1].new_empty(size, len(tensors[1]))
         wide_buffer = buffer if self.dtype == self.wide_dtype else torch.empty_like(buffer, dtype=self.wide_dtype)
-        losses, nll = wide_buffer.new_empty(rows), wide_buffer.new_empty(rows)
+        scores = []
 
         with _without_autocast(buffer.device):
             for start in range(0, max(rows, 1), max(size, 1)):
@@ -100,9 +104,7 @@ class _Sweep:
                 for index in range(0, len(tensors), 2):
                     logits.addmm_(tensors[index][chunk], tensors[index + 1].T, beta=int(index > 0))
                 wide = logits if wide.dtype == logits.dtype else wide.copy_(logits)
-                losses[chunk], nll[chunk] = self.softmax.score_(
-                    wide, targets[chunk], None if weights is None else weights[chunk]
-                )
+                scores.append(self.softmax.score_(wide, targets[chunk], None if weights is None else weights[chunk]))
                 if weights is None:
                     continue
                 of_logits = logits if wide is logits else logits.copy_(wide)
@@ -114,6 +116,7 @@ class _Sweep:
         for of_inputs in gradients[::2]:
             if shard is not None and of_inputs is not None:
                 shard._all_sum_(of_inputs)
+        losses, nll = map(torch.cat, zip(*scores, strict=True))
         return losses, nll, gradients
 
 

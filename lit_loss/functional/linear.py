@@ -63,14 +63,8 @@ def linear_cross_entropy(
     places, rows, ids = _scored_rows(hidden, weight, bias, targets, softmax)
     if token_weights is None:
         weights = torch.ones_like(ids)
-    elif token_weights.ndim <= targets.ndim and all(
-        size in (1, full) for size, full in zip(token_weights.shape[::-1], targets.shape[::-1], strict=False)
-    ):
-        weights = token_weights.to(hidden.device, non_blocking=True).expand(targets.shape).flatten()[places]
     else:
-        raise ValueError(
-            f"token_weights has shape {tuple(token_weights.shape)}, but the targets have shape {tuple(targets.shape)}."
-        )
+        weights = weights_of(token_weights.to(hidden.device, non_blocking=True), targets.shape, "targets")[places]
     return score_rows(rows, weight, bias, ids, softmax, weights=weights, chunk_size=chunk_size, kernel=kernel)[0]
 
 
@@ -116,8 +110,7 @@ def score_rows(
     Each of ``adapters`` is a further pair of inputs and weight, whose product is added to the logits.
     """
     if kernel is None:
-        offsets = [] if bias is None else [(hidden.new_ones(len(hidden), 1), bias[:, None])]
-        products = [(hidden, weight), *offsets, *adapters]
+        products = [*products_of(hidden, weight, bias), *adapters]
         return chunked_cross_entropy(products, targets, softmax, weights=weights, chunk_size=chunk_size)
 
     check_kernel(softmax)
@@ -151,23 +144,42 @@ def check_kernel(softmax: Softmax) -> None:
         )
 
 
-def _scored_rows(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The scored positions' flat indices, hidden states and targets."""
-    if weight.ndim != 2 or hidden.shape != (*targets.shape, weight.shape[1]):
+def products_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+    """The pairs of inputs and weight whose products add up to a layer's logits."""
+    return [(hidden, weight), *([] if bias is None else [(hidden.new_ones(len(hidden), 1), bias[:, None])])]
+
+
+def weights_of(token_weights: Tensor | None, shape: torch.Size, kind: str) -> Tensor:
+    """A flat weight for each position of this shape."""
+    weights = torch.ones((), device="cpu") if token_weights is None else token_weights
+    sizes = zip(weights.shape[::-1], shape[::-1], strict=False)
+    if weights.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(f"token_weights has shape {tuple(weights.shape)}, but the {kind} have shape {tuple(shape)}.")
+    return weights.expand(shape).flatten()
+
+
+def check_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, positions: torch.Size, names: str) -> None:
+    """Refuse an output layer that does not fit its inputs, or that is only this rank's part."""
+    if weight.ndim != 2 or hidden.shape != (*positions, weight.shape[1]):
         raise ValueError(
-            f"hidden, weight and targets must have shapes [..., H], [columns, H] and [...], but have "
-            f"{tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(targets.shape)}. "
+            f"{names} must have shapes [..., H] and [columns, H], for positions of shape {tuple(positions)}, but have "
+            f"{tuple(hidden.shape)} and {tuple(weight.shape)}. "
             "Under ZeRO-3 a weight is empty outside its module's forward: define `output_head` for the mixin instead."
         )
     if any(hasattr(tensor, "device_mesh") for tensor in (hidden, weight, bias)):
         raise TypeError(
-            "A DTensor holds one rank's part. Pass `weight.to_local()` with shard=lit_loss.VocabShard(...), or define "
-            "`output_head` for the mixin, which also gathers a weight that FSDP has sharded."
+            "A DTensor holds one rank's part. Define `output_head` for the mixin, which also gathers a weight that "
+            "FSDP has sharded. For cross-entropy, you can pass `weight.to_local()` with shard=lit_loss.VocabShard(...)."
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape [{len(weight)}], one for each column, but has {tuple(bias.shape)}.")
+
+
+def _scored_rows(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The scored positions' flat indices, hidden states and targets."""
+    check_layer(hidden, weight, bias, targets.shape, "hidden and weight")
     if targets.is_floating_point() or targets.dtype == torch.bool:
         raise ValueError(f"targets must hold integer token ids, but is {targets.dtype}.")
     ids = targets.flatten().cpu().long()

@@ -51,20 +51,8 @@ class Softmax:
         width, smoothing, shard = logits.shape[1], self.label_smoothing, self.shard
         size, start = self.size(width), 0 if shard is None else shard.start
         has_gap = self.without is not None and self.without < size
-        left_out = [logits[:, max(size - start, 0) :]]
-        if self.without is not None and self.without >= start:
-            left_out.append(logits[:, self.without - start : self.without - start + 1])
-
-        def leave_out(value: float) -> None:
-            for columns in left_out:
-                columns.fill_(value)
-
-        slopes = None
-        if self.softcap is not None:
-            logits.div_(self.softcap).tanh_()
-            slopes = None if weights is None else logits.square().neg_().add_(1)
-            logits.mul_(self.softcap)
-        leave_out(-math.inf)
+        slopes = cap_(logits, self.softcap, with_slopes=weights is not None)
+        self.leave_out_(logits, -math.inf)
         highest = logits.amax(1)
         if shard is not None:
             shard._all_max_(highest)  # before subtracting it: a shard of nothing but padding has -inf
@@ -74,9 +62,9 @@ class Softmax:
         at_target = logits.gather(1, columns[:, None])[:, 0].masked_fill(~is_here, 0)
         mean = torch.zeros_like(at_target)
         if smoothing:
-            leave_out(0)
+            self.leave_out_(logits, 0)
             mean = logits.sum(1) / (size - has_gap)
-            leave_out(-math.inf)
+            self.leave_out_(logits, -math.inf)
         sums = torch.stack([logits.exp_().sum(1), at_target, mean])
         normalizer, at_target, mean = sums if shard is None else shard._all_sum_(sums)
 
@@ -91,8 +79,16 @@ class Softmax:
                 logits.sub_((smoothing / (size - has_gap) * weights)[:, None])
             if slopes is not None:
                 logits.mul_(slopes)
-            leave_out(0)
+            self.leave_out_(logits, 0)
         return losses, nll
+
+    def leave_out_(self, logits: Tensor, value: float) -> Tensor:
+        """Fill the columns of ``[n, width]`` logits that are no part of the softmax."""
+        start = 0 if self.shard is None else self.shard.start
+        logits[:, max(self.size(logits.shape[1]) - start, 0) :].fill_(value)
+        if self.without is not None and self.without >= start:
+            logits[:, self.without - start : self.without - start + 1].fill_(value)
+        return logits
 
     def score(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """As :meth:`score_`, on a copy, and with losses that are differentiable."""
@@ -102,6 +98,16 @@ class Softmax:
 def capped(logits: Tensor, softcap: float | None) -> Tensor:
     """``softcap · tanh(logits / softcap)``, or the logits as they are without a cap."""
     return logits if softcap is None else softcap * (logits / softcap).tanh()
+
+
+def cap_(logits: Tensor, softcap: float | None, *, with_slopes: bool) -> Tensor | None:
+    """Cap the logits in place. The result is the cap's derivative, if there is a cap and that is asked for."""
+    if softcap is None:
+        return None
+    logits.div_(softcap).tanh_()
+    slopes = logits.square().neg_().add_(1) if with_slopes else None
+    logits.mul_(softcap)
+    return slopes
 
 
 class _OfLogits(torch.autograd.Function):

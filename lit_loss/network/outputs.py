@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from lit_loss.functional.cross_entropy import in_real_columns, real_columns, token_cross_entropy
+from lit_loss.functional.divergence import Divergence, Teacher
 from lit_loss.functional.floats import at_least_float32
 from lit_loss.functional.linear import Kernel
 from lit_loss.functional.softmax import Softmax, capped
 from lit_loss.functional.targets import check_label_range
-from lit_loss.parallel.head import marked_if_split, score_by_head
+from lit_loss.parallel.head import marked_if_split, score_by_head, teacher_by_head
 from lit_loss.parallel.sequence import SequenceSlice
-from lit_loss.parallel.vocabulary import local_columns
+from lit_loss.parallel.vocabulary import all_columns, local_columns
 from lit_loss.window.step import Step
 
 _CHANGED_IN_PLACE = (
@@ -95,7 +96,7 @@ class Outputs:
         if self.head is not None:
             return Scores(*score_by_head(self.head, values, targets, softmax, weights, self.kernel))
         size = softmax.size(values.shape[1])
-        if softmax.shard is not None:
+        if softmax.shard is not None or isinstance(softmax, Divergence):
             losses, nll = softmax.score(values, targets)
         else:
             logits = real_columns(values, size, without=softmax.without)
@@ -104,6 +105,13 @@ class Outputs:
                 logits, ids, label_smoothing=softmax.label_smoothing, z_loss=softmax.z_loss
             )
         return Scores(losses if weights is None else (losses * weights.to(losses.dtype)).sum(), nll, size)
+
+    def as_teacher(self, index: Tensor, vocab_size: int | None) -> Teacher:
+        """The logits at an ``[n]`` flat index, as what a student is compared with."""
+        values = self.values.detach().flatten(0, 1).index_select(0, index)
+        if self.head is None:
+            return Teacher((), all_columns(values, self.softmax.shard), vocab_size, None)
+        return teacher_by_head(self.head, values, vocab_size, self.softmax.softcap)
 
     def over_slices(self, values: Tensor) -> Tensor:
         """The sum over the ranks that share the rows."""

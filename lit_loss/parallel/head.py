@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from lit_loss.functional.linear import Kernel, score_rows
+from lit_loss.functional.divergence import Teacher
+from lit_loss.functional.linear import Kernel, products_of, score_rows
 from lit_loss.functional.softmax import Softmax
 from lit_loss.parallel.hooks import comes_from, drop_hooks, has_only_hooks_from
-from lit_loss.parallel.vocabulary import local_columns
+from lit_loss.parallel.placement import is_sharded
+from lit_loss.parallel.vocabulary import all_columns, local_columns
 from lit_loss.patches import Patches
 
 _GATHERING_HOOKS = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx", "torch.distributed.fsdp")
@@ -40,22 +42,52 @@ def score_by_head(
         return losses if weights is None else (losses * weights.to(losses)).sum(), nll, softmax.size(logits.shape[1])
 
     products = [adapter(hidden) for adapter in adapters]
-    sizes, is_split = [], _is_column_parallel(layer)
+    sizes = []
 
-    def forward(hidden: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(layer.weight, DTensor) and (layer.weight.device_mesh.ndim > 1 or not is_split):
-            raise RuntimeError("The output head's weight is still sharded. Call `fully_shard` on the head itself.")
+    def score(hidden: Tensor) -> tuple[Tensor, Tensor]:
         weight, shard = local_columns(layer.weight, 0)
         bias = None if layer.bias is None else local_columns(layer.bias, 0)[0]
         own = replace(softmax, shard=shard)
         sizes.append(own.size(len(weight)))
         return score_rows(hidden, weight, bias, targets, own, weights=weights, adapters=products, kernel=kernel)
 
+    losses, nll = _call_gathered(layer, score, hidden)
+    return losses, nll, sizes[0]
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def teacher_by_head(head: nn.Module, hidden: Tensor, vocab_size: int | None, softcap: float | None) -> Teacher:
+    """All columns of a frozen head's logits for ``[n, H]`` hidden states: as products, if it is known to be linear."""
+    layer, adapters = _without_lora(head)
+    if not _is_plain_linear(layer):
+        return Teacher((), all_columns(marked_if_split(head(hidden[None])[0], head)), vocab_size, softcap)
+    products, is_lent = [adapter(hidden) for adapter in adapters], is_sharded(layer) or bool(layer._forward_hooks)
+
+    def whole(values: Tensor) -> Tensor:
+        """FSDP frees the very memory of a weight that it has gathered, so we need a copy."""
+        return values.full_tensor() if isinstance(values, DTensor) else values.clone() if is_lent else values
+
+    def read(_: Tensor) -> list[Tensor]:
+        return [whole(values) for values in (layer.weight, layer.bias) if values is not None]
+
+    weight, bias, *_ = *_call_gathered(layer, read, hidden), None
+    return Teacher.of_products([*products_of(hidden, weight, bias), *products], vocab_size, softcap)
+
+
+def _call_gathered(layer: Any, function: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+    """Call a linear layer, with this function in the place of its ``forward``."""
+    is_split = _is_column_parallel(layer)
+
+    def forward(hidden: Tensor) -> Any:
+        if isinstance(layer.weight, DTensor) and (layer.weight.device_mesh.ndim > 1 or not is_split):
+            raise RuntimeError("The output head's weight is still sharded. Call `fully_shard` on the head itself.")
+        return function(hidden)
+
     with Patches() as patches:
         patches.set(layer, "forward", forward)
         drop_hooks(layer, patches, lambda hook: comes_from(hook, _TENSOR_PARALLEL_HOOKS))  # they expect logits
-        losses, nll = layer(hidden)
-    return losses, nll, sizes[0]
+        return layer(hidden)
 
 
 def marked_if_split(logits: Tensor, head: Any) -> Tensor:
