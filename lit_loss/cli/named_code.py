@@ -26,6 +26,7 @@ import lit_loss.models
 from lit_loss.models.optimization.recipe import harmless_class_paths
 
 CLASS_KEY = "_class_path"  # among the arguments that LightningCLI saves
+TEACHER_OPTIONS = "teacher_kwargs"  # among those of PretrainedDistilledLM
 TRUST_FLAG = "--trust_checkpoint"
 TRUST_HELP = "let the checkpoint run any code that it names or has pickled; only for one whose source you trust"
 
@@ -105,11 +106,21 @@ def _in_call(name: Any, arguments: Mapping[Any, Any], may_import: Callable[[str]
         hints = {parameter.name: parameter.annotation for parameter in _parameters(pkgutil.resolve_name(name))}
     except (ImportError, AttributeError, ValueError):  # which the parser will report
         hints = {}
+    arguments = _with_source_of_teacher(arguments)
     yield from _of_libraries(arguments)
     for key, value in arguments.items():
         # The parser takes `a.b` and `a+` for parts of `a`. Whatever is under such a key is taken to be a name.
         is_plain_key = str(key).isidentifier() and key not in ("class_path", "init_args", "dict_kwargs")
         yield from _in_value(value, hints.get(key, Any) if is_plain_key else Callable, may_import)
+
+
+def _with_source_of_teacher(arguments: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """A teacher's options are judged as a model's are, so consent to them holds for that teacher alone."""
+    given = arguments.get(TEACHER_OPTIONS)
+    given = _as_yaml(given) if isinstance(given, str) else given
+    if not isinstance(given, Mapping):
+        return arguments
+    return {**arguments, TEACHER_OPTIONS: {**given, "model_name": arguments.get("teacher_name")}}
 
 
 @cache

@@ -18,6 +18,7 @@ from lit_loss.cli.checkpoint_files import SECTIONS, read_checkpoint, saved_argum
 from lit_loss.cli.configs import config_text, reading_configs
 from lit_loss.cli.named_code import (
     CLASS_KEY,
+    TEACHER_OPTIONS,
     TRUST_FLAG,
     TRUST_HELP,
     as_saved,
@@ -86,6 +87,8 @@ class SavedRun:
             if "model_name" not in arguments:
                 raise ValueError(f"--model_name is for pretrained modules, but {arguments[CLASS_KEY]} has none.")
             arguments["model_name"] = self._model_name
+        if is_own(str(arguments[CLASS_KEY])):  # its teacher is not loaded, so that one's code needs no consent
+            arguments.pop(TEACHER_OPTIONS, None)
         module: LightningModule = self._build("model", arguments)
         module.configure_model()
         if isinstance(module, PretrainedModule):  # which reads from them how its text was written

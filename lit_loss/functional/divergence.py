@@ -59,8 +59,8 @@ def linear_kl_divergence(
     2.0
     """
     shape = hidden.shape[:-1]
-    check_layer(hidden, weight, bias, shape, "hidden and weight")
-    check_layer(teacher_hidden, teacher_weight, teacher_bias, shape, "teacher_hidden and teacher_weight")
+    check_layer(hidden, weight, bias, shape, "hidden, weight and the positions")
+    check_layer(teacher_hidden, teacher_weight, teacher_bias, shape, "teacher_hidden, teacher_weight and the positions")
     rows, teacher_rows = (part.reshape(-1, part.shape[-1]) for part in (hidden, teacher_hidden))
     weights = weights_of(token_weights, shape, "positions")
     is_on_host = token_weights is not None and weights.is_cpu

@@ -162,8 +162,8 @@ def check_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, positions: 
     """Refuse an output layer that does not fit its inputs, or that is only this rank's part."""
     if weight.ndim != 2 or hidden.shape != (*positions, weight.shape[1]):
         raise ValueError(
-            f"{names} must have shapes [..., H] and [columns, H], for positions of shape {tuple(positions)}, but have "
-            f"{tuple(hidden.shape)} and {tuple(weight.shape)}. "
+            f"{names} must have shapes [..., H], [columns, H] and [...], but have "
+            f"{tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(positions)}. "
             "Under ZeRO-3 a weight is empty outside its module's forward: define `output_head` for the mixin instead."
         )
     if any(hasattr(tensor, "device_mesh") for tensor in (hidden, weight, bias)):
@@ -179,7 +179,7 @@ def _scored_rows(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The scored positions' flat indices, hidden states and targets."""
-    check_layer(hidden, weight, bias, targets.shape, "hidden and weight")
+    check_layer(hidden, weight, bias, targets.shape, "hidden, weight and targets")
     if targets.is_floating_point() or targets.dtype == torch.bool:
         raise ValueError(f"targets must hold integer token ids, but is {targets.dtype}.")
     ids = targets.flatten().cpu().long()

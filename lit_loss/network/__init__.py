@@ -2,7 +2,16 @@
 
 from lit_loss.network.reference import FrozenReference
 from lit_loss.network.scored_tokens import ScoredTokens
-from lit_loss.network.scores import NetworkOutput, run_network
+from lit_loss.network.scores import Distillation, NetworkOutput, run_network
 from lit_loss.network.starting_weights import StartingWeights
+from lit_loss.network.token_pass import TokenPass
 
-__all__ = ["FrozenReference", "NetworkOutput", "ScoredTokens", "StartingWeights", "run_network"]
+__all__ = [
+    "Distillation",
+    "FrozenReference",
+    "NetworkOutput",
+    "ScoredTokens",
+    "StartingWeights",
+    "TokenPass",
+    "run_network",
+]

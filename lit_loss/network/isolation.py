@@ -44,7 +44,7 @@ class Packs(NamedTuple):
 
     @classmethod
     def of(cls, batch: Mapping[str, Any]) -> "Packs":
-        if batch.get("position_ids") is None or (entries := _entries_to_probe(batch)) is None:
+        if batch.get("position_ids") is None or (entries := entries_to_probe(batch)) is None:
             return cls()
         positions, mask = entries["position_ids"], entries.get("attention_mask")
         is_packed = number_documents(positions, None if mask is None else mask != 0).any()
@@ -73,7 +73,7 @@ class PackingProbe:
     def try_neighbours(self, module: nn.Module, batch: Mapping[str, Any], logits_of: LogitsOf) -> None:
         """Does a document get other logits after one neighbour than before another? This takes two tiny passes."""
         self.leaks = False
-        if not has_hugging_face_model(module) or _entries_to_probe(batch) is None:
+        if not has_hugging_face_model(module) or entries_to_probe(batch) is None:
             return
         columns = torch.arange(2 * _LENGTH, device=batch["input_ids"].device)
         own, neighbour = columns[:_LENGTH] + 2, columns[_LENGTH:] - 1
@@ -97,7 +97,7 @@ class PackingProbe:
     ) -> None:
         """Do the copies of one document that fill the longest pack so far get the same outputs? This takes one pass."""
         known_to_be_exact, self._longest_tried = max(self._longest_tried, 2 * _LENGTH), self.packs.longest
-        if _entries_to_probe(batch) is None:
+        if entries_to_probe(batch) is None:
             return
         length = self.packs.longest
         positions = torch.arange(length, device=batch["input_ids"].device) % _PERIOD
@@ -116,6 +116,28 @@ class PackingProbe:
             by_copy = F.pad(errors, (0, -len(errors) % _PERIOD)).view(-1, _PERIOD).mean(1)
             limits = (_PERIOD * (by_copy > tolerance).nonzero()[:1, 0]).tolist()
         self.column_limit = min(filter(None, [self.column_limit, *limits]), default=None)
+
+    def try_what_is_due(
+        self,
+        module: nn.Module,
+        batch: Mapping[str, Any],
+        logits_of: LogitsOf,
+        run: Callable[[Mapping[str, Any]], Outputs],
+    ) -> None:
+        if self.leaks is None:
+            self.try_neighbours(module, batch, logits_of)
+        if self.has_longer_pack:
+            self.try_columns(module, batch, run)
+
+    def harm(self, documents: Tensor | None, kept: Tensor | None) -> tuple[Tensor, str] | None:
+        """If the model has a fault: whether rows with these documents would suffer from it, and the advice."""
+        if documents is not None and self.leaks:
+            return documents.any(), PACKING_ADVICE
+        if documents is None or self.column_limit is None:
+            return None
+        is_beyond = documents[:, self.column_limit :] > 0  # a row's first document is where it would be
+        is_beyond = is_beyond if kept is None else is_beyond & kept[:, self.column_limit :]
+        return is_beyond.any(), COLUMN_ADVICE.format(limit=self.column_limit)
 
     def _made_up(self, module: nn.Module, batch: Mapping[str, Any], ids: Tensor, positions: Tensor) -> dict[str, Any]:
         """A pack with the keys of ``batch``. Images and the like are left out, since it has no tokens for them."""
@@ -158,7 +180,7 @@ def _declared_column_limit(module: nn.Module) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-def _entries_to_probe(batch: Mapping[str, Any]) -> dict[str, Tensor] | None:
+def entries_to_probe(batch: Mapping[str, Any]) -> dict[str, Tensor] | None:
     """The batch's values for each token, or None if the user has taken charge of what attends to what."""
     if not isinstance(batch.get("input_ids"), Tensor) or batch["input_ids"].ndim != 2:
         return None

@@ -1,6 +1,7 @@
 """The options that say how a module's logits become losses."""
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +36,14 @@ class HeadOptions:
     def _further_inputs(self) -> Collection[str] | None:
         """The keys that a shipped ``forward`` takes through ``**kwargs``, or None for any."""
         return None
+
+    def _known_tokenizer(self) -> Any:
+        """The Hugging Face tokenizer that came with the model, or None."""
+        return None
+
+    def _checking_pass(self, batch: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """Around each forward pass that is scored, for what a model must check of itself."""
+        return nullcontext()
 
     def _network_logits(self, batch: Mapping[str, Any]) -> Tensor:
         """The full logits, through whichever of the mixin's methods a user may have overridden."""

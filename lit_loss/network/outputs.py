@@ -46,6 +46,11 @@ class Outputs:
         shape = tuple(self.values.shape[:-1])
         return shape if self.part is None or shape[1:] != (self.part.width,) else (shape[0], self.part.length)
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether to pick out the scored positions. Whole logits are scored everywhere, so the host need not wait."""
+        return self.head is not None or self.part is not None
+
     def check_shape(self, of_labels: tuple[int, ...]) -> None:
         if self.shape != tuple(of_labels):
             kind, last = ("logits", "vocabulary") if self.head is None else ("hidden states", "features")

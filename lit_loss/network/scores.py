@@ -111,16 +111,20 @@ class NetworkOutput:
         if taught.part is not None and outputs.part is None:
             raise ValueError("The teacher was run on a slice of the rows, and the student on whole rows.")
         if taught.shape != outputs.shape:
-            raise ValueError(f"The teacher has outputs at {taught.shape} positions, and the student at {outputs.shape}.")
+            raise ValueError(
+                f"The teacher has outputs at {taught.shape} positions, and the student at {outputs.shape}."
+            )
         scored, device = targets != IGNORE_INDEX, outputs.values.device
-        if outputs.head is None and outputs.part is None:  # the logits exist already, so the host need not wait
+        if not outputs.is_sparse:
             places, index = torch.arange(targets.numel(), device=device), None
             # At an unscored position a teacher may give NaN, which a weight of 0 would not remove.
             taught = replace(taught, values=torch.where(scored.to(device)[..., None], taught.values, 0))
         else:
             places, index = self._locate(targets)
         with teacher._head_mode():
-            of_teacher = taught.as_teacher(places if taught.part is None or index is None else index, teacher._own_vocab_size)
+            of_teacher = taught.as_teacher(
+                places if taught.part is None or index is None else index, teacher._own_vocab_size
+            )
         divergence = Divergence(
             **vars(outputs.softmax),
             teacher=of_teacher,

@@ -56,7 +56,7 @@ class Network:
         part = None if step is None or step.sequence_mesh is None else SequenceSlice(batch, step.sequence_mesh)
         batch, head = batch if part is None else sliced_batch(part), self.fused_head() if may_fuse else None
         softmax = self.softmax() if head is not None else replace(self.softmax(), softcap=None)  # capped already
-        logits_of = logits_of or (self.logits if self.options is _DEFAULT_OPTIONS else self.options._network_logits)
+        logits_of = logits_of or self.whole_logits
         values = logits_of(batch) if head is None else self._with_head.hidden_states(batch)
         if not isinstance(values, Tensor):
             raise TypeError(
@@ -69,6 +69,10 @@ class Network:
             values, shard = local_columns(values, -1) if head is None else (values.full_tensor(), None)
             softmax = replace(softmax, shard=shard)
         return Outputs(values, softmax, head, self.options.head_kernel, part)
+
+    def whole_logits(self, batch: Mapping[str, Any]) -> Tensor:
+        """Through whichever of a mixin's methods the user may have overridden."""
+        return self.logits(batch) if self.options is _DEFAULT_OPTIONS else self.options._network_logits(batch)
 
     def logits(self, batch: Mapping[str, Any]) -> Tensor:
         """Call ``forward`` with the keys that it takes or, without one, put the hidden states through the head."""
