@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lit_loss.loops.attach import trainer_of
+from lit_loss.loops.compat.packages import is_lightning_module
 from lit_loss.network.inference import evaluating
 
 _FLOAT32_TOLERANCE = 1e-4
@@ -29,7 +30,8 @@ def tolerance_of(module: nn.Module, outputs: Tensor) -> float:
     dtypes = {outputs.dtype, *(p.dtype for p in module.parameters() if p.is_floating_point())}
     if torch.is_autocast_enabled(outputs.device.type):
         dtypes.add(torch.get_autocast_dtype(outputs.device.type))
-    trainer = trainer_of(cast(LightningModule, module))
+    is_attachable = any(map(is_lightning_module, type(module).__mro__))  # a frozen reference need not be
+    trainer = trainer_of(cast(LightningModule, module)) if is_attachable else None
     if trainer is not None and "16" in trainer.precision:  # an engine may cast by itself
         dtypes.add(torch.bfloat16 if "bf16" in trainer.precision else torch.float16)
     rounding = max(torch.finfo(dtype).eps for dtype in dtypes)

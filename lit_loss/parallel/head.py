@@ -71,7 +71,8 @@ def teacher_by_head(head: nn.Module, hidden: Tensor, vocab_size: int | None, sof
     def read(_: Tensor) -> list[Tensor]:
         return [whole(values) for values in (layer.weight, layer.bias) if values is not None]
 
-    weight, bias, *_ = *_call_gathered(layer, read, hidden), None
+    weight, *biases = _call_gathered(layer, read, hidden)
+    bias = biases[0] if biases else None
     return Teacher.of_products([*products_of(hidden, weight, bias), *products], vocab_size, softcap)
 
 
