@@ -4,6 +4,7 @@ from lit_loss import functional, moved  # noqa: F401
 from lit_loss.functional.terms import KeyedCount, LossTerm
 from lit_loss.loops.validation import ValidateEvery
 from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin, WindowLossMixin
+from lit_loss.mixins.distillation import DistillationMixin
 from lit_loss.mixins.grpo import DiffusionGRPOMixin, Rollouts, step_penalty
 from lit_loss.mixins.preference import PreferenceMixin
 from lit_loss.parallel.sequence import SequenceSlice
@@ -15,6 +16,7 @@ from lit_loss.window.prepare import Window
 __all__ = [
     "BalanceLossMixin",
     "DiffusionGRPOMixin",
+    "DistillationMixin",
     "ExactDDPStrategy",
     "ExactDeepSpeedStrategy",
     "ExactModelParallelStrategy",

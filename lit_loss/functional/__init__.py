@@ -4,6 +4,7 @@ from lit_loss.functional.balance import balance_count, detailed_balance, subtraj
 from lit_loss.functional.contrastive import contrastive_loss
 from lit_loss.functional.cross_entropy import token_cross_entropy
 from lit_loss.functional.diffusion.planner import unmask_log_prob
+from lit_loss.functional.divergence import linear_kl_divergence
 from lit_loss.functional.linear import linear_cross_entropy, linear_log_probs
 from lit_loss.functional.vocabulary import padded_vocab_size
 
@@ -12,6 +13,7 @@ __all__ = [
     "contrastive_loss",
     "detailed_balance",
     "linear_cross_entropy",
+    "linear_kl_divergence",
     "linear_log_probs",
     "padded_vocab_size",
     "subtrajectory_balance",

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
 from lit_loss.network.continuation import Continuation, on_any_rank
 from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.network.keywords import keyword_options
-from lit_loss.network.outputs import check_labels
+from lit_loss.network.outputs import Outputs, check_labels
 from lit_loss.network.scored_tokens import ScoredTokens
+from lit_loss.network.scores import Counted, NetworkOutput
+from lit_loss.network.token_pass import TokenPass
 from lit_loss.network.view import Network
 from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.batches import tensors_in
@@ -53,13 +56,25 @@ class TokenLossMixin(TokenBatchMixin):
             targets = token_targets(batch, shift=self.shift)
             self._refuse_leaks(batch, targets)
             outputs.check_shape(targets.ids.shape)
-            is_sparse = outputs.head is not None or outputs.part is not None
-            places, index = outputs.locate(targets.scored, self._step_for(given)) if is_sparse else (None, None)
-            total, nll, vocab_size = self._total(outputs, targets, places, index)
-            nats = (nll if is_sparse else nll * targets.scored.flatten()).detach().sum()
-            return self._token_term(outputs.over_slices(total), outputs.over_slices(nats), targets, vocab_size)
+            counted = Counted(targets.ids, self._step_for(given) if outputs.is_sparse else None)
+            output, reduction = (
+                NetworkOutput(outputs, step_of(self), counted=counted),
+                (self.reduction, self.fixed_length),
+            )
+            usual = partial(self._cross_entropy_terms, outputs, targets, counted.step)
+            return self.token_terms(TokenPass(batch, output, targets, reduction, self._report_tokens, usual))
         except (TypeError, ValueError) as error:
             return self._failed_term(error, outputs.zero)
+
+    def token_terms(self, tokens: TokenPass) -> dict[str, LossTerm]:
+        """Turn the forward pass into terms. Override it for another loss over the same targets, such as distillation.
+
+        A ValueError that it raises in a step is raised on all ranks, before the update.
+
+        Args:
+            tokens: The pass, its targets, and the module's reduction.
+        """
+        return tokens.cross_entropy_terms()
 
     def read_targets(self, batch: Any) -> Targets:
         """Which positions of a token batch are scored, and against what. It reads no value, so a step may call it.
@@ -88,7 +103,7 @@ class TokenLossMixin(TokenBatchMixin):
             self._refuse_leaks(batch, targets)
             outputs.check_shape(targets.ids.shape)
             ids = targets.ids.flatten()
-            if outputs.head is None and outputs.part is None:
+            if not outputs.is_sparse:
                 losses, _, vocab_size = outputs.score(None, ids)
             else:
                 places, index = outputs.locate(targets.scored, self._step_for(given))
@@ -162,9 +177,11 @@ class TokenLossMixin(TokenBatchMixin):
                     rows.advance(next_logits(), draw)
         return prompts.as_given(rows.ids)[:, : input_ids.shape[1] + rows.new_tokens]
 
-    def _checking_pass(self, batch: Mapping[str, Any]) -> AbstractContextManager[None]:
-        """Around each forward pass that is scored, for what a model must check of itself."""
-        return nullcontext()
+    def _cross_entropy_terms(self, outputs: Outputs, targets: Targets, counted: Step | None) -> dict[str, LossTerm]:
+        places, index = outputs.locate(targets.scored, counted) if outputs.is_sparse else (None, None)
+        total, nll, vocab_size = self._total(outputs, targets, places, index)
+        nats = (nll if outputs.is_sparse else nll * targets.scored.flatten()).detach().sum()
+        return self._token_term(outputs.over_slices(total), outputs.over_slices(nats), targets, vocab_size)
 
     def _cached_logits(self, length: int) -> Callable[[Tensor], Tensor] | None:
         """If the model has a cache for rows of this length: a function from growing rows to their last logits."""

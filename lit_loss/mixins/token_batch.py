@@ -19,14 +19,7 @@ from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.progress import progress_of
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.wrapped import share_vocab_size
-from lit_loss.network.isolation import (
-    BLOCK_ADVICE,
-    COLUMN_ADVICE,
-    PACKING_ADVICE,
-    PackingProbe,
-    Packs,
-    has_hugging_face_model,
-)
+from lit_loss.network.isolation import BLOCK_ADVICE, PackingProbe, Packs, has_hugging_face_model
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.options import HeadOptions
 from lit_loss.network.outputs import Outputs, Scores, check_labels
@@ -243,18 +236,11 @@ class TokenBatchMixin(TokenBatchOptions):
         probe = self._packing_probe
         if probe is None or not (has_blocks or probe.packs.has_positions or batch.get("position_ids") is not None):
             return
-        if probe.leaks is None:
-            probe.try_neighbours(self, batch, self._clean_logits)
-        if probe.has_longer_pack:
-            probe.try_columns(self, batch, self._clean_outputs)
+        probe.try_what_is_due(self, batch, self._clean_logits, self._clean_outputs)
         if probe.leaks and has_blocks:
             self._refuse_if(torch.tensor(True), BLOCK_ADVICE)
-        elif targets.documents is not None and probe.leaks:
-            self._refuse_if(targets.documents.any(), PACKING_ADVICE)
-        elif targets.documents is not None and probe.column_limit is not None:
-            is_beyond = targets.documents[:, probe.column_limit :] > 0  # a row's first document is where it would be
-            is_beyond = is_beyond if targets.kept is None else is_beyond & targets.kept[:, probe.column_limit :]
-            self._refuse_if(is_beyond.any(), COLUMN_ADVICE.format(limit=probe.column_limit))
+        elif (harm := probe.harm(targets.documents, targets.kept)) is not None:
+            self._refuse_if(*harm)
 
     def _refuse_if(self, is_harmful: Tensor, advice: str) -> None:
         """In a step, the error is raised on all ranks when the window closes."""

@@ -1,7 +1,7 @@
 """A pretrained Hugging Face causal model, with the routers' auxiliary loss if it is a mixture of experts."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -166,6 +166,11 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     @cached_property
     def _model_inputs(self) -> frozenset[str]:
         return inputs_of(self.net)
+
+    def _known_tokenizer(self) -> Any:
+        with suppress(Exception):  # a user's own loader needs none
+            return self._source.tokenizer()
+        return None
 
     def _further_inputs(self) -> Collection[str]:
         return self._model_inputs

@@ -9,6 +9,7 @@ from lit_loss.patches import Patches
 
 # These are often on one rank only, which must not take a path of its own.
 _WATCHING_HOOKS = ("lightning.pytorch.profilers", "pytorch_lightning.profilers", "wandb.")
+_OWN_HOOKS = ("lit_loss.parallel.stand_ins",)  # they gather, as an engine's do
 
 
 def has_users_hooks(module: nn.Module) -> bool:
@@ -26,7 +27,7 @@ def drop_hooks(module: nn.Module, patches: Patches, is_unwanted: Callable[[Any],
 
 def has_only_hooks_from(module: nn.Module, packages: tuple[str, ...]) -> bool:
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values()]
-    return all(comes_from(hook, packages + _WATCHING_HOOKS) for hook in hooks)
+    return all(comes_from(hook, packages + _WATCHING_HOOKS + _OWN_HOOKS) for hook in hooks)
 
 
 def comes_from(hook: Any, packages: tuple[str, ...]) -> bool:

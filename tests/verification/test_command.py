@@ -52,6 +52,9 @@ def small(name):
         folder = (save_decoder if is_chat else save_encoder)(Path("model").absolute())
         path = [f"--data.path={CONFIGS / ('dpo' if name == 'dpo' else 'sft')}_example.jsonl"] * is_chat
         return [f"--model.model_name={folder}", f"--data.tokenizer_name={folder}", *path]
+    if name == "distillation":
+        student, teacher = (save_decoder(Path(kind).absolute(), kind) for kind in ("llama", "gpt2"))
+        return [f"--model.model_name={student}", f"--model.teacher_name={teacher}", f"--data.tokenizer_name={student}"]
     return ["--model.width=16", "--model.height=4"] if name == "hypergrid" else NARROW
 
 

@@ -40,7 +40,7 @@ class Source:
     def find(
         cls, name: str, revision: str | None, trust_remote_code: bool, arguments: Mapping[str, Any] | None
     ) -> "Source":
-        source = cls(str(name), revision, trust_remote_code, arguments=_checked(arguments or {}))
+        source = cls(str(name), revision, trust_remote_code, arguments=checked_arguments(arguments or {}))
         if source._has("config.json") or not source._has("adapter_config.json"):
             return source
         adapter = source.adapter_config()
@@ -110,7 +110,7 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def checked_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name in sorted(arguments.keys() & _REFUSED.keys()):
         raise ValueError(f"from_pretrained_kwargs cannot hold {name}. {_REFUSED[name]}")
     if isinstance(arguments.get("token"), str):
