@@ -18,7 +18,7 @@ from lit_loss.verification.comparison import Comparison
 from lit_loss.verification.inputs import independent, sampled_rows
 from lit_loss.verification.processes import Processes
 from lit_loss.verification.rows import short_length
-from lit_loss.verification.subject import Subject
+from lit_loss.verification.subject import Subject, subject_of
 
 __all__ = ["LAYOUTS", "assert_exact"]
 
@@ -115,9 +115,8 @@ def _build(
     if strategy is None:
         deepspeed = package_of(module).strategies.StrategyRegistry["exact_deepspeed"]["strategy"]
         strategy = deepspeed(stage=_ZERO_STAGES[layout], **_SMALL_BUCKETS)
-    return Subject(
-        module, {"train_dataloaders": loader(), "val_dataloaders": loader()}, arguments | {"strategy": strategy}
-    )
+    loaders = {"train_dataloaders": loader(), "val_dataloaders": loader()}
+    return subject_of(module, loaders, arguments | {"strategy": strategy}, overrides_window=True)
 
 
 def _on_kept_ranks(function: Callable[[], Any], size: int, on_cpu: bool, timeout: float) -> list[Any]:

@@ -13,7 +13,7 @@ from lit_loss.verification.inputs import independent, sampled_rows
 from lit_loss.verification.processes import on_new_ranks
 from lit_loss.verification.report import Report
 from lit_loss.verification.rows import validation_length
-from lit_loss.verification.subject import Subject, accumulation_of, devices_of
+from lit_loss.verification.subject import Subject, accumulation_of, devices_of, subject_of
 
 
 def verify(
@@ -42,7 +42,8 @@ def verify(
         dataset: The training rows, of which it takes two windows' worth.
         collate_fn: Makes a batch of rows, as for a DataLoader.
         batch_size: The number of rows in a microbatch.
-        accumulate_grad_batches: The number of microbatches in a window on each rank, as for the Trainer.
+        accumulate_grad_batches: The number of microbatches in a window on each rank, as for the Trainer. Under manual
+            optimization, it becomes the mixin's ``microbatches_per_window``.
         devices: The devices to train on, as for the Trainer.
         strategy: Any strategy's name or object, as for the Trainer.
         val_dataset: The rows to validate on. By default, those of ``dataset``.
@@ -76,6 +77,6 @@ def verify(
 
     def build() -> Subject:
         loaders = {name: DataLoader(given, batch_size, collate_fn=collate_fn) for name, given in rows.items()}
-        return Subject(make_own(), loaders, arguments)
+        return subject_of(make_own(), loaders, arguments, overrides_window=False)
 
     return Comparison(build, seed, tolerance, metrics, timeout).run(on_new_ranks)

@@ -23,7 +23,7 @@ from lit_loss.strategies.deepspeed.engine import inner_optimizers
 
 _DROPOUT_RATE = re.compile(r"dropout|pdrop$|layerdrop$|(^|_)drop(_path)?(_rate|_prob|_p)?$")
 _SPLIT_SIZES = {
-    "accumulation": re.compile("accum", re.IGNORECASE),
+    "accumulation": re.compile("accum|microbatches_per_window", re.IGNORECASE),
     "ranks": re.compile("world_size|num_gpus|num_devices"),
 }
 _CONFIG_DEPTH = 2
@@ -40,6 +40,7 @@ class PlainSGD:
 
     def __init__(self, *, averages: bool) -> None:
         self.learning_rate = 0.0
+        self.steps = 0
         self._held: dict[Tensor, Tensor] | None = {} if averages else None
 
     def replace_steps(self, trainer: Any, patches: Patches) -> None:
@@ -56,6 +57,7 @@ class PlainSGD:
 
     def _step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         loss = None if closure is None else closure()
+        self.steps += 1
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         with torch.no_grad():
             for parameter in parameters if self.learning_rate else ():

@@ -43,8 +43,9 @@ RANDOMNESS = {
     "such as a time, name the others in `metrics`."
 }
 MANUAL_ACCUMULATION = {
-    "manual accumulation": "The module does not step its optimizer after every batch, so its windows are not known. "
-    "Use automatic optimization, with the Trainer's accumulate_grad_batches."
+    "manual accumulation": "The module accumulates gradients by its own count, so its windows are not known. Give a "
+    "mixin `microbatches_per_window`, and step `if self.ends_window`. Or use automatic optimization, with the "
+    "Trainer's accumulate_grad_batches."
 }
 OVERFLOW = {"overflow": "float16 overflows at every loss scale, so the step is skipped. Verify in float32."}
 NO_REFERENCE = {

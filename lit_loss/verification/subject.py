@@ -14,6 +14,7 @@ from lit_loss.data import TextDataModule
 from lit_loss.loops.attach import use_running_ranks
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.validation import UpdateInterval
+from lit_loss.mixins import NormalizedLossMixin
 from lit_loss.verification.controls import undisturbed
 
 _EPOCHS, _STEPS = 1000, 100_000  # never reached; schedulers are built from them
@@ -99,6 +100,26 @@ class Subject:
 
 
 Builder = Callable[[], Subject]
+
+
+def subject_of(
+    module: LightningModule, loaders: dict[str, Any], arguments: dict[str, Any], *, overrides_window: bool
+) -> Subject:
+    """For loaders and an accumulation that we offer to any module, so they are fitted to what this one takes."""
+    if not isinstance(module, NormalizedLossMixin):
+        return Subject(module, loaders, arguments)
+    kind = type(module)
+    if all(getattr(kind, name) is getattr(NormalizedLossMixin, name) for name in ("validation_step", "loss_terms")):
+        arguments = arguments | {"limit_val_batches": 0}  # it only trains, as many a GAN does
+    if not module.automatic_optimization:  # then the Trainer refuses an accumulation, and the mixin takes it
+        own, accumulation = module.microbatches_per_window, arguments["accumulate_grad_batches"]
+        if not overrides_window and own not in (1, accumulation):
+            raise ValueError(
+                f"The module has microbatches_per_window={own}, so give verify that as accumulate_grad_batches, and "
+                f"not {accumulation}. It is not passed on to the Trainer."
+            )
+        module.microbatches_per_window, arguments = accumulation, arguments | {"accumulate_grad_batches": 1}
+    return Subject(module, loaders, arguments)
 
 
 def devices_of(trainer_arguments: dict[str, Any]) -> list[Any]:

@@ -170,7 +170,9 @@ class _Probe:
     def on_train_batch_start(self, trainer: Any, module: LightningModule, batch: Any, index: int) -> None:
         if self._trial.objective is not None:
             self.outcome.intended_update = self._intended_update(self._trial.objective, trainer, module, batch)
-        self.outcome.accumulates_manually |= not module.automatic_optimization and index > trainer.global_step
+        # Lightning does not count the steps of a bare optimizer, and the optimizer is spared those of an empty window.
+        windows, steps = index // self.outcome.accumulation, max(trainer.global_step, self._sgd.steps)
+        self.outcome.accumulates_manually |= not module.automatic_optimization and windows > steps
         run = current_run(trainer)
         uses = 1 if run is None else uses_of(trainer)
         if index == (self.outcome.accumulation * uses if self._trial.is_short else 0):
