@@ -1,7 +1,7 @@
 """The output layers of a student and a teacher with their KL divergence, forward and backward.
 
-lit_loss is timed beside plain PyTorch and the four bare matrix products. Each round runs every way once, in the
-opposite order to the round before. A result is the median of the rounds' ratios.
+lit_loss is checked against plain PyTorch, and timed beside the four bare matrix products. Each round runs every way
+once, in the opposite order to the round before. A result is the median of the rounds' ratios.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from benchmarks.output_layer import inputs, mebibytes_beyond_gradients, seconds
 from benchmarks.step_time import median_and_interval
 from lit_loss.functional import linear_kl_divergence
 
-TEMPERATURE = 2.0
+TEMPERATURE, DIRECTIONS = 2.0, ("forward", "reverse")
 
 
 def plain(hidden, weight, teacher_hidden, teacher_weight, *, reverse, temperature):
@@ -33,8 +33,8 @@ def layers(options, positions):
     return hidden, weight, hidden.detach().roll(1, 1), weight.detach().roll(1, 0)
 
 
-def gradients_by(loss, tensors, reverse):
-    total = partial(loss, *tensors, reverse=reverse, temperature=TEMPERATURE)
+def gradients_by(loss, tensors, direction):
+    total = partial(loss, *tensors, reverse=direction == "reverse", temperature=TEMPERATURE)
     return lambda: torch.autograd.grad(total() / len(tensors[0]), tensors[:2])
 
 
@@ -51,22 +51,35 @@ def bare_products(hidden, weight, teacher_hidden, teacher_weight):
     return floor
 
 
-def compare(options, reverse):
-    tensors, device = layers(options, options.positions), options.device
-    ours, theirs = (gradients_by(loss, tensors, reverse) for loss in (linear_kl_divergence, plain))
+def checked(ours, theirs, options):
+    """The memory of both passes, whose gradients must agree. This also warms ours up."""
+    results = []
+
+    def keeping(call):
+        results.append(call())
+        return results[-1]
+
+    memory = [mebibytes_beyond_gradients(partial(keeping, call), options.device) for call in (ours, theirs)]
     tolerance = 1e-4 if options.dtype == "float32" else 5e-2
-    for found, wanted in zip(ours(), theirs(), strict=True):  # this also warms each one up
+    for found, wanted in zip(*results, strict=True):
         assert (found - wanted).float().norm() <= tolerance * wanted.float().norm(), "The gradients differ."
-    ways = {"lit_loss": ours, "the four products": bare_products(*tensors), "plain PyTorch": theirs}
+    return memory
+
+
+def compare(options):
+    tensors = layers(options, options.positions)
+    ours = {name: gradients_by(linear_kl_divergence, tensors, name) for name in DIRECTIONS}
+    memory = {name: checked(ours[name], gradients_by(plain, tensors, name), options) for name in DIRECTIONS}
+    ways = {"forward": ours["forward"], "floor": bare_products(*tensors), "reverse": ours["reverse"]}
     rounds = [
-        {name: seconds(ways[name], device) for name in list(ways)[:: -1 if number % 2 else 1]}
+        {name: seconds(ways[name], options.device) for name in list(ways)[:: -1 if number % 2 else 1]}
         for number in range(options.rounds)
     ]
-    for name, call in ways.items():
-        ratio = "{:.2f} ({:.2f} to {:.2f})".format(*median_and_interval(r["lit_loss"] / r[name] for r in rounds))
-        memory = f"{mebibytes_beyond_gradients(call, device):.0f}" if call in (ours, theirs) else ""
-        cells = "reverse" if reverse else "forward", name, f"{statistics.median(r[name] for r in rounds):.3g}"
-        print(f"| {' | '.join([*cells, ratio, memory])} |", flush=True)
+    print("| KL | Seconds | Over the four products (95% interval) | MiB beyond the gradients | Plain PyTorch's MiB |")
+    for name in DIRECTIONS:
+        ratio = "{:.2f} ({:.2f} to {:.2f})".format(*median_and_interval(r[name] / r["floor"] for r in rounds))
+        cells = name, f"{statistics.median(r[name] for r in rounds):.3g}", ratio, *(f"{m:.1f}" for m in memory[name])
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():
@@ -74,7 +87,7 @@ def main():
     parser.add_argument("--positions", type=int, default=1024, help="memory is also measured at ten times as many")
     parser.add_argument("--hidden", type=int, default=768, help="the size of both models' hidden states")
     parser.add_argument("--vocabulary", type=int, default=50304, help="the number of columns")
-    parser.add_argument("--rounds", type=int, default=10, help="at least 6")
+    parser.add_argument("--rounds", type=int, default=6, help="at least 6")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     options = parser.parse_args()
@@ -82,13 +95,11 @@ def main():
         parser.error("A 95% interval needs at least 6 rounds.")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    print("| KL | Way | Seconds | lit_loss over it (95% interval) | MiB beyond the gradients |")
-    for reverse in (False, True):
-        compare(options, reverse)
-    for direction in ("forward", "reverse"):
-        call = gradients_by(linear_kl_divergence, layers(options, 10 * options.positions), direction == "reverse")
+    compare(options)
+    for direction in DIRECTIONS:
+        call = gradients_by(linear_kl_divergence, layers(options, 10 * options.positions), direction)
         held = mebibytes_beyond_gradients(call, options.device)
-        print(f"{direction}, {10 * options.positions} positions: {held:.1f} MiB beyond the gradients")
+        print(f"{direction}, {10 * options.positions} positions: {held:.1f} MiB beyond the gradients", flush=True)
 
 
 if __name__ == "__main__":

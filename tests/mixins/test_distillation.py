@@ -158,6 +158,20 @@ def test_the_teacher_follows_the_precision(precision, tolerance):
     assert_updates(outcomes, Distilled(), windows_of(shards, 2), tolerance=tolerance)
 
 
+def test_a_compiled_module_is_exact():
+    class Compiled(Distilled):
+        def module(self):
+            return torch.compile(super().module(), backend="eager")
+
+    assert_exact(ONE_DEVICE, Compiled(), uneven(ONE_DEVICE), 2)
+
+
+def test_a_teachers_head_that_is_not_linear_gives_its_own_logits():
+    plain, wrapped = Distilled().module(), Distilled().module()
+    wrapped.teacher.head = nn.Sequential(nn.Dropout(), wrapped.teacher.head)
+    torch.testing.assert_close(loss_of(wrapped), loss_of(plain))
+
+
 @pytest.mark.parametrize("kind", [Student, WholeStudent])
 @pytest.mark.parametrize("is_training", [True, False])
 def test_a_step_reads_nothing_on_the_host(kind, is_training):

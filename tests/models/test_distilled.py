@@ -13,13 +13,13 @@ from transformers import AutoModelForCausalLM, BertTokenizer
 from lit_loss import DistillationMixin
 from lit_loss.cli.named_code import CLASS_KEY, foreign_code
 from lit_loss.data import collate_packed, collate_padded
-from lit_loss.models import CausalLM, PretrainedCausalLM, PretrainedDistilledLM
-from lit_loss.network import FrozenReference
+from lit_loss.models import CausalLM, PretrainedCausalLM, PretrainedDiffusionLM, PretrainedDistilledLM
+from lit_loss.network import FrozenReference, run_network
 from tests.harness.command import CONFIGS, ON_CPU, lit_loss
 from tests.harness.diffusion import left_padded, right_padded
 from tests.harness.exactness import assert_exact
 from tests.harness.layouts import DDP, FSDP, ONE_DEVICE, SEQUENCE, TENSOR, ZERO_3, on
-from tests.harness.pretrained import WORDS, save_decoder
+from tests.harness.pretrained import WORDS, save_decoder, save_encoder
 from tests.harness.runs import assert_all_raise, fit
 from tests.harness.tasks import Task, ragged_shards
 
@@ -106,11 +106,32 @@ def test_a_reference_is_probed_beside_a_module_that_has_no_probe():
         FrozenReference(bare).run(pack, beside=L.LightningModule())
 
 
+@pytest.mark.parametrize("block_size", [None, 2])
+def test_a_denoiser_passes_the_probe_as_a_reference(block_size):
+    model, pack = (
+        PretrainedDiffusionLM(save_encoder("encoder"), block_size=block_size),
+        collate_packed([[5] * 9, [8, 9]]),
+    )
+    pack["mask_rate"] = torch.ones_like(pack["input_ids"]).float()
+    found = FrozenReference(model.requires_grad_(False)).run(pack, beside=L.LightningModule())
+    torch.testing.assert_close(*(output.log_probs(pack["input_ids"]) for output in (found, run_network(model, pack))))
+
+
 def test_a_teacher_that_sees_its_answers_is_refused():
     student = type("Student", (DistillationMixin, CausalLM), {})(vocab_size=64, width=8, layers=1)
     student.teacher = PretrainedCausalLM(saved("teacher", "bert"))
     with pytest.raises(ValueError, match="is not causal"):
         student.training_step(collate_padded([[5, 6, 7]]))
+
+
+def test_adapters_on_both_heads_are_part_of_the_logits():
+    lora, batch = {"r": 2, "target_modules": ["lm_head"], "init_lora_weights": False}, collate_padded([[5, 6, 7, 8]])
+    student = PretrainedDistilledLM(saved("student", "llama"), teacher_name="unused", lora=lora)
+    student.teacher = PretrainedCausalLM(saved("teacher", "phi"), lora=lora)
+    own, taught = (model.net(batch["input_ids"]).logits[0, :-1].log_softmax(-1) for model in (student, student.teacher))
+    totals = student.training_step(batch), F.kl_div(own, taught.detach(), log_target=True, reduction="batchmean")
+    trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
+    torch.testing.assert_close(*([total, *torch.autograd.grad(total, trained)] for total in totals))
 
 
 def test_another_tokenizer_of_the_same_size_is_refused():
