@@ -1,5 +1,7 @@
 """Frozen copies of weights, wherever an engine keeps the weights themselves."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -18,21 +20,22 @@ class Spread:
     def whole(self, device: torch.device) -> Tensor:
         """All processes must call it."""
         self._part = self._part.to(device)
-        flat = self._part.new_empty(dist.get_world_size() * len(self._part))
-        dist.all_gather(list(flat.chunk(dist.get_world_size())), self._part)
-        return flat[: self.shape.numel()].view(self.shape)
+        return _joined(self._part, self.shape)
 
 
-def whole_copy(weight: Tensor) -> Tensor:
+def whole_copy(weight: Any) -> Tensor:
     """All processes must call it, between two steps."""
     if isinstance(weight, DTensor):
         return weight.full_tensor().detach().clone()
-    if hasattr(weight, "ds_id"):
-        from deepspeed.runtime.zero import GatheredParameters
+    if not hasattr(weight, "ds_id"):
+        return weight.detach().clone()
+    # ZeRO-3's own gathering fails on a weight that it is still prefetching, as it may be after a validation.
+    if weight.ds_tensor.numel() == weight.ds_tensor.ds_numel:
+        return _joined(weight.ds_tensor.detach().to(weight.device), whole_shape(weight), weight.ds_process_group)
+    from deepspeed.runtime.zero import GatheredParameters
 
-        with GatheredParameters(weight):
-            return weight.detach().clone()
-    return weight.detach().clone()
+    with GatheredParameters(weight):  # its part is on a disk
+        return weight.detach().clone()
 
 
 def whole_shape(weight: Tensor) -> torch.Size:
@@ -50,3 +53,10 @@ def laid_out_like(values: Tensor, weight: Tensor) -> Tensor:
     if isinstance(weight, DTensor):
         return distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None)
     return values
+
+
+def _joined(part: Tensor, shape: torch.Size, group: Any = None) -> Tensor:
+    """From each process's flat part, of which the last ones end in padding."""
+    parts = part.new_empty(dist.get_world_size(group), len(part))
+    dist.all_gather(list(parts), part, group=group)
+    return parts.flatten()[: shape.numel()].view(shape)

@@ -104,9 +104,10 @@ def test_all_weights_train_against_a_copy_that_is_spread_over_the_ranks(layout, 
 
     def script(trainer, rank):
         with patch("lit_loss.network.starting_weights._SPREAD_FROM", 0):
-            trainer.fit(task.module(), loader_of(map(task.collate, shards[rank])))
+            trainer.fit(task.module(), *[loader_of(map(task.collate, shards[rank]))] * 2)
 
-    outcomes = run(layout, script, accumulate_grad_batches=2, use_distributed_sampler=False)
+    sanity_check = {"num_sanity_val_steps": 1, "check_val_every_n_epoch": 2}  # it leaves ZeRO-3 prefetching weights
+    outcomes = run(layout, script, accumulate_grad_batches=2, use_distributed_sampler=False, **sanity_check)
     assert_updates(outcomes, task, windows_of(shards, 2))
 
 
