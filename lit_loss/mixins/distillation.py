@@ -64,8 +64,10 @@ class DistillationMixin(TokenLossMixin, DistillationOptions):
         given = {
             key: value for part in collect_init_args(frame, [], classes=(type(self),)) for key, value in part.items()
         }
-        modules = {key: value for key, value in given.items() if isinstance(value, _Teacher)}
-        teachers = [key for key, value in modules.items() if key == "teacher" or value is vars(self).get("teacher")]
+        own = vars(self).get("teacher")
+        teachers = [key for key, value in given.items() if own is not None and value is own]
+        if isinstance(given.get("teacher"), _Teacher | None):  # and not a name, from which the module loads one
+            teachers.append("teacher")
         ignored = [ignore] if isinstance(ignore, str) else list(ignore or ())
         super().save_hyperparameters(*args, ignore=ignored + teachers, frame=frame, **kwargs)
 

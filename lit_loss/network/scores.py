@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,8 @@ from lit_loss.window.objective import step_of
 from lit_loss.window.step import Step
 
 
-class Distillation(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Distillation:
     """What :meth:`NetworkOutput.kl_divergence` finds. All but ``loss`` are ``[rows, length]``, without a gradient.
 
     Attributes:

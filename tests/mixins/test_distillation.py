@@ -158,6 +158,15 @@ def test_the_teacher_follows_the_precision(precision, tolerance):
     assert_updates(outcomes, Distilled(), windows_of(shards, 2), tolerance=tolerance)
 
 
+def test_a_name_under_teacher_stays_in_the_hyperparameters():
+    class Named(Student):
+        def __init__(self, teacher):
+            super().__init__(Distilled())
+            self.save_hyperparameters()
+
+    assert Named("gpt2").hparams == {"teacher": "gpt2"}
+
+
 def test_a_compiled_module_is_exact():
     class Compiled(Distilled):
         def module(self):

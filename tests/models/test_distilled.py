@@ -142,6 +142,17 @@ def test_another_tokenizer_of_the_same_size_is_refused():
         fit(ONE_DEVICE, task, ragged_shards(1, 1))
 
 
+def test_a_checkpoint_from_python_loads_without_the_teacher():
+    module, trainer = (
+        PretrainedDistilledLM(saved("student", "llama"), teacher_name="gone", temperature=3.0),
+        L.Trainer(accelerator="cpu", logger=False),
+    )
+    trainer.strategy.connect(module)
+    trainer.save_checkpoint("student.ckpt")
+    loaded = PretrainedDistilledLM.load_from_checkpoint("student.ckpt")
+    assert (loaded.teacher, loaded.teacher_name, loaded.temperature) == (None, "gone", 3.0)
+
+
 def test_a_checkpoint_validates_with_its_teacher_and_is_exported_without():
     student, teacher = saved("student", "llama"), saved("teacher", "gpt2")
     Path("text.txt").write_text("\n".join(f"a b {letter}" for letter in "abcdefghijklmnopqrstuvwxyz"))
