@@ -1,14 +1,13 @@
 """The loss and gradient of DPO, IPO and SimPO beside TRL's, on one batch in float32.
 
 TRL is no dependency of lit_loss, so install it first. It gets the pairs as one padded batch. lit_loss gets the same
-tokens as packed microbatches of unequal size. Each takes one step of SGD, in which the gradient is recorded.
+tokens as two packed microbatches, of one pair and of three. Each records the gradient in one step of SGD.
 
 At the start a model equals its reference, and every margin is 0. So lit_loss first makes one update, and TRL starts
 from the result, with the pretrained model as its `ref_model`. lit_loss goes on against its own starting weights.
 """
 
 import argparse
-import copy
 import logging
 import tempfile
 import warnings
@@ -25,7 +24,8 @@ from lit_loss.data import TextDataModule, collate_packed
 from lit_loss.models import PretrainedPreferenceLM
 
 PAIRS = Path(__file__).parents[1] / "configs" / "dpo_example.jsonl"
-SIDES, SPLIT = ("chosen", "rejected"), (slice(1), slice(1, 3), slice(3, 8))
+SIDES = ("chosen", "rejected")
+DEFAULTS = {"preference_loss": "dpo", "beta": 0.1, "target_margin": 0.0, "token_loss_weight": 0.0, "learning_rate": 0.0}
 # Our options, and TRL's for the same loss.
 LOSSES = {
     "DPO": ({"beta": 0.1}, {"beta": 0.1}),
@@ -39,31 +39,38 @@ LOSSES = {
 
 
 def gradient_of(net):
-    return torch.cat([parameter.grad.flatten().double() for parameter in net.parameters()])
+    return [parameter.grad.clone() for parameter in net.parameters()]
+
+
+def relative_error(found, expected):
+    pairs = zip(found, expected, strict=True)
+    squares = sum(torch.stack([(one - other).double().norm(), other.double().norm()]) ** 2 for one, other in pairs)
+    return (squares[0] / squares[1]).sqrt().item()
 
 
 def pairs_of(model):
     data = TextDataModule(PAIRS, tokenizer_name=model, val_fraction=0, test_fraction=0, max_length=256)
     data.setup("fit")
-    return [data.train_dataloader().dataset[index] for index in range(SPLIT[-1].stop)]
+    return [data.train_dataloader().dataset[index] for index in range(4)]
 
 
-def fit_ours(model, pairs, options):
-    """The loss and gradient of the second update, and the weights that it started from."""
-    found = {}
+class Recording(PretrainedPreferenceLM):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.learning_rate)
 
-    class Recording(PretrainedPreferenceLM):
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=1e-2)
+    def on_before_optimizer_step(self, optimizer):
+        self.gradient = gradient_of(self.net)
 
-        def on_before_optimizer_step(self, optimizer):
-            found.update(gradient=gradient_of(self.net), weights=copy.deepcopy(self.net.state_dict()))
 
-    microbatches = [{side: collate_packed([pair[side] for pair in pairs[part]]) for side in SIDES} for part in SPLIT]
+def fit_ours(module, microbatches, **options):
+    """The loss and the gradient of one update."""
+    for name, value in (DEFAULTS | options).items():
+        setattr(module, name, value)
+    batches = [{side: collate_packed([pair[side] for pair in pairs]) for side in SIDES} for pairs in microbatches]
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = L.Trainer(devices=1, max_epochs=2, accumulate_grad_batches=len(SPLIT), gradient_clip_val=1, **quiet)
-    trainer.fit(Recording(model, **options), DataLoader(microbatches, None))
-    return float(trainer.callback_metrics["train_loss"]), found["gradient"], found["weights"]
+    trainer = L.Trainer(devices=1, max_epochs=1, accumulate_grad_batches=len(batches), gradient_clip_val=1, **quiet)
+    trainer.fit(module, DataLoader(batches, None))
+    return float(trainer.callback_metrics["train_loss"]), module.gradient
 
 
 def fit_trl(model, pairs, weights, options):
@@ -114,14 +121,20 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    pairs = pairs_of(options.model)
+    pairs, module = pairs_of(options.model), Recording(options.model)
+    fit_ours(module, [pairs[:1]], learning_rate=0.01)
+    weights = module.net.state_dict()
     print("| Loss | lit_loss | TRL | Relative L2 error of the gradient |\n|---|---|---|---|")
     for name in options.losses:
         ours, theirs = LOSSES[name]
-        loss, gradient, weights = fit_ours(options.model, pairs, ours)
+        loss, gradient = fit_ours(module, [pairs[:1], pairs[1:]], **ours)
         expected_loss, expected = fit_trl(options.model, pairs, weights, theirs)
-        error = (gradient - expected).norm() / expected.norm()
-        print(f"| {name} | {loss:.6f} | {expected_loss:.6f} | {error:.1e} |", flush=True)
+        print(f"| {name} | {loss:.6f} | {expected_loss:.6f} | {relative_error(gradient, expected):.1e} |", flush=True)
+        if name == "DPO":  # the same sum in another order, which shows how far this model carries rounding errors
+            split = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(pairs)}
+            other_loss, other = fit_trl(options.model, pairs, weights, theirs | split)
+            values = f"{other_loss:.6f} | {expected_loss:.6f} | {relative_error(other, expected):.1e}"
+            print(f"| DPO, with TRL on single pairs in the place of lit_loss | {values} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from lit_loss.network.continuation import Continuation, on_any_rank
 from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.outputs import Outputs, check_labels
-from lit_loss.network.scored_tokens import ScoredTokens
 from lit_loss.network.scores import Counted, NetworkOutput
 from lit_loss.network.token_pass import TokenPass
 from lit_loss.network.view import Network
@@ -56,13 +55,7 @@ class TokenLossMixin(TokenBatchMixin):
             targets = token_targets(batch, shift=self.shift)
             self._refuse_leaks(batch, targets)
             outputs.check_shape(targets.ids.shape)
-            counted = Counted(targets.ids, self._step_for(given) if outputs.is_sparse else None)
-            output, reduction = (
-                NetworkOutput(outputs, step_of(self), counted=counted),
-                (self.reduction, self.fixed_length),
-            )
-            usual = partial(self._cross_entropy_terms, outputs, targets, counted.step)
-            return self.token_terms(TokenPass(batch, output, targets, reduction, self._report_tokens, usual))
+            return self.token_terms(self._token_pass(batch, outputs, targets, self._counted(given, outputs, targets)))
         except (TypeError, ValueError) as error:
             return self._failed_term(error, outputs.zero)
 
@@ -87,11 +80,15 @@ class TokenLossMixin(TokenBatchMixin):
         """
         return token_targets(mapping_of(self, batch), shift=self.shift)
 
-    def score_tokens(self, batch: Any) -> ScoredTokens:
-        """Each target's log-probability, for a ``loss_terms`` of your own, with all the checks of this mixin's.
+    def score_tokens(self, batch: Any, *, in_perplexity: bool = True) -> tuple[TokenPass, Tensor]:
+        """Make a pass with all this mixin's checks, for a ``loss_terms`` of your own that needs more than one.
 
         Args:
             batch: The step's microbatch, or one of its ``token_batches``.
+            in_perplexity: With False, the pass's ``report_with`` counts its targets in ``tokens_seen`` alone.
+
+        Returns:
+            The pass, and each target's log-probability as ``[rows, length]``, with 0 where nothing is scored.
         """
         if self.label_smoothing or self.z_loss:
             raise ValueError(f"{type(self).__name__} needs log-probabilities. Leave label_smoothing and z_loss at 0.")
@@ -99,6 +96,7 @@ class TokenLossMixin(TokenBatchMixin):
         targets = token_targets(batch, shift=self.shift)
         with self._checking_pass(batch):
             outputs = Network(self).run(batch, step)
+        counted = self._counted(given, outputs, targets)
         try:
             self._refuse_leaks(batch, targets)
             outputs.check_shape(targets.ids.shape)
@@ -106,7 +104,7 @@ class TokenLossMixin(TokenBatchMixin):
             if not outputs.is_sparse:
                 losses, _, vocab_size = outputs.score(None, ids)
             else:
-                places, index = outputs.locate(targets.scored, self._step_for(given))
+                places, index = outputs.locate(targets.scored, counted.step)
                 losses, _, vocab_size = outputs.score(index, ids[places])
                 losses = outputs.over_slices(losses.new_zeros(len(ids)).index_put((places,), losses))
             log_probs = torch.where(targets.scored, -losses.view_as(targets.ids), 0)
@@ -114,7 +112,7 @@ class TokenLossMixin(TokenBatchMixin):
         except (TypeError, ValueError) as error:
             (failed,) = self._failed_term(error, outputs.zero).values()
             log_probs = failed.total.expand_as(targets.ids)
-        return ScoredTokens(log_probs, targets, (self.reduction, self.fixed_length), self._report_tokens)
+        return self._token_pass(batch, outputs, targets, counted, in_perplexity), log_probs
 
     @runs_network
     def generate(
@@ -176,6 +174,17 @@ class TokenLossMixin(TokenBatchMixin):
                 else:
                     rows.advance(next_logits(), draw)
         return prompts.as_given(rows.ids)[:, : input_ids.shape[1] + rows.new_tokens]
+
+    def _counted(self, given: Any, outputs: Outputs, targets: Targets) -> Counted:
+        return Counted(targets.ids, self._step_for(given) if outputs.is_sparse else None)
+
+    def _token_pass(
+        self, batch: Mapping[str, Any], outputs: Outputs, targets: Targets, counted: Counted, in_perplexity: bool = True
+    ) -> TokenPass:
+        output = NetworkOutput(outputs, step_of(self), counted=counted)
+        report = partial(self._report_tokens, in_perplexity=in_perplexity)
+        usual = partial(self._cross_entropy_terms, outputs, targets, counted.step)
+        return TokenPass(batch, output, targets, (self.reduction, self.fixed_length), report, usual)
 
     def _cross_entropy_terms(self, outputs: Outputs, targets: Targets, counted: Step | None) -> dict[str, LossTerm]:
         places, index = outputs.locate(targets.scored, counted) if outputs.is_sparse else (None, None)

@@ -184,9 +184,9 @@ class TokenBatchMixin(TokenBatchOptions):
         check_labels(step, label_range(targets), vocab_size)
         return {TOKEN_TERM: term}
 
-    def _report_tokens(self, term: LossTerm, tokens: Tensor, nats: Tensor | None) -> None:
+    def _report_tokens(self, term: LossTerm, tokens: Tensor, nats: Tensor | None, *, in_perplexity: bool) -> None:
         if (step := step_of(self)) is not None:
-            statistics = {_OTHER_TOKENS: tokens} if nats is None else {TOKEN_TERM: tokens, _NATS: nats}
+            statistics = {TOKEN_TERM: tokens, _NATS: nats} if in_perplexity else {_OTHER_TOKENS: tokens}
             step.statistics.append((term, statistics))
 
     def _metrics_of_window(self, statistics: Statistics, seconds: float | None) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from lit_loss.functional.options import check_choice
 from lit_loss.functional.preferences import PairValues, PreferenceLoss, count_documents, pair_values, scored_pairs
-from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.token import TokenLossMixin
@@ -62,7 +61,13 @@ class PreferenceMixin(PreferenceOptions):
                 f"PreferenceMixin scores answers with TokenLossMixin, and not yet by diffusion. List both, in this "
                 f"order: class {type(self).__name__}(PreferenceMixin, TokenLossMixin, LightningModule)."
             )
+        if type(self).token_terms is not TokenLossMixin.token_terms:
+            raise TypeError(
+                f"{type(self).__name__} has its own `token_terms`, as for distillation, which PreferenceMixin would "
+                "pass over. Add your terms in `loss_counts` and `loss_terms`."
+            )
         super().__init__(*args, **kwargs)
+        self._checked_reference = 0
         self._starting_weights = StartingWeights(self, is_needed=self._compares_with_start)
 
     @property
@@ -95,38 +100,41 @@ class PreferenceMixin(PreferenceOptions):
 
     def loss_terms(self, batch: Any) -> dict[str, LossTerm]:
         sides = _sides_of(batch)
-        chosen, rejected = (self.score_tokens(side) for side in sides)
-        first, second = self._reference_log_probs(sides, [chosen.targets, rejected.targets])
-        self.refuse_if(count_documents(chosen.targets) != count_documents(rejected.targets), f"{_UNPAIRED}.")
+        chosen, rejected = map(self.read_targets, sides)
+        self.refuse_if(count_documents(chosen) != count_documents(rejected), f"{_UNPAIRED}.")
+        passes, log_probs = zip(*(self.score_tokens(s, in_perplexity=not i) for i, s in enumerate(sides)), strict=True)
+        first, second = self._reference_log_probs(sides)
         values = pair_values(
-            chosen.log_probs - first,
-            chosen.targets,
-            rejected.log_probs - second,
-            rejected.targets,
+            log_probs[0] - first,
+            chosen,
+            log_probs[1] - second,
+            rejected,
             kind=self.preference_loss,
             beta=self.beta,
             target_margin=self.target_margin,
         )
-        loss, *reported = (part.sum().to(chosen.log_probs.dtype) for part in values)
-        pairs = scored_pairs(chosen.targets, rejected.targets).sum()
+        loss, *reported = (part.sum().to(log_probs[0].dtype) for part in values)
+        pairs = scored_pairs(chosen, rejected).sum()
         terms = {_TERM: LossTerm(loss, pairs)}
         terms |= {name: LossTerm(total.detach(), pairs, 0.0) for name, total in zip(_REPORTED, reported, strict=True)}
         if self.token_loss_weight:
-            terms[_TOKEN_TERM] = chosen.term(self.token_loss_weight)
-        chosen.report_with(terms[_TERM])
-        rejected.report_with(terms[_TERM], in_perplexity=False)
+            terms[_TOKEN_TERM] = passes[0].term(-log_probs[0], coefficient=self.token_loss_weight)
+        for tokens, own in zip(passes, log_probs, strict=True):
+            tokens.report_with(terms[_TERM], own)
         return terms
 
     @torch.compiler.disable
-    def _reference_log_probs(self, sides: list[Any], targets: list[Targets]) -> list[Tensor | float]:
+    def _reference_log_probs(self, sides: list[Any]) -> list[Tensor | float]:
         if self.preference_loss == "simpo":
             return [0.0, 0.0]
         if (model := self.reference_model()) is None:
             with self.starting_weights.in_place():
-                return [self.score_tokens(side).log_probs for side in sides]
+                return [self.score_tokens(side)[1] for side in sides]
         reference = FrozenReference(model)
-        outputs = (reference.run(self.token_batch(side), beside=self) for side in sides)
-        return [output.log_probs(own.ids) for output, own in zip(outputs, targets, strict=True)]
+        if self._checked_reference != id(model):
+            reference.check_vocabulary(self)
+            self._checked_reference = id(model)
+        return [reference.run(self.token_batch(s), beside=self).log_probs(self.read_targets(s).ids) for s in sides]
 
     def _compares_with_start(self) -> bool:
         return self.preference_loss != "simpo" and self.reference_model() is None

@@ -3,7 +3,7 @@
 import lightning as L
 import pytest
 
-from lit_loss import MaskedDiffusionMixin, PreferenceMixin, TokenLossMixin
+from lit_loss import DistillationMixin, MaskedDiffusionMixin, PreferenceMixin, TokenLossMixin
 from tests.harness.layouts import ONE_DEVICE, ZERO_3, on
 from tests.harness.preferences import PreferenceLM, Preferences, uneven_pairs
 from tests.harness.runs import assert_all_raise, evaluate, fit
@@ -71,3 +71,19 @@ def test_batches_that_would_be_misread_are_refused():
 def test_it_must_come_before_the_token_mixin(mixins):
     with pytest.raises(TypeError, match=r"\(PreferenceMixin, TokenLossMixin, LightningModule\)"):
         type("DPO", (*mixins, L.LightningModule), {})(shift=True)
+
+
+def test_a_teacher_that_would_be_ignored_is_refused():
+    with pytest.raises(TypeError, match="token_terms"):
+        type("DPO", (PreferenceMixin, DistillationMixin, L.LightningModule), {})(shift=True)
+
+
+def test_a_reference_with_another_vocabulary_is_refused():
+    class Wider(PreferenceLM):
+        def reference_model(self):
+            reference = PreferenceLM(Preferences()).requires_grad_(False)
+            reference.vocab_size = VOCAB + 1
+            return reference
+
+    outcomes = fit(ONE_DEVICE, Preferences(module_class=Wider), uneven_pairs(1), may_fail=True)
+    assert_all_raise(outcomes, ValueError, "vocabulary")
