@@ -205,7 +205,7 @@ class Judge:
     def _match_scale(self, found: Weights) -> Diagnosis:
         """Set :attr:`scale` if the update is a multiple of the right one, or of that of a known fault."""
         has_duplicates = any(pooled.duplicates for pooled in self._result.window.values())
-        may_average = self._result.first.features is None  # a window's loss may not exist for a single microbatch
+        may_average = self._result.first.features is None  # a window's loss is never a mean of means
         for name in ("one_batch", *["with_duplicates"] * has_duplicates, *["mean_of_means"] * may_average):
             update = getattr(self._references, name).update
             scale = dot(found, update) / (dot(update, update) or math.inf)

@@ -214,8 +214,10 @@ class _Probe:
         if self._sgd.learning_rate or not trainer.training:
             copies = {name: values.detach().to("cpu", copy=True) for name, values in features.items()}
             seen["train" if trainer.training else "val"].append(copies)
-        loss = original(features)
-        return loss if self._trial.watch is None else 0 * loss  # an experiment is about the other terms
+        if trainer.training and (self._trial.watch is not None or self._trial.averages):
+            # These trials are about the other terms and logged values, and this loss may not exist for so few rows.
+            return torch.zeros((), device=trainer.strategy.root_device, requires_grad=True)
+        return original(features)
 
     def _note_own_clipping(self) -> None:
         self.outcome.clipping = self.outcome.clipping or "own"

@@ -224,3 +224,15 @@ def test_a_wrong_term_beside_the_windows_loss_is_judged_by_itself(loss, expected
             return {"other": LossTerm(loss(self.net, batch) * len(batch["a"]), len(batch["a"]))}
 
     assert findings(verify(WithTerm))["full window"] == expected
+
+
+def test_a_logged_mean_is_named_beside_a_loss_that_one_row_does_not_have():
+    class Spread(CLIP):
+        def row_features(self, batch):
+            self.log("largest", batch["a"].max())
+            return super().row_features(batch)
+
+        def window_loss(self, features):
+            return super().window_loss(features) - features["a"].std(0).sum()
+
+    assert findings(verify(Spread, batch_size=1, accumulate_grad_batches=4)) == {"largest": {"logged mean of means"}}
