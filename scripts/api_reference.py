@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 import lit_loss
-from lit_loss.network import NetworkOutput, ScoredTokens
+from lit_loss.network import NetworkOutput
 from lit_loss.verification.report import Check, Report
 
 MODULES = (
@@ -41,7 +41,7 @@ GUIDES = {
     "data.md": "TextDataModule",
     "diffusion.md": "MaskedDiffusionMixin",
     "model-parallel.md": "ExactModelParallelStrategy SequenceSlice VocabShard padded_vocab_size",
-    "objectives.md": "FrozenReference NetworkOutput ScoredTokens StartingWeights run_network",
+    "objectives.md": "FrozenReference NetworkOutput StartingWeights run_network",
     "output-layer.md#the-functions": "linear_cross_entropy linear_log_probs",
     "own-loss.md": "NormalizedLossMixin LossTerm KeyedCount Window",
     "packing.md": "PackedBatchSampler collate_packed collate_padded",
@@ -104,7 +104,7 @@ def entries(thing, section):
 
 
 # Users are handed these, and don't build them. tests/released/record.py reads this and the other constants.
-_HANDED = (lit_loss.Rollouts, lit_loss.SequenceSlice, lit_loss.Window, NetworkOutput, ScoredTokens, Report, Check)
+_HANDED = (lit_loss.Rollouts, lit_loss.SequenceSlice, lit_loss.Window, NetworkOutput, Report, Check)
 ATTRIBUTES = {kind.__name__: list(entries(kind, "attribute")) for kind in _HANDED}
 
 

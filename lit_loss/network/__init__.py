@@ -1,7 +1,6 @@
 """For authors of objectives: running a module's network, its output layer and a frozen reference, on any engine."""
 
 from lit_loss.network.reference import FrozenReference
-from lit_loss.network.scored_tokens import ScoredTokens
 from lit_loss.network.scores import Distillation, NetworkOutput, run_network
 from lit_loss.network.starting_weights import StartingWeights
 from lit_loss.network.token_pass import TokenPass
@@ -10,7 +9,6 @@ __all__ = [
     "Distillation",
     "FrozenReference",
     "NetworkOutput",
-    "ScoredTokens",
     "StartingWeights",
     "TokenPass",
     "run_network",
