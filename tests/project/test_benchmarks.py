@@ -12,6 +12,7 @@ import torch
 from benchmarks import (
     chats,
     containers,
+    contrastive,
     diffusion_variance,
     errors,
     fine_tuning,
@@ -95,6 +96,15 @@ def test_the_output_layers_memory_is_flat_and_its_peers_agree(output_of):
         output_layer, "--positions=512", "--hidden=2", "--vocabulary=40000", "--scored=0.02", "--rounds=6"
     )
     assert len({round(figure(output, f"{positions} positions")) for positions in (512, 2048, 5120)}) == 1
+
+
+def test_the_contrastive_benchmark_finds_the_gradient_of_one_batch(output_of):
+    sizes = "--rows=2", "--microbatches=2", "--rounds=6", "--memory-microbatches=3"
+    output = output_of(contrastive, "text.txt", *sizes, f"--model={save_encoder('model')}")
+    assert float(printed(output, "Gradient against one batch")) < 1e-5
+    assert float(printed(output, "Gradient against plain accumulation")) > 0.1
+    assert figure(output, "Time over plain accumulation") > 0
+    assert "MiB with 3 microbatches" in output
 
 
 def test_the_fine_tuning_benchmark_reports_each_trainer(output_of):

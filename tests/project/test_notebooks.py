@@ -31,6 +31,19 @@ def accumulation(train_rows, BATCH, UPDATES, SPLITS, Stock, Exact, models, curve
     assert reported[Stock][1] != pytest.approx(wanted[UPDATES], rel=0.01)
 
 
+def contrastive(before, after, SPLITS, Stock, Exact, curves):
+    assert "coupled rows" in before.diagnoses
+    assert after.ok
+
+    one_batch = curves[Stock][1]
+    assert one_batch[-1] < one_batch[0] / 4
+    for split in SPLITS:
+        assert curves[Exact][split] == pytest.approx(one_batch, rel=1e-4)
+    ends = [curves[Stock][split][-1] for split in SPLITS]
+    assert len(ends) == 4
+    assert all(ends[i + 1] > 1.2 * ends[i] for i in range(3))
+
+
 def masked_diffusion(
     sentences,
     candidates,
@@ -86,7 +99,7 @@ def own_loss(before, after, SPLITS, Usual, Exact, fits, scores):
 
 
 # Each runs in its notebook's kernel as a last cell, and gets the variables that it names.
-CLAIMS = {claims.__name__: claims for claims in (accumulation, masked_diffusion, own_loss)}
+CLAIMS = {claims.__name__: claims for claims in (accumulation, contrastive, masked_diffusion, own_loss)}
 
 
 def cell_of(claims):
