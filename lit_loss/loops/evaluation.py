@@ -125,7 +125,7 @@ class _EvaluationReader(Reader):
 
     def _score_set(self, collected: EvaluationSet, members: list[Any]) -> RankSums:
         """The loss over all of a loader's rows at once."""
-        features = collected.join(dealt_batch_size(members))
+        features = collected.join(dealt_batch_size(members, self._run.ranks))
         if self._whole is not None:
             self._features_by_source.append(features)
         with Patches() as patches:

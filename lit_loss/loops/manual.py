@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lit_loss.functional.floats import as_float64
@@ -61,7 +62,13 @@ class ManualUpdater:
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         run, window = self._run, self._window
         run.patches.require_call(run.trainer.strategy, "setup")
+        schedules = self._schedulers_steps()
         output = window.forward(original, *args, **kwargs)
+        if not window.on_last and self._schedulers_steps() != schedules:
+            raise RuntimeError(
+                "A scheduler stepped inside a window, so the learning rate would depend on the number of microbatches. "
+                "Step it `if self.ends_window`."
+            )
         self._catch_up_with_loss_scale()
         if window.on_last:
             window.close()
@@ -70,10 +77,12 @@ class ManualUpdater:
             self._log(window)
         return output
 
+    @torch.compiler.disable
     def backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._catch_up_with_loss_scale()
         return self._window.backward(loss, lambda scaled: original(scaled, *args, **kwargs))
 
+    @torch.compiler.disable
     def optimizer_step(
         self, original: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -92,6 +101,10 @@ class ManualUpdater:
         assert isinstance(window, ManualWindow)
         return window
 
+    def _schedulers_steps(self) -> list[Any]:
+        return [getattr(config.scheduler, "last_epoch", None) for config in self._run.trainer.lr_scheduler_configs]
+
+    @torch.compiler.disable
     def _before_step(self) -> None:
         self._window.before_optimizer_step()
         progress_of(self._run.trainer).is_inside_update = True

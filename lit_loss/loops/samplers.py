@@ -119,11 +119,11 @@ def order_digests(loaders: list[Any]) -> list[int | None]:
     return [getattr(sampler, "_order_digest", None) for sampler in samplers]
 
 
-def dealt_batch_size(loaders: list[Any]) -> int | None:
+def dealt_batch_size(loaders: list[Any], ranks: Ranks) -> int | None:
     """The batch size, if there is one loader, and its rows go to the ranks in turn and are batched as they come."""
     if len(loaders) != 1 or type(getattr(loaders[0], "batch_sampler", None)) is not BatchSampler:
         return None
-    is_dealt = type(sampler_of(loaders[0])) in (ShardSampler, DistributedSampler)
+    is_dealt = ranks.size == 1 or type(sampler_of(loaders[0])) in (ShardSampler, DistributedSampler)
     return loaders[0].batch_sampler.batch_size if is_dealt else None
 
 

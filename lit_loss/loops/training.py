@@ -78,7 +78,11 @@ class WindowReader(Reader):
         if held is not None:
             batches, fillers = held["batches"][: held["real"]], held["batches"][held["real"] :]
         return Share(
-            batches, stream.has_more, order, fillers, dealt_batch_size=dealt_batch_size(self._loaders.flattened)
+            batches,
+            stream.has_more,
+            order,
+            fillers,
+            dealt_batch_size=dealt_batch_size(self._loaders.flattened, self._run.ranks),
         )
 
 

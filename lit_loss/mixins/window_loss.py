@@ -54,22 +54,26 @@ class WindowLossMixin(NormalizedLossMixin):
     def loss_terms(self, batch: Any) -> Mapping[str, LossTerm]:
         return super().loss_terms(batch) if self._inherits("loss_terms") else {}
 
-    def normalized_loss(self, terms: Mapping[str, LossTerm]) -> Tensor:
-        """As in ``NormalizedLossMixin``. A training step's first call adds the window's loss to the terms.
+    def normalized_loss(self, terms: Mapping[str, LossTerm], *, with_window_loss: bool | None = None) -> Tensor:
+        """As in ``NormalizedLossMixin``, with the window's loss added to the terms.
 
         In evaluation the result leaves that loss out, since it is computed once the whole set has been seen.
 
         Args:
             terms: This microbatch's ordinary terms by name. There may be none.
+            with_window_loss: In a step with several calls, whether this is the one that includes the window's loss. By
+                default the first is. Under manual optimization, where each has its own backward pass, you must say.
         """
-        return super().normalized_loss(self._with_window_term(terms) if isinstance(terms, Mapping) else terms)
+        if isinstance(terms, Mapping) and with_window_loss is not False:
+            terms = self._with_window_term(terms, is_asked_for=with_window_loss is True)
+        return super().normalized_loss(terms)
 
     @torch.compiler.disable  # so that both passes call `row_features` alike, whatever is compiled around them
-    def _with_window_term(self, terms: Mapping[str, LossTerm]) -> Mapping[str, LossTerm]:
+    def _with_window_term(self, terms: Mapping[str, LossTerm], *, is_asked_for: bool) -> Mapping[str, LossTerm]:
         if WHOLE_TERM in terms:
             raise ValueError(f"{WHOLE_TERM!r} is the name of the window's own term. Give your term another.")
         step = step_of(self)
-        term = step.whole_term() if step is not None and step.whole_term is not None and not step.terms else None
+        term = None if step is None or step.whole_term is None else step.whole_term(is_asked_for)
         return terms if term is None else {**terms, WHOLE_TERM: term}
 
     def _default_step(self, batch: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """Finding the tensors in a batch of any shape."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -15,6 +16,11 @@ def tensors_under(keys: Collection[Any], batch: Any) -> list[Tensor]:
     """The tensors stored under any of the keys, field names or positions, at any depth of a batch."""
     parts = (tensors_in(value) if key in keys else tensors_under(keys, value) for key, value in _entries(batch))
     return [tensor for part in parts for tensor in part]
+
+
+def copy_of(batch: Any) -> Any:
+    """A deep copy, which takes only its own part of a tensor that is a view of a whole dataset."""
+    return copy.deepcopy(batch, {id(tensor): tensor.clone() for tensor in tensors_in(batch)})
 
 
 def _entries(batch: Any) -> Iterable[tuple[Any, Any]]:

@@ -28,6 +28,9 @@ class Engine:
         """Make a call as a step is made: under the run's precision, and with sharded weights gathered."""
         return call()
 
+    def expect_other_weights(self) -> None:
+        """The current forward pass is about to read weights that the earlier ones have not."""
+
     def open_window(self, *, terms_differ: bool) -> None:
         """Get ready for a window. If its microbatches hold different terms, ranks may use different parameters."""
 

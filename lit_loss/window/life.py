@@ -103,6 +103,7 @@ class OpenWindow:
         evaluation_set: In evaluation, where the features go for a loss over the whole set.
     """
 
+    _is_manual = False
     _USE_OF_LOSS = "return the result of `normalized_loss(terms)`"
 
     def __init__(
@@ -188,7 +189,7 @@ class OpenWindow:
             self._counts = counts
             worker.engine.open_window(terms_differ=terms_differ(counts))
             if worker.whole_loss is not None:
-                self._cache = GradientCache(worker, worker.whole_loss, share.dealt_batch_size)
+                self._cache = GradientCache(worker, worker.whole_loss, share.dealt_batch_size, self._is_manual)
         return True
 
     def _count(self, batches: list[Any]) -> RankCounts:
@@ -237,7 +238,7 @@ class OpenWindow:
             self._cache.before_step(self.position, self.waiting, self.local_real)
             step.whole_term = partial(self._cache.term, weakref.proxy(step), args[0], self.position, self.on_filler)
         elif self._evaluation_set is not None:
-            step.whole_term = partial(self._evaluation_set.add, args[0], self.on_filler)
+            step.whole_term = self._evaluation_set.for_step(args[0], is_filler=self.on_filler)
         if self.is_training:
             worker.engine.start_microbatch(is_first=self.position == 0, is_last=self.on_last)
         output = worker.call_step(step, step_method, *args, **kwargs)
@@ -254,6 +255,8 @@ class OpenWindow:
             if output is None:  # the other ranks wait in their backward pass, so run one on a zero
                 totals = [term.total for terms in step.terms for term in terms.values()]
                 output = attached_zero(totals or self._worker.module.parameters())
+        if self._cache is not None and not self._cache.was_computed:
+            self._require_whole_term()
         return output
 
     def backward(self, loss: Tensor, backward: Callable[..., Any]) -> Any:
@@ -264,14 +267,25 @@ class OpenWindow:
         result = self._worker.engine.backward(backward, loss * factor, is_last=self.on_last)
         if self._step.is_loss_unused:
             self._refuse_other_loss()
+        self._require_whole_term()
         self._step = Step(self._scales, precomputed=self._step.precomputed)  # which lets go of the graph
         return result
 
     def _refuse_other_loss(self) -> None:
-        error = RuntimeError(
+        self._raise_on_all_ranks(
             f"`{type(self._worker.module).__name__}.training_step` must {self._USE_OF_LOSS} "
             "for every batch, empty ones included. Any other loss would be averaged per microbatch."
         )
+
+    def _require_whole_term(self) -> None:
+        if self._cache is not None and not self._cache.was_trained_on:
+            self._raise_on_all_ranks(
+                "No backward pass of this step has reached the window's loss. Give `with_window_loss=True` to the "
+                "call of `normalized_loss` whose result you train on, and False to the others."
+            )
+
+    def _raise_on_all_ranks(self, message: str) -> None:
+        error = RuntimeError(message)
         if self._worker.ranks.is_alone:
             raise error
         if self._cache is not None:

@@ -9,14 +9,14 @@ What the user's code could do to make the result depend on the split is refused 
 """
 
 import math
-import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from lit_loss.patches import require
+from lit_loss.window.gradient_watch import GradientWatch
 from lit_loss.window.life import OpenWindow
+from lit_loss.window.objective import WHOLE_TERM
 from lit_loss.window.step import Step
 from lit_loss.window.sums import to_host
 from lit_loss.window.worker import Worker
@@ -34,26 +34,25 @@ class _Pass(NamedTuple):
 class ManualWindow(OpenWindow):
     """Call ``forward``, and from inside the step ``backward`` and ``before_optimizer_step``. Then ``close``."""
 
+    _is_manual = True
     _USE_OF_LOSS = "pass the result of `normalized_loss(terms)` to `manual_backward`"
 
     def __init__(self, worker: Worker, *, index: int, accumulation: int) -> None:
         super().__init__(worker, index=index, accumulation=accumulation)
         self.is_skipped = False  # whether its gradient is dropped, for being empty or not finite
         self.last_norm: float | None = None  # of all gradients, after the last backward pass
-        self._gradients = _Gradients(worker.module)
-        self._edited: set[str] = set()  # the parameters whose gradients the user's code has changed inside the window
+        self._gradients = GradientWatch(worker.module)
         self._is_in_step = self._is_watched = False
-        self._passes = 0  # backward passes of this microbatch
         self._terms_at_optimizer_steps: list[int] = []  # how often `normalized_loss` had been called by each
 
     def forward(self, step_method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.position == 0:
-            self._gradients.note()
-        self._is_in_step, self._is_watched, self._passes = True, False, 0
+        self._is_in_step, self._is_watched = True, False
         try:
-            output = super().forward(step_method, *args, **kwargs)
+            with self._gradients.during_step():
+                output = super().forward(step_method, *args, **kwargs)
         finally:
             self._is_in_step = False
+        self._refuse_foreign_gradients()
         self._step = Step(self._scales, precomputed=self._step.precomputed)  # which lets go of the graph
         return output
 
@@ -62,8 +61,11 @@ class ManualWindow(OpenWindow):
         for calls in self._terms_at_optimizer_steps:
             seen = {name for terms in step.terms[:calls] for name in terms}
             step.terms[calls:] = [{n: t for n, t in terms.items() if n not in seen} for terms in step.terms[calls:]]
+        for terms in [terms for terms in step.terms if WHOLE_TERM in terms][1:]:
+            step.terms[step.terms.index(terms)] = {n: t for n, t in terms.items() if n != WHOLE_TERM}
         if self._worker.objective is not None and not step.terms:
             self._refuse_other_loss()
+        self._require_whole_term()
         return output
 
     def backward(self, loss: Tensor, backward: Callable[..., Any]) -> Any:
@@ -74,13 +76,14 @@ class ManualWindow(OpenWindow):
             self._losses.append(loss.detach().sum())
         self._is_watched |= step.is_loss_unused
         step.is_loss_unused = self._is_watched  # every pass must reach a normalized loss
-        result = backward(loss * (0.0 if self.on_filler else self._worker.ranks.size / self.global_real))
+        with self._gradients.backward_pass():
+            result = backward(loss * (0.0 if self.on_filler else self._worker.ranks.size / self.global_real))
         if self._worker.objective is not None and (step.is_loss_unused or not step.terms):
             self._refuse_other_loss()
-        self._passes += 1
-        _refuse_edits(self._edited & self._gradients.note_backward())  # one that is complete may have been clipped
         if self.on_last:
             self._average()
+        if self.length > 1:
+            self._gradients.note_values()
         return result
 
     def before_optimizer_step(self) -> None:
@@ -93,7 +96,7 @@ class ManualWindow(OpenWindow):
                 f"of its gradient. {_ONLY_AT_THE_END}."
             )
         self._refuse_foreign_gradients()
-        if not self._passes and self._gradients.unaveraged:
+        if self._gradients.unaveraged:  # the last microbatch has had no backward pass
             self._average()
         self._terms_at_optimizer_steps.append(len(self._step.terms))
 
@@ -108,14 +111,12 @@ class ManualWindow(OpenWindow):
             )
         self._refuse_foreign_gradients()
         if self.position > 0:
-            _refuse_edits(self._gradients.cleared())
-            self._edited.update(self._gradients.changed())
-        self._gradients.note()
+            self._gradients.compare_values()
 
     def _refuse_foreign_gradients(self) -> None:
-        if appeared := self._gradients.appeared():
+        if foreign := self._gradients.foreign():
             raise RuntimeError(
-                f"{appeared[0]} got a gradient outside `manual_backward`, so it is not normalized over the window. "
+                f"{foreign[0]} got a gradient outside `manual_backward`, so it is not normalized over the window. "
                 "Call `self.manual_backward(loss)` instead of `loss.backward()`."
             )
 
@@ -126,14 +127,24 @@ class ManualWindow(OpenWindow):
         def report() -> _Pass:
             if errors := self.results.errors + self._step.errors:
                 raise errors[0]
+            if (
+                edited := gradients.edited_too_early()
+            ):  # one that is complete may be clipped before the next loss's pass
+                raise RuntimeError(
+                    f"The gradient of {edited[0]} was cleared or changed inside a window, before it was complete. "
+                    f"{_ONLY_AT_THE_END}. To keep a loss from another optimizer's parameters, use "
+                    "`optimizer.toggle_model()`."
+                )
             sparse = gradients.sparse()
             changed = {name: name in sparse for name in gradients.unaveraged}
             return _Pass(all(map(math.isfinite, to_host(self._losses))), changed)
 
         passes = worker.ranks.gather("ending `manual_backward`", report)
         changed = {name: is_sparse for rank in passes for name, is_sparse in rank.changed.items()}
-        worker.engine.average_gradients([(p, changed[name]) for name, p in gradients.parameters if name in changed])
-        gradients.unaveraged.clear()
+        worker.engine.average_gradients(
+            [(p, changed[name]) for name, p in gradients.parameters.items() if name in changed]
+        )
+        gradients.note_average()
         if not self.is_skipped:
             norm = worker.engine.gradient_norm()
             self.last_norm = None if norm is None else norm.item()
@@ -141,7 +152,6 @@ class ManualWindow(OpenWindow):
             self.is_skipped = not self._accepts(are_finite, self.last_norm, self._has_nothing_to_score())
         if self.is_skipped:  # an optimizer passes over a parameter without a gradient
             worker.module.zero_grad()
-        gradients.note()
 
     def _has_nothing_to_score(self) -> bool:
         if self._worker.objective is None or (self._cache is not None and not self._cache.is_empty):
@@ -150,56 +160,3 @@ class ManualWindow(OpenWindow):
 
     def _norm_at_close(self) -> None:
         """The step has cleared the gradients by then."""
-
-
-def _refuse_edits(names: Collection[str]) -> None:
-    if names:
-        raise RuntimeError(
-            f"The gradient of {min(names)} was cleared or changed inside a window, before it was complete. "
-            f"{_ONLY_AT_THE_END}. To keep a loss from another optimizer's parameters, use `optimizer.toggle_model()`."
-        )
-
-
-class _Gradients:
-    """Tells what has happened to a module's gradients since they were last noted. It reads no device."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.parameters = list(module.named_parameters())
-        self.unaveraged: set[str] = set()
-        self._noted: dict[str, tuple[weakref.ref[Tensor], int]] = {}
-
-    def note(self) -> None:
-        self._noted = {name: (weakref.ref(grad), _changes_to(grad)) for name, grad in self._present().items()}
-
-    def note_backward(self) -> set[str]:
-        """The parameters that the backward pass since :meth:`note` has reached."""
-        reached = {*self.appeared(), *self.changed()}
-        self.unaveraged |= reached
-        self.note()
-        return reached
-
-    def appeared(self) -> list[str]:
-        return [name for name in self._present() if name not in self._noted]
-
-    def cleared(self) -> list[str]:
-        present = self._present()
-        return [name for name in self._noted if name not in present]
-
-    def changed(self) -> list[str]:
-        present = self._present()
-        return [
-            name
-            for name, (noted, version) in self._noted.items()
-            if name in present and (present[name] is not noted() or _changes_to(present[name]) != version)
-        ]
-
-    def sparse(self) -> set[str]:
-        return {name for name, gradient in self._present().items() if gradient.is_sparse}
-
-    def _present(self) -> dict[str, Tensor]:
-        return {name: parameter.grad for name, parameter in self.parameters if parameter.grad is not None}
-
-
-def _changes_to(tensor: Tensor) -> int:
-    """Torch counts the changes that are made to a tensor in place."""
-    return require(tensor, "_version")

@@ -63,7 +63,8 @@ class Step:
     precomputed: Any = None  # what the mixin worked out on the host for this microbatch, such as its noise
     inputs: list[Tensor] = field(default_factory=list)  # the microbatch's tensors, as the step was given them
     sequence_mesh: DeviceMesh | None = None  # the ranks that each take a slice of its rows
-    whole_term: Callable[[], LossTerm | None] | None = None  # computes its part of a loss over the whole window
+    # Computes its part of a loss over the whole window. It is told whether the user has asked for that by name.
+    whole_term: Callable[[bool], LossTerm | None] | None = None
     is_loss_unused: bool = False  # whether backward has yet to reach what `normalized_loss` returned
     terms: list[Mapping[str, LossTerm]] = field(default_factory=list)
     statistics: list[tuple[LossTerm, Statistics]] = field(default_factory=list)  # each with the term it describes

@@ -1,6 +1,6 @@
 """What one rank brings to every window, and how the window calls the user's module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Worker:
         self.objective = module if isinstance(module, Objective) else None
         self._hooks = Objective() if self.objective is None else self.objective  # the base class's hooks do nothing
         self.whole_loss: WholeLoss | None = None
+        self._window_loss_modes: set[bool] = set()  # whether it has run with gradients, and without
         self.fillers = FillerGuard(module)
         self.window_totals = Totals()  # kept between windows, since metrics are slow to build
 
@@ -67,6 +68,14 @@ class Worker:
         if step.errors and self.ranks.is_alone:
             raise step.errors[0]
         return output
+
+    def window_loss(self, features: Mapping[str, Tensor]) -> Any:
+        """Call the module's, from inside the engine's forward."""
+        assert self.whole_loss is not None
+        if (is_training := torch.is_grad_enabled()) not in self._window_loss_modes:
+            self._window_loss_modes.add(is_training)
+            self.engine.expect_other_weights()
+        return self.whole_loss.window_loss(features)
 
     def full_precision_tensors(self, batch: Any) -> list[Tensor]:
         return self._hooks._full_precision_tensors(batch)

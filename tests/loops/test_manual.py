@@ -185,6 +185,46 @@ def test_a_gan_is_exact_on_uneven_ranks(layout, module_class, count, steps):
     assert outcomes[0].global_step == steps * len(windows)
 
 
+def test_a_compiled_gan_is_exact():
+    class Compiled(Game):
+        def module(self):
+            return torch.compile(super().module(), backend="eager")
+
+    task, shards = Compiled(options=every(2)), game_shards(1, 3)
+    assert_game(fit(ONE_DEVICE, task, shards), task, windows_of(shards, 2))
+
+
+@pytest.mark.parametrize(
+    ("flags", "count", "text"),
+    [
+        ((False, True), 2, None),
+        ((True, True), 1, None),
+        ((None, None), 1, "say which loss includes the window's"),
+        ((True, True), 2, "without accumulation"),
+        ((False, False), 2, "has reached the window's loss"),
+    ],
+)
+def test_a_step_with_several_losses_says_which_has_the_windows(flags, count, text):
+    class Twice(ManualCLIP):
+        def training_step(self, batch):
+            first, second = flags
+            loss = self.normalized_loss({}, with_window_loss=first)
+            if count == 1:  # as a sharpness-aware step does
+                self.manual_backward(loss)
+                self.optimizers().zero_grad()
+            self.manual_backward(self.normalized_loss({}, with_window_loss=second))
+            if self.ends_window:
+                self.update(self.optimizers())
+
+    task = Contrastive(Twice, every(count))
+    shards = [[rows_of(ragged_shards(1, 3, seed=seed, make_row=pair_row)) for seed in (0, 1)]]
+    outcomes = fit(ONE_DEVICE, task, shards, may_fail=text is not None)
+    if text is None:
+        assert_updates(outcomes, task, windows_of(shards, count))
+    else:
+        assert_all_raise(outcomes, RuntimeError, text)
+
+
 def test_a_loss_scale_that_changes_does_not_do_so_between_two_optimizers():
     scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=1)
     task, shards = Game(options=every(2)), game_shards(1, 6)
@@ -330,6 +370,22 @@ def bypasses_lightning(module, batch, optimizer):
         optimizer.step()
 
 
+def adds_a_penalty_by_itself(module, batch, optimizer):
+    module.manual_backward(module.normalized_loss(module.loss_terms(batch)))
+    module(batch["input_ids"]).square().mean().backward()
+
+
+def clamps_each_time(module, batch, optimizer):
+    Stepping.training_step(module, batch)
+    for parameter in () if module.ends_window else module.parameters():
+        parameter.grad.data.clamp_(-0.01, 0.01)
+
+
+def schedules_each_time(module, batch, optimizer):
+    Stepping.training_step(module, batch)
+    module.lr_schedulers().step()
+
+
 def takes_another_loss(module, batch, optimizer):
     module.manual_backward(module.normalized_loss(module.loss_terms(batch)))
     module.manual_backward(module(batch["input_ids"]).mean())
@@ -352,6 +408,9 @@ MISTAKES = {
     clears_in_place: "was cleared or changed inside a window",
     clips_each_time: "was cleared or changed inside a window",
     bypasses_lightning: "instead of `loss.backward()`",
+    adds_a_penalty_by_itself: "instead of `loss.backward()`",
+    clamps_each_time: "was cleared or changed inside a window",
+    schedules_each_time: "A scheduler stepped inside a window",
     takes_another_loss: "must pass the result of `normalized_loss(terms)` to `manual_backward`",
     steps_between_losses: "Run all backward passes first",
     skips_fillers: "for every batch",
@@ -364,6 +423,9 @@ def test_what_would_depend_on_the_split_raises_on_all_ranks(layout, mistake):
     class Mistaken(ManualLM):
         def training_step(self, batch):
             mistake(self, batch, self.optimizers())
+
+        def configure_optimizers(self):
+            return [optimizer := super().configure_optimizers()], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
     outcomes = fit(layout, Tokens(Mistaken, every(2)), ragged_shards(2, [2, 1]), may_fail=True)
     assert_all_raise(outcomes, RuntimeError, MISTAKES[mistake])

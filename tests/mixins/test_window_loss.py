@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 from lit_loss import TokenLossMixin, WindowLossMixin
+from lit_loss.functional import contrastive_loss
 from tests.harness.coupled import CLIP, CaptioningCLIP, Contrastive, pair_row
 from tests.harness.exactness import SKIPPED, assert_exact, assert_updates, update_errors
-from tests.harness.layouts import DDP, DDP_3, ENGINES, OFFLOAD, ONE_DEVICE, SEQUENCE, ZERO_2, on
+from tests.harness.layouts import DDP, DDP_3, ENGINES, OFFLOAD, ONE_DEVICE, SEQUENCE, ZERO_2, ZERO_3, on
 from tests.harness.meta import step_on_meta
 from tests.harness.precision import BFLOAT16, FLOAT16, scaled_float16
 from tests.harness.reference import network_at, rows_of, windows_of
@@ -147,6 +148,7 @@ def test_buffers_metrics_and_logs_move_once_for_each_microbatch():
         def __init__(self, task):
             super().__init__(task)
             self.norm, self.rows = nn.BatchNorm1d(4, affine=False), SumMetric()
+            self.register_buffer("expanded", torch.tensor(0.5).expand(4))
 
         def row_features(self, batch):
             self.rows.update(len(batch["image"]))
@@ -211,6 +213,18 @@ def test_groups_need_an_index_where_the_order_is_lost(layout):
     task = Contrastive(Indexed, options)
     expected = sum(task.objective(network_at(task), rows[i : i + 4]) * len(rows[i : i + 4]) for i in (0, 4, 8)) / 9
     assert evaluate(layout, task, shards, stage="test")[1].result["test_loss"] == pytest.approx(expected.item())
+
+
+@on(ONE_DEVICE, DDP)
+@pytest.mark.parametrize("change", [lambda rows: rows.repeat(2, 1), lambda rows: rows[:-1]], ids=["more", "fewer"])
+def test_groups_need_an_index_where_the_features_have_other_rows_than_the_batch(layout, change):
+    class Changing(CLIP):
+        def row_features(self, batch):
+            return {key: change(values) for key, values in super().row_features(batch).items()}
+
+    module, rows = Contrastive(Changing, {"evaluation_group_size": 2}).module(), numbered_rows(8)
+    outcomes = run(layout, lambda trainer, _: trainer.validate(module, DataLoader(rows, 8)), may_fail=True)
+    assert_all_raise(outcomes, ValueError, "data's order", "row_index")
 
 
 def test_the_sources_of_a_mix_are_scored_alone_and_as_one_set():
@@ -283,6 +297,31 @@ def test_a_step_that_leaves_the_loss_out_on_one_rank_raises_on_all(layout):
 
     outcomes = fit(layout, Contrastive(Skipping), pairs(2, 2), accumulate_grad_batches=2, may_fail=True)
     assert_all_raise(outcomes, RuntimeError, "must return the result of `normalized_loss")
+
+
+def test_a_call_whose_result_is_not_trained_on_does_not_take_the_loss_away():
+    class Peeking(CLIP):
+        has_graph = False
+
+        def training_step(self, batch):
+            with torch.set_grad_enabled(self.has_graph):
+                self.normalized_loss({})
+            return self.normalized_loss({}) + 0 * self.net.log_scale.sum()
+
+    assert_exact(ONE_DEVICE, Contrastive(Peeking), pairs(1, 3), 3)
+    Peeking.has_graph = True
+    outcomes = fit(ONE_DEVICE, Contrastive(Peeking), pairs(1, 3), accumulate_grad_batches=3, may_fail=True)
+    assert_all_raise(outcomes, RuntimeError, "`with_window_loss=True`")
+
+
+@on(ZERO_3)
+def test_the_loss_may_read_a_weight_whose_layer_never_runs(layout):
+    class Reading(CLIP):
+        def window_loss(self, features):
+            mixed = F.linear(features["image"], self.net.mix.weight, self.net.mix.bias)
+            return contrastive_loss(mixed, features["text"], scale=self.net.log_scale.exp(), symmetric=True)
+
+    assert_exact(layout, Contrastive(Reading), pairs(2, 6), 3, validation=pairs(2, 2), num_sanity_val_steps=2)
 
 
 @on(SEQUENCE)

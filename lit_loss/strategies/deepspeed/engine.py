@@ -70,6 +70,13 @@ class DeepSpeedEngine(TrainerEngine):
     def start_unaligned_window(self) -> None:
         """DeepSpeed clears the gradients in its own step."""
 
+    def expect_other_weights(self) -> None:
+        # ZeRO-3 prefetches by a trace of earlier passes. It notices another module, but fails on another parameter.
+        if self._stage == 3:
+            coordinator = require(self._engine.optimizer, "_get_param_coordinator")()
+            if coordinator.is_complete_trace():
+                require(coordinator, "_invalidate_trace")()
+
     def open_window(self, *, terms_differ: bool) -> None:
         self._window_patches.close()
         optimizer = self._engine.optimizer

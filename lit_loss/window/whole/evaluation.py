@@ -1,6 +1,6 @@
 """A loss over a whole evaluation set, or over groups of its rows in the data's order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +19,15 @@ class EvaluationSet:
         self._worker, self._loss = worker, loss
         self._table = FeatureTable()
 
-    def add(self, batch: Any, is_filler: bool) -> None:
-        self._table.add(len(self._table.parts), self._loss.row_features(batch), is_filler=is_filler)
+    def for_step(self, batch: Any, *, is_filler: bool) -> Callable[[bool], None]:
+        """A function that adds this batch's features, at its first call."""
+        waiting = [batch]
+
+        def add(_: bool) -> None:
+            if waiting:
+                self._table.add(len(self._table.parts), waiting.pop(), self._loss.row_features, is_filler=is_filler)
+
+        return add
 
     def join(self, dealt_batch_size: int | None) -> Features:
         """The features of all ranks, once every batch has been added."""
@@ -46,6 +53,6 @@ class EvaluationSet:
         rows = rows_of(features)
         size = self._loss.group_size or rows
         groups = [{key: values[i : i + size] for key, values in features.items()} for i in range(0, rows, size)]
-        losses = self._worker.engine.call_inside(lambda: [checked_loss(self._loss.window_loss(g)) for g in groups])
+        losses = self._worker.engine.call_inside(lambda: [checked_loss(self._worker.window_loss(g)) for g in groups])
         total = sum(loss * rows_of(group) for loss, group in zip(torch.stack(losses).tolist(), groups, strict=True))
         return RankSums({WHOLE_TERM: term_sums(WHOLE_TERM, None, rows, None, None, total)})

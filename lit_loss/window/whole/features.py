@@ -1,6 +1,6 @@
 """Collecting the features of one rank's microbatches, and joining them with those of the other ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lit_loss.window.batches import tensors_in
 from lit_loss.window.ranks import Ranks
 
 Features = dict[str, Tensor]
@@ -22,6 +23,7 @@ class _Description(NamedTuple):
 
     form: _Form | None
     rows: list[int]  # of each real microbatch
+    has_every_row: bool  # whether each has one row of features for each row of its batch
     differentiable: set[str]
 
 
@@ -47,10 +49,13 @@ class FeatureTable:
         self.parts: dict[int, Features] = {}  # by the microbatch's position, without fillers
         self.error: Exception | None = None
         self._form: _Form | None = None
+        self._has_every_row = True
         self._differentiable: set[str] = set()
 
-    def add(self, position: int, output: Any, *, is_filler: bool) -> Features:
-        """Keep a copy of what ``row_features`` returned, and return it as plain tensors with their graph."""
+    def add(self, position: int, batch: Any, row_features: Callable[[Any], Any], *, is_filler: bool) -> Features:
+        """Compute a batch's features and keep a copy. Return them as plain tensors with their graph."""
+        lengths = {len(tensor) for tensor in tensors_in(batch) if tensor.ndim}
+        output = row_features(batch)
         try:
             features = checked_features(output)
             self._form = _common_form(self._form, form_of(features))
@@ -59,6 +64,7 @@ class FeatureTable:
             return {}
         self._differentiable |= {key for key, values in features.items() if values.requires_grad}
         if not is_filler:  # a copy, since a view such as `hidden[:, 0]` would keep all of `hidden` alive
+            self._has_every_row &= not lengths or rows_of(features) in lengths
             self.parts[position] = {key: values.detach().clone() for key, values in features.items()}
         return features
 
@@ -72,7 +78,7 @@ class FeatureTable:
         def describe() -> _Description:
             if self.error is not None:
                 raise self.error
-            return _Description(self._form, list(map(rows_of, parts)), self._differentiable)
+            return _Description(self._form, list(map(rows_of, parts)), self._has_every_row, self._differentiable)
 
         described = ranks.gather("joining the rows' features", describe)
         form = None
@@ -84,10 +90,13 @@ class FeatureTable:
             none = torch.empty(0, *shape, dtype=dtype, device=ranks.device)
             features[key] = ranks.join_rows(torch.cat([none, *(part[key].to(none.device) for part in parts)]), counts)
 
+        # The rows of one rank are in the data's order, unless `row_features` has left some out or made more.
+        is_one_to_one = all(rank.has_every_row for rank in described)
+        is_ordered = is_one_to_one and _follow_the_data([rank.rows for rank in described], dealt_batch_size)
         order = None
         if ROW_INDEX in features:
             order = features[ROW_INDEX].argsort(stable=True)
-        elif ranks.size > 1 and _were_dealt([rank.rows for rank in described], dealt_batch_size):
+        elif ranks.size > 1 and is_ordered:
             order = torch.cat([torch.arange(count, device=ranks.device) for count in counts]).argsort(stable=True)
         places = torch.arange(sum(counts), device=ranks.device) if order is None else order.argsort()
         return Joined(
@@ -95,7 +104,7 @@ class FeatureTable:
             places.split(counts)[ranks.rank],
             differentiable=set().union(*(rank.differentiable for rank in described)),
             ranks_with_data=sum(bool(rank.rows) for rank in described),
-            is_in_data_order=order is not None or ranks.size == 1,
+            is_in_data_order=is_ordered or ROW_INDEX in features,
         )
 
 
@@ -158,9 +167,11 @@ def _common_form(first: _Form | None, second: _Form | None) -> _Form | None:
     return first
 
 
-def _were_dealt(rows_by_rank: list[list[int]], batch_size: int | None) -> bool:
-    """Whether there is one row of features for each row that was dealt, so that they can be put back in turn."""
+def _follow_the_data(rows_by_rank: list[list[int]], batch_size: int | None) -> bool:
+    """Whether taking one row from each rank in turn gives the data's order."""
     counts = list(map(sum, rows_by_rank))
-    if batch_size is None or counts != sorted(counts, reverse=True) or counts[0] - counts[-1] > 1:
+    if batch_size is None:
+        return len(counts) == 1
+    if counts != sorted(counts, reverse=True) or counts[0] - counts[-1] > 1:
         return False
     return all(set(rows[:-1]) <= {batch_size} and rows[-1] <= batch_size for rows in rows_by_rank if rows)

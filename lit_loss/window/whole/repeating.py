@@ -57,5 +57,7 @@ def without_side_effects(module: nn.Module) -> Iterator[None]:
         yield
     metrics.restore()
     for owner, name, before in saved:
-        if (buffer := getattr(owner, name)) is not None and buffer.shape == before.shape:
+        buffer = getattr(owner, name)
+        # One that was expanded, and so has a stride of 0, cannot have been changed in place.
+        if buffer is not None and buffer.shape == before.shape and (buffer.is_sparse or all(buffer.stride())):
             buffer.copy_(before)

@@ -11,7 +11,7 @@ The loss enters the window as a plain sum. Each of the R ranks that have data ad
 parameters their gradient once. A row's gradient comes from its own rank alone, so that is multiplied by R.
 """
 
-import copy
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from lit_loss.functional.floats import at_least_float32, reciprocal_or_zero
 from lit_loss.functional.terms import LossTerm
+from lit_loss.window.batches import copy_of
 from lit_loss.window.objective import WholeLoss
 from lit_loss.window.step import Step, attached_zero
 from lit_loss.window.whole.features import Features, FeatureTable, Joined, checked_features, checked_loss, form_of
@@ -32,9 +33,14 @@ _FLOAT32_TOLERANCE = 1e-4  # a pass without a graph may take other kernels
 _ROUNDINGS = 4  # the tolerance in half precision, in units of its last place
 _CHANGED = (
     "`row_features` gave another {key!r} when it ran on the same microbatch again, so the gradient would be wrong. "
-    "Only the global generators of torch, NumPy and Python are replayed, so draw from those. Don't change weights, "
-    "buffers that the features read, or the batch between the steps of a window: change batches in the collator, in "
-    "`prepare_window` or in a transfer hook."
+    "Only the global generators of torch, NumPy and Python are replayed, so draw from those. Update a moving average "
+    "of weights only when a window ends. Keep layers that change with each call, such as spectral norm, out of the "
+    "features. Change batches only in the collator, in `prepare_window` or in a transfer hook."
+)
+_TAKEN_TWICE = (
+    "This step calls `normalized_loss` several times, so say which loss includes the window's: give that call "
+    "`with_window_loss=True`, and the others False. Only under manual optimization without accumulation may several "
+    "calls include it."
 )
 
 
@@ -49,7 +55,9 @@ class _Draws:
 class GradientCache:
     """One rank's part of one training window. The window calls the methods in their order here."""
 
-    def __init__(self, worker: Worker, loss: WholeLoss, dealt_batch_size: int | None) -> None:
+    def __init__(self, worker: Worker, loss: WholeLoss, dealt_batch_size: int | None, is_manual: bool) -> None:
+        self.was_computed = self.was_trained_on = False  # in the current step
+        self._is_manual, self._is_whole_window = is_manual, False
         self._worker, self._loss, self._dealt_batch_size = worker, loss, dealt_batch_size
         self._table = FeatureTable()
         self._draws: dict[int, _Draws] = {}
@@ -70,14 +78,29 @@ class GradientCache:
         if self._before_replay is not None:
             self._before_replay.restore()
             self._before_replay = None
+        self.was_computed = self.was_trained_on = False
+        self._is_whole_window = position == 0 and not later
         if position == 0:
             self._table, self._has_joined = FeatureTable(), False
             for later_position, batch in enumerate(later, start=1):
                 self._run_without_graph(later_position, batch, is_filler=later_position >= real)
 
-    def term(self, step: Step, batch: Any, position: int, is_filler: bool) -> LossTerm:
-        """Called inside the step, where an engine has gathered the weights."""
+    def term(self, step: Step, batch: Any, position: int, is_filler: bool, is_asked_for: bool) -> LossTerm | None:
+        """Called inside the step, where an engine has gathered the weights, for each of its normalized losses."""
+        if not torch.is_grad_enabled():
+            return None
+        if self.was_computed:
+            if not (is_asked_for or self._is_manual):  # the step returns one sum of its losses
+                return None
+            if not (is_asked_for and self._is_manual and self._is_whole_window):
+                raise RuntimeError(_TAKEN_TWICE)
+            self._table = FeatureTable()
+        self.was_computed = True
         total = self._first_total(batch, is_filler) if position == 0 else self._later_total(step, batch, position)
+        if total.requires_grad:
+            total.register_hook(partial(_note_backward, weakref.proxy(self)))
+        else:  # only the loss's own parameters train, and they have their gradient already
+            self.was_trained_on = True
         return LossTerm(total, 0 if self.is_empty else None)
 
     def raise_if_awaited(self, error: Exception) -> None:
@@ -89,18 +112,20 @@ class GradientCache:
     def _run_without_graph(self, position: int, batch: Any, *, is_filler: bool) -> None:
         worker = self._worker
         before_transfer = RandomState(worker.ranks.device)
-        batch = worker.engine.transfer(copy.deepcopy(batch))  # a copy, because hooks and steps may change it in place
+        with torch.no_grad(), without_side_effects(worker.module):
+            batch = worker.engine.transfer(copy_of(batch))  # a copy, because hooks and steps may change it in place
 
         def run() -> None:
-            self._draws[position] = _Draws(before_transfer, RandomState(worker.ranks.device))
+            draws = self._draws[position] = _Draws(before_transfer, RandomState(worker.ranks.device))
+            draws.before_features.restore()  # cuDNN's recurrent layers seed their dropout only when the state is set
             with without_side_effects(worker.module):
-                self._table.add(position, self._loss.row_features(batch), is_filler=is_filler)
+                self._table.add(position, batch, self._loss.row_features, is_filler=is_filler)
 
         with torch.no_grad():
             worker.engine.call_inside(run)
 
     def _first_total(self, batch: Any, is_filler: bool) -> Tensor:
-        own = self._table.add(0, self._loss.row_features(batch), is_filler=is_filler)
+        own = self._table.add(0, batch, self._loss.row_features, is_filler=is_filler)
         self._has_joined = True
         joined = self._table.join(self._worker.ranks, self._dealt_batch_size)
         self._differentiable, self.is_empty = joined.differentiable, joined.rows == 0
@@ -110,10 +135,10 @@ class GradientCache:
         features = joined.features | {
             key: self._attach(key, own[key], joined) for key in own if key in self._differentiable
         }
-        loss = at_least_float32(checked_loss(self._loss.window_loss(features))) / joined.ranks_with_data
+        loss = at_least_float32(checked_loss(self._worker.window_loss(features))) / joined.ranks_with_data
         if loss.requires_grad:
             loss.register_hook(self._gradients.note_scale)
-        elif torch.is_grad_enabled():
+        else:
             raise ValueError("What `window_loss` returned has no gradient. Don't detach it, or all of its features.")
         return loss
 
@@ -188,6 +213,10 @@ class _Rerouted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.to_source(gradient).to(ctx.device), None, None
+
+
+def _note_backward(cache: GradientCache, _: Tensor) -> None:
+    cache.was_trained_on = True
 
 
 def _zero_attached_to(features: Features, device: torch.device) -> Tensor:
