@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 import lit_loss
-from lit_loss.network import NetworkOutput
+from lit_loss.network import Distillation, NetworkOutput, TokenPass
 from lit_loss.verification.report import Check, Report
 
 MODULES = (
@@ -40,8 +40,9 @@ GUIDES = {
     "command.md#the-small-models": "CausalLM DiffusionLM",
     "data.md": "TextDataModule",
     "diffusion.md": "MaskedDiffusionMixin",
+    "distillation.md": "DistillationMixin PretrainedDistilledLM linear_kl_divergence",
     "model-parallel.md": "ExactModelParallelStrategy SequenceSlice VocabShard padded_vocab_size",
-    "objectives.md": "FrozenReference NetworkOutput StartingWeights run_network",
+    "objectives.md": "Distillation FrozenReference NetworkOutput StartingWeights TokenPass run_network",
     "output-layer.md#the-functions": "linear_cross_entropy linear_log_probs",
     "own-loss.md": "NormalizedLossMixin LossTerm KeyedCount Window",
     "packing.md": "PackedBatchSampler collate_packed collate_padded",
@@ -104,7 +105,16 @@ def entries(thing, section):
 
 
 # Users are handed these, and don't build them. tests/released/record.py reads this and the other constants.
-_HANDED = (lit_loss.Rollouts, lit_loss.SequenceSlice, lit_loss.Window, NetworkOutput, Report, Check)
+_HANDED = (
+    lit_loss.Rollouts,
+    lit_loss.SequenceSlice,
+    lit_loss.Window,
+    NetworkOutput,
+    TokenPass,
+    Distillation,
+    Report,
+    Check,
+)
 ATTRIBUTES = {kind.__name__: list(entries(kind, "attribute")) for kind in _HANDED}
 
 
