@@ -14,6 +14,7 @@ from benchmarks import (
     containers,
     contrastive,
     diffusion_variance,
+    distillation,
     errors,
     fine_tuning,
     loading,
@@ -27,6 +28,7 @@ from benchmarks import (
 from benchmarks.errors_reference import Fault, row_weights
 from benchmarks.errors_task import ONE_DEVICE, ragged_rows
 from lit_loss.data.files import python_manual
+from lit_loss.functional import chunks
 from tests.harness.command import printed, rows_of_table
 from tests.harness.files import records
 from tests.harness.launch import launch
@@ -105,6 +107,14 @@ def test_the_contrastive_benchmark_finds_the_gradient_of_one_batch(output_of):
     assert float(printed(output, "Gradient against plain accumulation")) > 0.1
     assert figure(output, "Time over plain accumulation") > 0
     assert "MiB with 3 microbatches" in output
+
+
+def test_distillations_memory_is_flat_and_plain_pytorch_agrees(output_of, monkeypatch):
+    monkeypatch.setitem(chunks._LOGITS_PER_CHUNK, "cpu", 2**18)
+    output = output_of(distillation, "--positions=64", "--hidden=2", "--vocabulary=4096")
+    for row in rows_of_table(output):
+        held = figure(output, f"{row['KL']}, 640 positions")
+        assert held == pytest.approx(float(row["MiB beyond the gradients"]), abs=0.15)
 
 
 def test_the_fine_tuning_benchmark_reports_each_trainer(output_of):
