@@ -1,7 +1,7 @@
 """The loss and gradient of DPO, IPO and SimPO beside TRL's, on one batch in float32.
 
 TRL is no dependency of lit_loss, so install it first. It gets the pairs as one padded batch. lit_loss gets the same
-tokens as two packed microbatches, of one pair and of three. Each records the gradient in one step of SGD.
+tokens as two packed microbatches. Each records the gradient in one step of SGD.
 
 At the start a model equals its reference, and every margin is 0. So lit_loss first makes one update, and TRL starts
 from the result, with the pretrained model as its `ref_model`. lit_loss goes on against its own starting weights.
@@ -102,6 +102,24 @@ def fit_trl(model, pairs, weights, options):
         return trainer.train().training_loss, found["gradient"]
 
 
+def dpo_in_float64(model, pairs, weights):
+    """The gradient from one answer at a time. It shows how much of the two trainers' difference is rounding."""
+    net = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float64)
+
+    def lead(pair):
+        logits = [net(pair[side]["input_ids"][None].long()).logits[0, :-1] for side in SIDES]
+        labels = [pair[side]["labels"][1:].long() for side in SIDES]
+        chosen, rejected = map(partial(torch.nn.functional.cross_entropy, reduction="sum"), logits, labels)
+        return rejected - chosen
+
+    with torch.no_grad():
+        at_start = [lead(pair) for pair in pairs]
+    net.load_state_dict(weights)
+    for pair, start in zip(pairs, at_start, strict=True):
+        (-torch.nn.functional.logsigmoid(DEFAULTS["beta"] * (lead(pair) - start)) / len(pairs)).backward()
+    return [parameter.grad for parameter in net.parameters()]
+
+
 def for_dpo(pair):
     """Every token after the prompt is scored, up to the one that ends the answer."""
     answers = {f"{side}_ids": pair[side]["labels"][pair[side]["labels"] != -100].tolist() for side in SIDES}
@@ -118,6 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
+    parser.add_argument("--first", type=int, choices=(1, 2, 3), default=2, help="pairs in the first microbatch")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -127,14 +146,14 @@ def main():
     print("| Loss | lit_loss | TRL | Relative L2 error of the gradient |\n|---|---|---|---|")
     for name in options.losses:
         ours, theirs = LOSSES[name]
-        loss, gradient = fit_ours(module, [pairs[:1], pairs[1:]], **ours)
+        loss, gradient = fit_ours(module, [pairs[: options.first], pairs[options.first :]], **ours)
         expected_loss, expected = fit_trl(options.model, pairs, weights, theirs)
         print(f"| {name} | {loss:.6f} | {expected_loss:.6f} | {relative_error(gradient, expected):.1e} |", flush=True)
-        if name == "DPO":  # the same sum in another order, which shows how far this model carries rounding errors
-            split = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(pairs)}
-            other_loss, other = fit_trl(options.model, pairs, weights, theirs | split)
-            values = f"{other_loss:.6f} | {expected_loss:.6f} | {relative_error(other, expected):.1e}"
-            print(f"| DPO, with TRL on single pairs in the place of lit_loss | {values} |", flush=True)
+        if name == "DPO":
+            precise = dpo_in_float64(options.model, pairs, weights)
+            errors = relative_error(gradient, precise), relative_error(expected, precise)
+    if "DPO" in options.losses:
+        print("DPO's gradient against plain PyTorch in float64: lit_loss {:.1e}, TRL {:.1e}".format(*errors))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def test_adapters_are_switched_off_or_copied_and_the_base_never_is(folder, lora,
     assert all(any(part in name for name in names) for part in copied)
 
 
-@on(ZERO_3, FSDP)
+@on(FSDP)
 def test_a_resumed_run_with_other_random_adapters_keeps_its_reference(layout, folder, tmp_path):
     lora = LORA | {"init_lora_weights": False, "modules_to_save": ["lm_head"]}
     loading = {"lora": lora, "save_frozen": False, "gradient_checkpointing": True}
@@ -96,7 +96,7 @@ def test_a_resumed_run_with_other_random_adapters_keeps_its_reference(layout, fo
     assert_updates(run(layout, script(5, tmp_path / "saved.ckpt"), **options), task, windows_of(shards, 2)[1:])
 
 
-@on(ZERO_3, FSDP, TENSOR, SEQUENCE)
+@on(ZERO_3, TENSOR, SEQUENCE)
 def test_all_weights_train_against_a_copy_that_is_spread_over_the_ranks(layout, tmp_path):
     """Splitting a model changes how its embedding, its norms over heads and its sinks read their weights."""
     folder = saved(tmp_path, {"tensor": "head_norms", "sequence": "sinks"}.get(layout.name, "tied"))

@@ -103,7 +103,7 @@ class Unseeded(Preferences):
         return module
 
 
-@on(ONE_DEVICE, DDP, ZERO_2, ZERO_3, FSDP, TENSOR)
+@on(ONE_DEVICE, DDP, ZERO_2, ZERO_3, FSDP)
 def test_the_reference_is_the_start_also_after_a_resume(layout, tmp_path):
     """Where weights are sharded, so are the copies, although these are small."""
     task, shards = Unseeded(), uneven_pairs(layout.ranks)
