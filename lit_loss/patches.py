@@ -13,7 +13,7 @@ class _Wrapped(partial):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self.was_called = True
-        return self.func(*self.args, *args, **kwargs)  # not by `super()`, which a compiled step could not trace
+        return self.func(*self.args, *args, **self.keywords | kwargs)  # a compiled step cannot trace `super()` here
 
     def __reduce__(self) -> Any:
         # A loader's worker may be sent the whole Trainer, through a DataModule's bound `collate_fn`. It gets it stock.
