@@ -19,6 +19,8 @@ from lit_loss.functional.softmax import Softmax
 # Each chunk reads the weight three times. A GPU needs more rows than a CPU before that stops mattering.
 _LOGITS_PER_CHUNK = {"cpu": 2**25}
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
+# With fewer rows, a CPU's product adds its terms up one by one, which is off by 1e-4 over a vocabulary of 50,000.
+_FEWEST_ROWS = 4
 
 
 def chunked_cross_entropy(
@@ -122,7 +124,10 @@ class _Sweep:
 
 def _put_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
     """Start a sum of products, or add to it. Sums in half precision would be 1% off after a few chunks."""
-    if total.dtype == left.dtype:
+    if left.is_cpu and 0 < len(left) < _FEWEST_ROWS:
+        product = (torch.nn.functional.pad(left, (0, 0, 0, _FEWEST_ROWS - len(left))) @ right)[: len(left)]
+        total.copy_(product) if is_first else total.add_(product)
+    elif total.dtype == left.dtype:
         total.addmm_(left, right, beta=int(not is_first))
     elif is_first:
         total.copy_(left @ right)

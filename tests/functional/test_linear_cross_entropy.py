@@ -168,3 +168,13 @@ def test_the_padded_size_gives_each_shard_a_whole_multiple():
     assert [padded_vocab_size(size, shards=2, multiple=8) for size in (1, 10, 16, 17)] == [16, 16, 16, 32]
     with pytest.raises(ValueError, match="shards must be"):
         padded_vocab_size(10, shards=0)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_few_rows_get_as_precise_a_gradient_as_many(rows):
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = torch.randn(rows, 64, generator=generator), torch.randn(50_000, 64, generator=generator) / 2 + 2
+    targets, wide = torch.arange(rows), hidden.double().requires_grad_()
+    F.cross_entropy(wide @ weight.double().T, targets, reduction="sum").backward()
+    linear_cross_entropy(hidden.requires_grad_(), weight, targets).sum().backward()
+    assert (hidden.grad - wide.grad).norm() <= 1e-5 * wide.grad.norm()
