@@ -30,6 +30,11 @@ COLUMN_ADVICE = (
     "at most {limit} tokens, or don't pack."
 )
 
+PADDING_ADVICE = (
+    "The rows are padded on the left, and the model gives a row other logits after padding than without. Pad on the "
+    "right, or wrap the model as `lit_loss.models.PretrainedCausalLM(name)`."
+)
+
 _LENGTH = 4
 _PERIOD = 7  # the length of the long pack's documents; odd, so that chunks of a power of two cut through one
 _COMPARED_FEATURES = 256
@@ -65,6 +70,7 @@ class PackingProbe:
     def __init__(self) -> None:
         self.packs = Packs()
         self.leaks: bool | None = None
+        self.counts_padding: bool | None = None
         self.column_limit: int | None = None  # the longest pack that is exact, if a longer one is known not to be
         self._declared_limit: int | None = None
         self._longest_tried = 0
@@ -84,6 +90,15 @@ class PackingProbe:
             )
         self.leaks = differ(module, after[_LENGTH : 2 * _LENGTH], before[:_LENGTH])
         self.column_limit = self._declared_limit = _declared_column_limit(module)
+
+    @torch.compiler.disable
+    def try_left_padding(self, module: nn.Module, device: torch.device, logits_of: LogitsOf) -> None:
+        """Does a row get other logits after padding than before it? This takes one tiny pass."""
+        ids = torch.arange(2 * _LENGTH, device=device) + 2
+        ids, mask = (torch.stack([row, row.roll(_LENGTH)]) for row in (ids, (ids < _LENGTH + 2).long()))
+        with probing(module):
+            before, after = all_columns(logits_of({"input_ids": ids, "attention_mask": mask}))
+        self.counts_padding = differ(module, after[_LENGTH:], before[:_LENGTH])
 
     @property
     def has_longer_pack(self) -> bool:

@@ -8,14 +8,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 
 from lit_loss.functional.documents import number_documents
 from lit_loss.loops.attach import trainer_of
 from lit_loss.network.inference import evaluating
-from lit_loss.network.isolation import PackingProbe, Packs, entries_to_probe, has_hugging_face_model
+from lit_loss.network.isolation import PADDING_ADVICE, PackingProbe, Packs, entries_to_probe, has_hugging_face_model
 from lit_loss.network.scores import NetworkOutput
-from lit_loss.network.view import Network
+from lit_loss.network.view import Network, is_ours
 from lit_loss.network.vocabularies import check_same_vocabulary
 from lit_loss.parallel.placement import is_sharded, move_to
 from lit_loss.window.objective import step_of
@@ -39,7 +39,8 @@ class FrozenReference:
     def run(self, batch: Mapping[str, Any], *, beside: LightningModule) -> NetworkOutput:
         """Run the model as :func:`run_network` does, without gradients or dropout.
 
-        Packed rows are refused if a Hugging Face model in it would not keep their documents apart.
+        Packed rows are refused if a Hugging Face model in it would not keep their documents apart, and rows with
+        padding on the left if it would count that.
 
         Args:
             batch: The network's inputs by name.
@@ -84,15 +85,30 @@ def _refuse_leaks(model: nn.Module, batch: Mapping[str, Any], beside: LightningM
         probe.packs = Packs() if positions is None else Packs(True, mask is not None, positions.shape[1])
     if positions is not None or probe.packs.has_positions:
         probe.try_what_is_due(model, batch, network.whole_logits, partial(network.run, step=None))
+    if positions is None and mask is not None and _may_count_padding(model):
+        if probe.counts_padding is None:
+            probe.try_left_padding(model, mask.device, network.whole_logits)
+        if probe.counts_padding:
+            _refuse_if(((mask[:, :-1] == 0) & (mask[:, 1:] != 0)).any(), PADDING_ADVICE, step)
     if positions is None or not (probe.leaks or probe.column_limit):
         return
     kept = None if mask is None else mask != 0
     if (harm := probe.harm(number_documents(positions, kept), kept)) is not None:
-        is_harmful, message = harm[0], f"In the frozen reference or teacher: {harm[1]}"
-        if step is not None:
-            step.raise_later_if(is_harmful, message)
-        elif is_harmful:
-            raise ValueError(message)
+        _refuse_if(*harm, step)
+
+
+def _may_count_padding(model: nn.Module) -> bool:
+    """The shipped modules move a row to the left themselves. A sharded model can't be tried on one rank alone."""
+    takes_text_alone = set(Network(model).forward_call.required) <= {"input_ids", "attention_mask"}
+    return takes_text_alone and not is_ours(type(model).forward) and not is_sharded(model)
+
+
+def _refuse_if(is_harmful: Tensor, advice: str, step: Step | None) -> None:
+    message = f"In the frozen reference or teacher: {advice}"
+    if step is not None:
+        step.raise_later_if(is_harmful, message)
+    elif is_harmful:
+        raise ValueError(message)
 
 
 @contextmanager

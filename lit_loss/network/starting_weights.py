@@ -1,7 +1,7 @@
 """A module as it was before its first update, kept through checkpoints and on any engine."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from lit_loss.network.idle_adapters import adapter_parameters, idle_adapters, sw
 from lit_loss.network.inference import evaluating
 from lit_loss.parallel.copies import Spread, whole_copy, whole_shape
 from lit_loss.parallel.placement import is_sharded
-from lit_loss.parallel.stand_ins import misfit, standing_in
+from lit_loss.parallel.stand_ins import Bypasses, misfit, standing_in
 from lit_loss.patches import Patches
 
 _KEY = "lit_loss_starting_weights"
@@ -50,6 +50,7 @@ class StartingWeights:
         """Start again from the weights that the module has at its next training batch. Call it on every rank."""
         self._copies: dict[str, Tensor | Spread] = {}
         self._switched_off: list[str] | None = None  # None until training starts
+        self._is_checked = False  # whether a pass has shown that the layers compute with the copies
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -61,14 +62,30 @@ class StartingWeights:
         if (name := misfit(module, self._copies)) is not None:
             raise ValueError(
                 f"The starting weights hold {name} of shape {tuple(self._copies[name].shape)}, which the module does "
-                "not have. Build it as it was then, or call `reset()` on them to start from its present weights."
+                "not have. Build it as it was then, or call `reset()` on them to start from its present weights. "
+                "If training renames weights, as pruning does, use a frozen copy of the model as the reference."
             )
         self._copies = self._placed(self._copies)
+        has_gradients = torch.is_grad_enabled()
+        # An engine handles its sharded weights in every pass, which would look like a layer's use of them.
+        bypasses = (
+            None if self._is_checked or not self._copies or is_sharded(module) else Bypasses(module, self._copies)
+        )
         with Patches() as patches, evaluating(module), torch.compiler.set_stance("force_eager"):
+            if has_gradients:  # torch's attention layers would otherwise round differently from the pass that trains
+                patches.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+                torch.backends.mha.set_fastpath_enabled(False)
             for layer in self._switched_off or ():
                 switch_off(module.get_submodule(layer), patches)
-            with standing_in(module, self._copies, module.device):
+            with standing_in(module, self._copies, module.device), bypasses or nullcontext():
                 yield
+        if bypasses is not None and bypasses.found:
+            raise ValueError(
+                f"{bypasses.found[0]} is not read as an attribute of its layer, but by TorchScript, `parameters()` or "
+                "a stored reference, so its starting values cannot take its place. Read it as an attribute, or use "
+                "a frozen copy of the model as the reference."
+            )
+        self._is_checked |= bypasses is not None
 
     def _keep(self, *_: Any, **__: Any) -> None:
         """By now the engine has made the ranks' weights equal, and any checkpoint or hook has loaded its own."""
@@ -77,9 +94,10 @@ class StartingWeights:
         module, new = self._module, dict[str, Tensor]()
         if self._switched_off is None:
             self._switched_off = idle_adapters(module)
-            # Running statistics change too. Larger buffers are caches and quantized weights.
-            saved = module.state_dict(keep_vars=True)
-            new |= {name: b for name, b in module.named_buffers() if name in saved and b.ndim < 2}
+            # Running statistics and codebooks change too. But a frozen base's large buffers are quantized weights.
+            saved, trains_all = module.state_dict(keep_vars=True), all(p.requires_grad for p in module.parameters())
+            buffers = {name: b for name, b in module.named_buffers() if name in saved}
+            new |= {name: b for name, b in buffers.items() if b.ndim < 2 or (trains_all and b.is_floating_point())}
         unused = {id(p) for layer in self._switched_off for p in adapter_parameters(module.get_submodule(layer))}
         # A weight that is unfrozen later still has its starting values then.
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad and id(p) not in unused}

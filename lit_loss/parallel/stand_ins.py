@@ -14,11 +14,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.overrides import TorchFunctionMode
 
 from lit_loss.parallel.copies import Spread, awaits_fsdp, laid_out_like, whole_shape
 from lit_loss.patches import Patches
+from lit_loss.window.batches import tensors_in
 
 _STAND_INS = "_lit_loss_stand_ins"
+_READS_NO_VALUE = ("to", "data", "grad")  # as in `inputs.to(weight)` and `weight.data.new(size)`
 
 
 def named_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -57,6 +60,25 @@ def standing_in(module: nn.Module, values: Mapping[str, Tensor | Spread], device
                 patches.enter_context(unit.register_forward_pre_hook(partial(_hold, own)))
                 patches.enter_context(unit.register_forward_hook(partial(_release, own)))
         yield
+
+
+class Bypasses(TorchFunctionMode):
+    """Inside, it notes the weights that are computed with although they have stand-ins. That slows each operation."""
+
+    def __init__(self, module: nn.Module, values: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._names = {id(weight): name for name, weight in named_weights(module) if name in values}
+        # TorchScript reads a layer's weights past Python, and so past this mode too.
+        layers = {name: module.get_submodule(name.rpartition(".")[0]) for name in values}
+        self.found = [name for name, layer in layers.items() if isinstance(layer, torch.jit.ScriptModule)]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        name = getattr(getattr(function, "__self__", None), "__name__", None) or getattr(function, "__name__", "")
+        takes_only_its_kind = name in _READS_NO_VALUE or name.startswith("new") or name.endswith(("_like", "_as"))
+        if tensors_in(result) and not takes_only_its_kind:
+            self.found += [self._names[id(t)] for t in tensors_in([args, kwargs]) if id(t) in self._names]
+        return result
 
 
 class _StandIn:

@@ -97,6 +97,21 @@ def test_one_ranks_pack_that_the_teacher_would_mix_up_is_refused_on_all(layout):
     assert all(len(outcome.weights) == 1 for outcome in outcomes)
 
 
+def test_a_bare_reference_that_counts_padding_is_refused_on_the_left_alone():
+    rows, beside = [[5, 6, 7], [8]], L.LightningModule()
+    right = collate_padded(rows)
+    left = {key: values.flip(1) for key, values in right.items()}
+    rotary, learnt = (
+        FrozenReference(AutoModelForCausalLM.from_pretrained(saved("teacher", name)).requires_grad_(False))
+        for name in ("llama", "gpt2")
+    )
+    rotary.run(left, beside=beside)
+    learnt.run(right, beside=beside)
+    FrozenReference(PretrainedCausalLM(saved("teacher", "gpt2")).requires_grad_(False)).run(left, beside=beside)
+    with pytest.raises(ValueError, match="padded on the left"):
+        learnt.run(left, beside=beside)
+
+
 def test_a_reference_is_probed_beside_a_module_that_has_no_probe():
     folder, pack = saved("teacher", "llama"), collate_packed([[5, 6, 7], [8, 9]])
     bare, shipped = AutoModelForCausalLM.from_pretrained(folder), PretrainedCausalLM(folder)

@@ -99,3 +99,32 @@ def test_a_module_of_another_shape_is_refused():
     other.on_load_checkpoint(checkpoint)
     with pytest.raises(ValueError, match="scale of shape"):
         at_start(other)
+
+
+class Listing(nn.Linear):
+    def forward(self, inputs):
+        return nn.functional.linear(inputs, *self.parameters())
+
+
+@pytest.mark.parametrize("layer", [lambda: Listing(4, 4), lambda: torch.jit.script(nn.Linear(4, 4))])
+def test_a_layer_that_would_use_the_trained_values_is_refused(layer):
+    module = Module()
+    module.last = layer()
+    train(module)
+    with pytest.raises(ValueError, match=r"last\.weight is not read as an attribute"):
+        at_start(module)
+
+
+def test_a_codebook_is_kept_and_a_weight_may_lend_its_dtype():
+    class Averaging(nn.Linear):
+        def forward(self, inputs):
+            weight = next(self.parameters())
+            self.codes = self.codes + 0.1 if self.training else self.codes
+            return super().forward(inputs.to(weight).type_as(weight) @ self.codes) + weight.data.new_zeros(4)
+
+    module = Module()
+    module.last = Averaging(4, 4)
+    module.last.register_buffer("codes", torch.eye(4))
+    before = outputs(module)
+    train(module)
+    torch.testing.assert_close(at_start(module), before)
