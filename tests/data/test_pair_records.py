@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import yaml
 
 from lit_loss.data import TextDataModule
 from tests.harness.chats import TEMPLATES, assistant, call, marked, marked_rows, save_tokenizer, user
@@ -20,6 +21,7 @@ ANSWERS = {"chosen": "good", "rejected": "bad"}
 EARLIER = [user("P"), assistant("a"), user("Q")]
 WHOLE = {"chosen": [user("Q"), GOOD], "rejected": [user("Q"), BAD]}
 ULTRAFEEDBACK = WHOLE | {"prompt": "Q", "messages": WHOLE["chosen"], "score_chosen": 8.0}
+OPENAI = {"input": {"messages": EARLIER}, "preferred_output": [GOOD], "non_preferred_output": [BAD]}
 HH = "\n\nHuman: P\n\nAssistant: a\n\nHuman: Q\n\nAssistant:"
 
 
@@ -75,6 +77,14 @@ FORMS = {
         {},
         after_chat(*EARLIER[:2], user("Q\nI")),
     ),
+    "medicalgpt": (
+        {"system": "S", "history": [["P", "a"]], "question": "Q"} | ANSWERS,
+        {},
+        after_chat(SYSTEM, *EARLIER),
+    ),
+    "question and input": ({"question": "Q", "input": "I"} | ANSWERS, {}, after_chat(user("Q\nI"))),
+    "openai": (OPENAI, {}, after_chat(*EARLIER)),
+    "two outputs": ({"instruction": "Q", "output": ["good", "bad"]}, {"pairs": True}, after_chat(user("Q"))),
     "own keys": (
         {"query": "Q\n", "j": "good", "k": "bad", "text": "other"},
         {"columns": {"prompt": "query", "chosen": "j", "rejected": "k"}},
@@ -187,10 +197,73 @@ def test_a_prompt_under_an_unknown_key_is_never_lost_in_silence():
     assert marked_pairs([record], columns={"instruction": "query"}) == [after_chat(user("Q Q"))]
 
 
+def advised_columns(records=None, path=None):
+    with pytest.raises(ValueError, match="`columns`") as error:
+        marked_pairs(records, path=path)
+    return [yaml.safe_load(found) for found in re.findall(r"\{\w+: .*?\}", str(error.value))]
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"prompt": "Q", "history": [["P", "a"]], "chosen": [GOOD], "rejected": [BAD]}, after_chat(*EARLIER)),
+        ({"question": "Q", "history": EARLIER[:2]} | ANSWERS, after_chat(*EARLIER)),
+        ({"question": "Q", "history": [["P", "a"]]} | WHOLE, after_chat(*EARLIER)),
+        ({"prompt": [SYSTEM, user("Q")]} | WHOLE, after_chat(SYSTEM, user("Q"))),
+        # Copies of what the prompt has
+        ({"question": "Q", "input": [], "history": EARLIER} | ANSWERS, after_chat(*EARLIER)),
+        (PLAIN | {"question": "Q", "input": " ", "history": "[]"}, after("Q\n")),
+        ({"question": "Q", "input": "Say: Q"} | ANSWERS, after_chat(user("Say: Q"))),
+        ({"prompt": EARLIER, "question": "Q", "history": [["P", "a"]]} | ANSWERS, after_chat(*EARLIER)),
+    ],
+)
+def test_each_part_of_a_prompt_is_there_once(record, expected):
+    assert marked_pairs([record]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "part", "whole"),
+    [
+        ({"prompt": "Q"}, {"input": "I"}, [user("Q\nI")]),
+        ({"Prompt": "Q"}, {"History": [["P", "a"]]}, EARLIER),
+        ({"prompt": "Q"}, {"question": "I"}, [user("Q\nI")]),
+        ({"instruction": "Q"}, {"question": "I"}, [user("Q\nI")]),
+        ({"instruction": "S", "input": "I"}, {"question": "Q"}, [SYSTEM, user("Q\nI")]),
+        ({"conversations": [user("Q")]}, {"instruction": "S"}, [SYSTEM, user("Q")]),
+    ],
+)
+def test_a_part_without_a_place_is_refused_with_columns_that_use_it_or_do_without(prompt, part, whole):
+    record = prompt | part | ANSWERS
+    using, without = advised_columns([record])
+    assert marked_pairs([record], columns=using) == [after_chat(*whole)]
+    unread = [f"`{key}` is left unread" for key in part]
+    assert marked_pairs([record], columns=without, warns=unread) == marked_pairs([prompt | ANSWERS])
+
+
+@pytest.mark.parametrize("prompt", [{"question": "Q"}, {"messages": [user("Q")]}])
+def test_the_advice_for_unknown_keys_reads_a_pair(prompt):
+    record = prompt | {"better": "good", "worse": "bad"}
+    assert marked_pairs([record], columns=advised_columns([record])[-1]) == [after_chat(user("Q"))]
+
+
+def test_the_advice_for_an_unknown_header_reads_a_pair():
+    Path("pairs.csv").write_text("question,better,worse\nQ,good,bad\n")
+    assert marked_pairs(path="pairs.csv", columns=advised_columns(path="pairs.csv")[-1]) == [after_chat(user("Q"))]
+
+
+def test_two_outputs_and_a_prefill_are_refused_with_what_to_change():
+    with pytest.raises(ValueError, match=r"list of two.*set pairs=True"):
+        marked_pairs([FORMS["two outputs"][0]])
+    with pytest.raises(ValueError, match="remove it and put its text at the start of `chosen` and of `rejected`"):
+        marked_pairs([{"prompt": [user("Q"), assistant("It is ")]} | ANSWERS])
+
+
 def test_what_a_pair_leaves_unread_or_repeats_is_said():
     record = PLAIN | {"system": "S"}
     marked_pairs([record], warns=[r"`system` is left unread.*\{instruction: prompt\}"])
     assert marked_pairs([record], columns={"instruction": "prompt"}) == [after_chat(SYSTEM, user("Q\n"))]
+    for beside in ({"prompt": "Q", "messages": [*EARLIER, GOOD]}, {"prompt": [user("Q"), assistant("a"), user("R")]}):
+        marked_pairs([WHOLE | beside], pairs=True, warns=["part of the prompt is left unread"])
     marked_pairs([WHOLE | {"prompt": "other"}], warns=["`prompt` is left unread"])
     marked_pairs([{"prompt": HH, "chosen": f"{HH} a", "rejected": f"{HH} b"}], warns=["there twice"])
 
@@ -228,6 +301,9 @@ def test_an_answer_may_call_tools_whose_results_are_not_scored(tmp_path):
     chosen = f"{prompt}«[f {{}}]<|end|>»;<|turn|>tool:7<|end|>;<|turn|>assistant:«good<|end|>»;"
     folder, rejected = save_tokenizer(tmp_path, TEMPLATES["with_tools"]), f"{prompt}«bad<|end|>»;"
     assert marked_pairs([record], tokenizer_name=folder) == [(chosen, rejected)]
+    request = {"messages": record["prompt"], "tools": record["tools"], "parallel_tool_calls": True}
+    openai = OPENAI | {"input": request, "preferred_output": calling}
+    assert marked_pairs([openai], tokenizer_name=folder) == [(chosen, rejected)]
     last = chosen.replace("«", "", 1).replace("»", "", 1)
     assert marked_pairs([record], tokenizer_name=folder, scored_turns="last") == [(last, rejected)]
 

@@ -101,6 +101,7 @@ def _refuse_columns(lines: list[str], separators: str, name: str, keys: Collecti
                 raise BadFile(
                     f"{name}: no header names a known column, such as 'text' or 'prompt'. Its columns are {found}. "
                     "Say what they mean with `columns`, or end the name in .txt to read each line as text. "
+                    "`columns` may be {prompt: question, completion: answer}, or {chosen: better, rejected: worse}. "
                     f"If they are data, add a header.{_advice_on_lower_header(lines, separator, keys)}"
                 )
 

@@ -29,12 +29,15 @@ def answer_of(text: str) -> Message:
 def alpaca_prompt(fields: Fields) -> list[Message]:
     """As LLaMA-Factory reads it: the instruction and the input on two lines, and the history's answers scored too."""
     question = "\n".join(filter(None, (fields.text(key, default="") for key in ("instruction", "input"))))
+    return [*alpaca_history(fields), Message("user", question)]
+
+
+def alpaca_history(fields: Fields) -> list[Message]:
     history = plain(fields.structure("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise ValueError("`history` must be a list of pairs, each a question and its answer")
     turns = [[checked_text(text, "history") for text in turn] for turn in history]
-    earlier = [message for asked, answered in turns for message in (Message("user", asked), answer_of(answered))]
-    return [*earlier, Message("user", question)]
+    return [message for asked, answered in turns for message in (Message("user", asked), answer_of(answered))]
 
 
 def chat_of(messages: list[Message], fields: Fields, findings: Findings, *, wraps_tools: bool) -> Chat:
@@ -43,7 +46,8 @@ def chat_of(messages: list[Message], fields: Fields, findings: Findings, *, wrap
     if not answers:
         raise NoAnswer(
             "no message is the assistant's, so there is nothing to learn. If another key holds the answer, name both "
-            "with `columns`, as in {prompt: conversations, completion: chosen}"
+            "with `columns`, as in {prompt: conversations, completion: chosen}. For pairs, name the two answers, as in "
+            "{chosen: better, rejected: worse}"
         )
     if fields.peek("kto_tag") not in (None, "") and not checked_weight(fields.get("kto_tag"), "kto_tag"):
         answers[-1].weight = 0.0

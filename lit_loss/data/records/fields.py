@@ -38,6 +38,10 @@ class Fields:
         """The value, which does not count as read."""
         return self.given[self._keys[name]] if name in self._keys else None
 
+    def key(self, name: str) -> str:
+        """As the object writes it."""
+        return str(self._keys.get(name, name))
+
     def get(self, *names: str) -> Any:
         """The value under the first of these names that the object has. An empty one gives way to a later one."""
         empty = None
@@ -51,7 +55,7 @@ class Fields:
 
     def text(self, name: str, *others: str, default: str | None = None) -> str:
         value = self.get(name, *others)
-        return checked_text(default if value is None else value, str(self._keys.get(name, name)))
+        return checked_text(default if value is None else value, self.key(name))
 
     def structure(self, name: str, *others: str) -> Any:
         """A list or an object, which a table's cell or a format of strings alone holds as JSON."""

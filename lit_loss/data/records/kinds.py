@@ -14,7 +14,7 @@ from lit_loss.data.notes import Findings
 from lit_loss.data.records.bodies import Completion, NoAnswer, Text, alpaca_prompt, answer_of, chat_of
 from lit_loss.data.records.fields import Fields, checked_text, checked_weight
 from lit_loss.data.records.messages import Chat, Message, read_messages
-from lit_loss.data.records.pairs import SIDES, Pair, PairReader, has_sides
+from lit_loss.data.records.pairs import OPENAI_SIDES, SIDES, Pair, PairReader, has_sides, with_output_as_sides
 from lit_loss.data.records.tokens import MASKS, Tokens, read_tokens
 
 # Each kind by the key that decides it, with the other keys that only it has. The first that fits a record wins.
@@ -78,7 +78,7 @@ class RecordReader:
         rest, first = iter(records), []
         for place, given in islice(rest, 0 if self.prefers_sides else _RECORDS_FOR_KIND):
             first.append((place, given))
-            if not (isinstance(given, Mapping) and has_sides(fields := Fields(given, self._of_records))):
+            if not (isinstance(given, Mapping) and has_sides(fields := self._fields(given))):
                 break
             if self._is_only_a_pair(fields):
                 self.prefers_sides = True
@@ -88,12 +88,17 @@ class RecordReader:
     @property
     def keys(self) -> set[str]:
         """In lower case, the keys by which a table's header is recognized."""
-        return {*_KINDS, "prompt", "instruction", *(key.strip().lower() for key in self._of_records.values())}
+        own = (key.strip().lower() for key in self._of_records.values())
+        return {*_KINDS, "prompt", "instruction", *OPENAI_SIDES.values(), *own}
 
     def read(self, given: Any, findings: Findings) -> Record:
         """A string is a text, a list is messages or token ids, and an object is what its keys say."""
-        if self.gives_pairs and not (isinstance(given, Mapping) and has_sides(Fields(given, self._of_records))):
-            raise self._not_a_pair(given)
+        if self.gives_pairs and not (isinstance(given, Mapping) and has_sides(self._fields(given))):
+            # Only on request, since two outputs may as well be two good answers.
+            split = with_output_as_sides(self._fields(given)) if self.pairs and isinstance(given, Mapping) else None
+            if split is None:
+                raise self._not_a_pair(given)
+            given = split
         if isinstance(given, str):
             return Record(Text(checked_text(given, "text")))
         if not isinstance(given, Mapping):
@@ -103,7 +108,7 @@ class RecordReader:
         if type(given.get("text")) is str and not self.columns and (others := _beside_text(tuple(given))) is not None:
             findings.unread_keys.update(others)
             return Record(Text(checked_text(given["text"], "text")))
-        fields = Fields(given, self._of_records)
+        fields = self._fields(given)
         kind = _PAIR if self._is_read_by_sides(fields) else self._kind(fields)
         body = self._pair(fields, findings) if kind == _PAIR else self._body(kind, fields, findings)
         record = Record(body, group_id=_group_id(fields.get("group_id")))
@@ -112,10 +117,16 @@ class RecordReader:
         self._note_unread(kind, fields, findings)
         return record
 
+    def _fields(self, given: Mapping[Any, Any]) -> Fields:
+        fields = Fields(given, self._of_records)
+        if all(theirs in fields and ours not in fields for ours, theirs in OPENAI_SIDES.items()):
+            return Fields(given, self._of_records | OPENAI_SIDES)
+        return fields
+
     def _is_read_by_sides(self, fields: Fields) -> bool:
         if not has_sides(fields) or self.prefers_sides:
             return has_sides(fields)
-        if not self._is_only_a_pair(Fields(fields.given, self._of_records)):
+        if not self._is_only_a_pair(self._fields(fields.given)):
             return False
         if self.pairs is None:
             raise ValueError(
@@ -164,8 +175,9 @@ class RecordReader:
         if self._kinds != list(_KINDS):
             needed = " or ".join(f"`{self.columns.get(kind, kind)}`" for kind in self._kinds) + ", as `columns` says"
         advice = (
-            "Name your own with `columns`: {instruction: question, output: answer} makes a chat, and "
-            "{prompt: question, completion: answer} joins the two texts"
+            "Name your own with `columns`: {instruction: question, output: answer} makes a chat, "
+            "{prompt: question, completion: answer} joins the two texts, and {chosen: better, rejected: worse} reads "
+            "a pair for preference training"
         )
         raise NoAnswer(f"it needs {needed}, but its keys are {_shortened(list(fields.given))}. {advice}")
 
@@ -178,6 +190,11 @@ class RecordReader:
             if "instruction" not in fields and "input" not in fields:
                 raise NoAnswer(
                     "it has `output` but neither `instruction` nor `input`. Name its question with `columns`"
+                )
+            if isinstance(outputs := fields.peek("output"), list) and len(outputs) == len(SIDES):
+                raise ValueError(
+                    "`output` must be a string, but is a list of two. If they are the chosen and the rejected "
+                    "answer, in that order, set pairs=True"
                 )
             messages = [*alpaca_prompt(fields), answer_of(fields.text("output"))]
         elif kind != "completion":
