@@ -10,16 +10,23 @@ from lit_loss.data import TextDataModule
 from lit_loss.data.cache import default_cache_dir
 from lit_loss.data.files.limits import one_line
 
-_ABOUT_INPUT = ("lit_loss.cli.", "lit_loss.data.", "lit_loss.models.optimization.", "lit_loss.loops.validation")
+_ABOUT_INPUT = (
+    "lit_loss.cli.",
+    "lit_loss.data.",
+    "lit_loss.models.optimization.",
+    "lit_loss.loops.validation",
+    "lit_loss.loops.joint.separate_states",  # a checkpoint of other optimizers
+    "lit_loss.mixins.token_batch.mapping_of",  # pairs for a loss of tokens
+    "lit_loss.mixins.preference.mixin._sides_of",  # and the reverse
+)
 _CHECKING_HOOKS = ("__init__", "setup", "on_load_checkpoint")
-_RELAY = "lit_loss.window.ranks"  # which raises another rank's error
+_RELAY = "lit_loss.window.ranks."  # which raises another rank's error
 _OF_A_FAILED_WRITE = re.compile("os error|PytorchStreamWriter|inline_container")  # safetensors and torch.save
 
 
 def is_about_input(error: Exception) -> bool:
     """Then its one line says all, whereas a fault in the user's own code needs its traceback."""
-    module = _raised_in(error)
-    return module.startswith(_ABOUT_INPUT) or module == _RELAY or _is_of_model_settings(error)
+    return _raised_in(error).startswith((*_ABOUT_INPUT, _RELAY)) or _is_of_model_settings(error)
 
 
 @contextmanager
@@ -77,6 +84,6 @@ def _is_of_model_settings(error: BaseException) -> bool:
 
 
 def _raised_in(error: BaseException) -> str:
-    """The module of the innermost frame."""
+    """The innermost frame, as ``module.function``."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return frame.f_globals["__name__"]
+    return f"{frame.f_globals['__name__']}.{frame.f_code.co_name}"

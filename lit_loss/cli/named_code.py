@@ -103,7 +103,7 @@ def _in_call(name: Any, arguments: Mapping[Any, Any], may_import: Callable[[str]
     if not may_import(str(name)):
         return
     try:
-        hints = {parameter.name: parameter.annotation for parameter in _parameters(pkgutil.resolve_name(name))}
+        hints = {parameter.name: parameter.annotation for parameter in parameters_of(pkgutil.resolve_name(name))}
     except (ImportError, AttributeError, ValueError):  # which the parser will report
         hints = {}
     arguments = _with_source_of_teacher(arguments)
@@ -124,7 +124,7 @@ def _with_source_of_teacher(arguments: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 
 @cache
-def _parameters(component: Any) -> list[Any]:
+def parameters_of(component: Any) -> list[Any]:
     """Also those behind ``**kwargs``, as the parser sees them."""
     return get_signature_parameters(component)
 

@@ -65,6 +65,12 @@ def drop_defaults(config: Namespace, given: Namespace) -> None:
             config.pop(key)
 
 
+def without_tuples(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's saved arguments, with its recipes as YAML would give them. The parser warns of each tuple in one."""
+    recipes = [key for key in KEYS if isinstance(saved.get(key), dict) and "class_path" in saved[key]]
+    return {**saved, **{key: _with_lists(saved[key]) for key in recipes}}
+
+
 def read_recipes(parser: LightningArgumentParser, config: Namespace, saved: Mapping[str, Any]) -> list[Recipe | None]:
     """The two keys' recipes. They replace a checkpoint's ``saved`` arguments, but not others of the model."""
     of_model = {key: config.get(f"model.init_args.{key}") if _is_shipped(config) else None for key in KEYS}
@@ -97,6 +103,12 @@ def use_recipes(module: LightningModule, optimizer: Recipe | None, scheduler: Re
         rank_zero_warn(f"The config's `optimizer` replaces `{name}.configure_optimizers`, with any scheduler in it.")
     vars(module).update(optimizer_recipe=optimizer, scheduler_recipe=scheduler)
     vars(module)["configure_optimizers"] = partial(_configure, module, optimizer, scheduler)
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return [_with_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _is_shipped(config: Namespace) -> bool:

@@ -13,6 +13,7 @@ import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import instantiate_module
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.cli.checkpoint_files import SECTIONS, read_checkpoint, saved_arguments
 from lit_loss.cli.configs import config_text, reading_configs
@@ -71,6 +72,7 @@ class SavedRun:
         self._config = {} if options.config is None else _read_config(options.config)
         self._checkpoint = read_checkpoint(self._path, is_trusted=self._is_trusted)
         self._classes = {section: getattr(options, section) for section in SECTIONS}
+        self._set_other_model_aside()
         self._model_name, self._tokenizer_name = options.model_name, options.tokenizer_name
         if self._tokenizer_name is not None and (text := self.text_format) is not None:
             replace(text, tokenizer_name=self._tokenizer_name).save_in(self._checkpoint)
@@ -127,6 +129,22 @@ class SavedRun:
     def has_chat_template(self) -> bool:
         """Whether the data was given one, which is told without building it."""
         return self._arguments("data").get("chat_template") is not None
+
+    def _set_other_model_aside(self) -> None:
+        """A config only fills gaps, so another class in it is not used. Names are compared, to import nothing yet."""
+        named = as_saved(self._config.get("model")).get(CLASS_KEY)
+        saved = saved_arguments(self._path, self._checkpoint, "model").get(CLASS_KEY)
+        if not (isinstance(named, str) and isinstance(saved, str)) or self._classes["model"] is not None:
+            return
+        are_own, short = is_own(named) and is_own(saved), saved.rpartition(".")[2]
+        if named in (saved, short) or (are_own and named.endswith(f".{short}")):
+            return
+        rank_zero_warn(
+            f"The config names {named}, but {self._path} was saved by {saved}, which is used. "
+            f"For the config's class, add --model {named}."
+        )
+        if are_own:  # the checkpoint has all of its own arguments, and would not take the other's
+            del self._config["model"]
 
     def _arguments(self, section: str) -> dict[str, Any]:
         """A flag wins over the checkpoint, and that over the config."""

@@ -31,6 +31,7 @@ from lit_loss.cli.named_code import (
     is_own,
     refuse_foreign_code,
 )
+from lit_loss.cli.other_class import arguments_for, check_resumable
 from lit_loss.cli.quantized import check_quantized_model
 from lit_loss.cli.remote_code import no_remote_code
 from lit_loss.data import TextDataModule
@@ -120,6 +121,10 @@ class TrainerCLI(LightningCLI):
         if model != _DEFAULT_MODEL or data:
             self.config = self._parse(subcommand, model, data or _DEFAULT_DATA, given)
             self._has_data |= data is not None
+        if isinstance(model, dict) and (chosen := self.config[subcommand].model.class_path) != model["class_path"]:
+            # The parser has passed on every saved argument whose name matches one of the user's class.
+            model = as_spec(arguments_for(chosen, self._checkpoint.arguments["model"]))
+            self.config = self._parse(subcommand, model, data or _DEFAULT_DATA, given)
         self._parse_given = partial(self._parse, subcommand, model, data or _DEFAULT_DATA, given, defaults=False)
 
     def _parse(
@@ -152,16 +157,23 @@ class TrainerCLI(LightningCLI):
         return as_spec(arguments)
 
     def _restore_model_arguments(self, subcommand: str) -> None:
-        """A file's arguments win over a config, as in Lightning, but not over flags such as `--model.eval_draws`."""
+        """A file's arguments win over a config, as in Lightning, but not over flags such as `--model.eval_draws`.
+
+        Its class never wins: the config has it already, unless the user has named another.
+        """
         checkpoint, config = self._checkpoint, self.config[subcommand]
-        if not (checkpoint.is_file and checkpoint.arguments["model"]):
+        if not (saved := checkpoint.arguments["model"]):
             return
-        arguments = {CLASS_KEY: config.model.class_path} | checkpoint.arguments["model"]
+        chosen = config.model.class_path
+        # Of a folder only the class is used from here on.
+        arguments = {CLASS_KEY: saved.get(CLASS_KEY, chosen)} | (saved if checkpoint.is_file else {})
         if not checkpoint.is_trusted and foreign_code(arguments):
             named = code_given(self._parser(subcommand), config, "model")
             refuse_foreign_code(checkpoint.path, "model", arguments, named)
-        spec = as_spec(arguments)
-        if CLASS_KEY not in checkpoint.arguments["model"]:  # they may be another class's, so the parser checks them
+        if not checkpoint.is_file:
+            return
+        spec = as_spec(optimizers.without_tuples(arguments_for(chosen, arguments)))
+        if CLASS_KEY not in saved:  # they may be another class's, so the parser checks them
             spec["init_args"] = spec.pop("dict_kwargs")
         self.config = self.parser.parse_object({subcommand: {"model": spec}}, self.config)
         if self._model_flags:
@@ -189,7 +201,10 @@ class TrainerCLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         config, parser = self.config[str(self.subcommand)], self._parser(self.subcommand)
-        recipes = optimizers.read_recipes(parser, config, self._checkpoint.arguments["model"])
+        saved = self._checkpoint.arguments["model"]
+        if self.subcommand == "fit" and CLASS_KEY in saved:
+            check_resumable(self._checkpoint.path, config.model.class_path, saved[CLASS_KEY])
+        recipes = optimizers.read_recipes(parser, config, saved)
         with unwrapping():
             super().instantiate_classes()
         if self.subcommand == "fit":
