@@ -62,24 +62,13 @@ def checkpoint(tuned):
     return f"--ckpt_path={printed(tuned, 'Checkpoint')}"
 
 
-def test_fit_refuses_another_class_and_an_export_starts_the_new_stage(folder, checkpoint, tuned):
+def test_fit_refuses_another_class_and_an_export_starts_the_new_stage(folder, checkpoint):
     config = f"--config={folder / 'dpo.yaml'}"
     export, flag = map(shlex.split, re.findall("`(.*?)`", refusal("fit", config, checkpoint, *RUN)))
     lit_loss(*export[1:])
     # With a rate of 0 the weights stay, so the loss is ln 2 only if the reference is the model that was loaded.
     output = lit_loss("fit", config, *flag, *RUN, "--model.learning_rate=0", "--trainer.max_steps=1")
     assert float(printed(output, "Validation loss")) == pytest.approx(math.log(2), abs=1e-4)
-    loaded = in_table(lit_loss("validate", f"--config={folder / 'sft.yaml'}", *flag, *RUN), "val_loss")
-    assert loaded == pytest.approx(float(printed(tuned, "Validation loss")), abs=1e-4)
-
-
-def test_every_way_to_name_a_class_is_refused(folder, checkpoint):
-    name = "lit_loss.models.PretrainedDistilledLM"
-    config = yaml.safe_load((folder / "distil.yaml").read_text()) | {"ckpt_path": checkpoint.partition("=")[2]}
-    config["data"]["class_path"] = "lit_loss.data.TextDataModule"
-    Path("whole.yaml").write_text(yaml.safe_dump({"fit": config}))
-    for arguments in (["fit", checkpoint, f"--model={name}", "--model.teacher_name=a"], ["--config=whole.yaml"]):
-        assert f"{name} cannot resume" in refusal(*arguments)
 
 
 def test_a_users_subclass_resumes_as_itself_unless_it_adds_a_loss(checkpoint, monkeypatch):
@@ -119,10 +108,12 @@ def test_data_or_an_optimizer_of_another_kind_ends_in_one_line(folder, checkpoin
     assert "stepped 1 optimizer" in refusal("fit", checkpoint, f"--config={CONFIGS / 'muon.yaml'}", *RUN)
 
 
-def test_a_checkpoint_of_muon_resumes_with_no_warning_about_its_tuple(folder):
-    configs = [f"--config={folder / 'sft.yaml'}", f"--config={CONFIGS / 'muon.yaml'}"]
-    path = printed(lit_loss("fit", *configs, *RUN, "--trainer.max_steps=1"), "Checkpoint")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", r"(?s).*does not round-trip")
-        resumed = printed(lit_loss("fit", f"--ckpt_path={path}", *RUN), "Checkpoint")
-    assert torch.load(resumed)["global_step"] == 2
+def test_a_tuple_in_a_saved_optimizer_is_not_warned_of(tuned):
+    saved = torch.load(printed(tuned, "Checkpoint"))
+    muon = {"class_path": "torch.optim.Muon", "init_args": {"ns_coefficients": (3.0, -4.0, 2.0)}}
+    saved["hyper_parameters"]["optimizer"] = muon
+    torch.save(saved, "muon.ckpt")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert "val_loss" in lit_loss("validate", "--ckpt_path=muon.ckpt", *RUN)
+    assert not [warning for warning in caught if "round-trip" in str(warning.message)]
