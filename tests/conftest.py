@@ -14,13 +14,32 @@ collect_ignore = ["harness/startup"]  # its module has the name of one that Pyth
 collect_rarely()
 
 
+def _selects_gpu(config):
+    return "gpu" in config.option.markexpr.replace("not gpu", "")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """``-m gpu`` imports only the files that have such tests, since the others may need any optional package."""
+    if config.option.markexpr.split(" and ")[0] == "gpu" and " or " not in config.option.markexpr:
+        is_module = collection_path.suffix == ".py"
+        return (is_module and "mark.gpu" not in collection_path.read_text("utf-8")) or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from tests.harness.devices import CARDS
+
+        if not CARDS:
+            pytest.skip("needs a CUDA device")
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     """One per core, but none where they would share GPUs, or repeat their imports for one file or a few tests."""
     paths = config.option.file_or_dir
     is_one_file = len(paths) == 1 and ".py" in paths[0]
-    selects_gpu = "gpu" in config.option.markexpr.replace("not gpu", "")
-    return 0 if is_one_file or selects_gpu or config.option.keyword else None
+    return 0 if is_one_file or _selects_gpu(config) or config.option.keyword else None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -51,3 +70,13 @@ def _scratch_folder_and_own_environment(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def device():
+    """For a test marked ``gpu``: CUDA, or the CPU in a rehearsal."""
+    import torch
+
+    from tests.harness.devices import DEVICE
+
+    return torch.device(DEVICE)
