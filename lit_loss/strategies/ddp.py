@@ -14,6 +14,7 @@ from lit_loss.loops.saving import has_lost_its_ranks
 from lit_loss.patches import require
 from lit_loss.strategies.averaging import average_gradients
 from lit_loss.strategies.base import ExactStrategy
+from lit_loss.window.numbers import Sums
 from lit_loss.window.step import attached_zero
 
 if TYPE_CHECKING:
@@ -70,13 +71,15 @@ class _DDPEngine(TrainerEngine):
     def average_gradients(self, parameters: Sequence[tuple[Tensor, bool]]) -> None:
         average_gradients(parameters)
 
-    def report(self) -> set[str]:
-        return self._without_gradient
+    def parameter_use(self) -> Sums:
+        """Counts the ranks: all under None, and under a parameter's name those that have no gradient for it."""
+        return Sums(dict.fromkeys([None, *self._without_gradient], (1,)))
 
-    def reconcile(self, reports: list[set[str]]) -> None:
+    def reconcile(self, use: Any) -> None:
         # On one device these would have no gradient, and weight decay and momentum would leave them alone.
-        for name in set.intersection(*reports):
-            self.trainer.lightning_module.get_parameter(name).grad = None
+        for name in self._without_gradient:
+            if use[name] == use[None]:
+                self.trainer.lightning_module.get_parameter(name).grad = None
 
     def _has_reduced(self) -> bool:
         ddp = self._strategy.model

@@ -1,31 +1,22 @@
 """Counting ahead: from what each microbatch announces to the factors that its terms are scaled by."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lit_loss.functional.floats import as_float64, sent_to
 from lit_loss.functional.terms import KeyedCount, check_count_shape, keyed_shares
+from lit_loss.window.numbers import Maxima, Message
 from lit_loss.window.objective import Objective
 from lit_loss.window.step import KeyedScale, Scales
-from lit_loss.window.sums import TermSums, add_terms, count_parts, term_sums, to_host
+from lit_loss.window.sums import TermSums, add_terms, count_parts, term_sums, terms_message, to_host
 
 
-@dataclass
-class RankCounts:
-    """One rank's share of a window."""
-
-    terms: dict[str, TermSums]
-    patterns: set[frozenset[tuple[str, bool]]]  # for each microbatch: its terms, and whether each is empty
-    shared: Any  # see `Precomputation`
-    survey: Any = None  # see `Objective._survey_window`
-
-    @classmethod
-    def of(cls, announced: list[dict[str, TermSums]], shared: Any = None, survey: Any = None) -> "RankCounts":
-        patterns = {frozenset((name, term.is_empty) for name, term in terms.items()) for terms in announced}
-        return cls(add_terms(announced), patterns, shared, survey)
+def counts_message(announced: list[dict[str, TermSums]]) -> Message:
+    """A rank's counts. A microbatch's pattern is its terms, and whether each is empty."""
+    patterns = (frozenset((name, term.is_empty) for name, term in terms.items()) for terms in announced)
+    return terms_message(add_terms(announced)) | {"patterns": Maxima.fromkeys(patterns, ())}
 
 
 def announce(objective: Objective, batch: Any) -> dict[str, TermSums]:
@@ -38,10 +29,10 @@ def announce(objective: Objective, batch: Any) -> dict[str, TermSums]:
     return {name: term_sums(name, *to_host(count_parts(count))) for name, count in counts.items()}
 
 
-def window_scales(ranks: list[RankCounts], real_microbatches: int, device: torch.device) -> Scales:
+def window_scales(counts: dict[str, TermSums], real_microbatches: int, device: torch.device) -> Scales:
     """The factors that make the mean over the window's real microbatches equal the objective."""
     scales = Scales(as_float64(real_microbatches), {}, {})
-    for name, term in add_terms(rank.terms for rank in ranks).items():
+    for name, term in counts.items():
         if term.is_empty:
             continue
         if term.kind == "a mean":
@@ -54,9 +45,9 @@ def window_scales(ranks: list[RankCounts], real_microbatches: int, device: torch
     return scales
 
 
-def terms_differ(ranks: list[RankCounts]) -> bool:
+def terms_differ(counted: Message) -> bool:
     """Whether microbatches hold different terms, and so may use different parameters."""
-    patterns = set().union(*(rank.patterns for rank in ranks))
+    patterns = counted["patterns"]
     names = {frozenset(name for name, _ in pattern) for pattern in patterns}
     has_one_term = len(names) == 1 and len(next(iter(names))) == 1  # an empty microbatch still runs the whole model
     return len(patterns) > 1 and not has_one_term

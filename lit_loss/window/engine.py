@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from lit_loss.window.numbers import Maxima, Sums
+
 
 class Engine:
     """An engine averages the ranks' gradients, and does nothing else to them. These defaults fit one process."""
@@ -48,12 +50,16 @@ class Engine:
         """The window's unscaled gradient norm before the step, on the device; None if only the step can tell."""
         return None
 
-    def report(self) -> Any:
-        """What this rank tells the others before the step."""
-        return None
+    def report(self) -> tuple[int, list[float]]:
+        """For comparing replicas: which shard this process has, and the gradient norms that its like must have too."""
+        return 0, []
 
     def check_replica(self, first: Any, other: Any) -> None:
         """Raise if the :meth:`report` of a replica does not fit that of the first."""
 
-    def reconcile(self, reports: list[Any]) -> None:
-        """Act on every rank's :meth:`report`."""
+    def parameter_use(self) -> Sums | Maxima | None:
+        """What this rank tells the others, before the step, of the parameters that its backward passes reached."""
+        return None
+
+    def reconcile(self, use: Any) -> None:
+        """Act on :meth:`parameter_use`, reduced over the ranks."""

@@ -11,18 +11,18 @@ from lit_loss.window.objective import Objective
 from lit_loss.window.ranks import Ranks
 
 
-def make_fillers(batches: list[Any], batches_by_rank: list[int], ranks: Ranks) -> list[Any]:
-    """The copies that bring this rank's batches up to the longest rank's.
+def make_fillers(batches: list[Any], ranks: Ranks, *, shortest: int, longest: int, lender: int) -> list[Any]:
+    """The copies that bring this rank's batches up to those of the longest rank, which is ``lender``.
 
     They come from this very window, by borrowing if need be. An older batch could be one that was skipped as
     non-finite, and zero times NaN would spoil every later window.
     """
     model = batches[-1] if batches else None
-    if min(batches_by_rank) == 0 < max(batches_by_rank):
-        borrowed = ranks.lend(model, lender=batches_by_rank.index(max(batches_by_rank)))
+    if shortest == 0 < longest:
+        borrowed = ranks.lend(model, lender)
         model = model if batches else borrowed
     # Copies, because hooks and steps may change a batch in place.
-    return [copy.deepcopy(model) for _ in range(max(batches_by_rank) - len(batches))]
+    return [copy.deepcopy(model) for _ in range(longest - len(batches))]
 
 
 class MetricStates:

@@ -42,17 +42,19 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from lit_loss.window.counts import RankCounts, announce, terms_differ, window_scales
+from lit_loss.window.counts import announce, counts_message, terms_differ, window_scales
 from lit_loss.window.fillers import make_fillers
+from lit_loss.window.numbers import Maxima, Message, Sums
 from lit_loss.window.objective import Precomputation
 from lit_loss.window.prepare import Window
+from lit_loss.window.replicas import may_differ, weighted_results
 from lit_loss.window.results import PendingResults, RankSums
 from lit_loss.window.step import Scales, Step, attached_zero
-from lit_loss.window.sums import TermSums
+from lit_loss.window.sums import TermSums, terms_in
 from lit_loss.window.whole.evaluation import EvaluationSet
 from lit_loss.window.whole.training import GradientCache
 from lit_loss.window.worker import Worker
@@ -71,25 +73,16 @@ class Share:
     requests: frozenset[str] = frozenset()  # what it asks of all ranks, such as to stop
     dealt_batch_size: int | None = None  # the rows of a microbatch, if the ranks were dealt single rows in turn
 
-
-class _Opening(NamedTuple):
-    """What one rank tells the others when the window opens."""
-
-    length: int
-    has_more: bool
-    order: Sequence[int | None]
-    requests: frozenset[str]
-    counts: RankCounts | None
-
-
-class _Report(NamedTuple):
-    """What one rank tells the others when the window closes."""
-
-    sums: RankSums
-    losses_are_finite: bool
-    gradient_norm: float | None
-    seconds: float
-    engine: Any
+    def message(self, rank: int, ranks: int) -> Message:
+        """What the rank tells the others when the window opens."""
+        length = len(self.batches)
+        return {
+            "real": Sums(microbatches=(length,)),
+            # The last is largest on the first of the longest ranks.
+            "ends": Maxima(has_more=(self.has_more,), lengths=(length, -length, length * ranks - rank)),
+            "orders": Maxima({index: (own, -own) for index, own in enumerate(self.order) if own is not None}),
+            "requests": Maxima(dict.fromkeys(self.requests, ())),
+        }
 
 
 class OpenWindow:
@@ -128,13 +121,16 @@ class OpenWindow:
         self.results = PendingResults()
         self.values: dict[str, Tensor] = {}  # the loss and each term of the whole window, from `should_step`
         self._announced: list[dict[str, TermSums]] = []
-        self._counts: list[RankCounts] = []
+        self._counts: dict[str, TermSums] = {}  # of all ranks
         self._scales: Scales | None = None
         self._precomputation = Precomputation([])  # what the objective works out on the host, such as its noise
         self._precomputed: Iterator[Any] = iter(())
         self._step = Step(None)
         self._losses: list[Tensor] = []
-        self._reports: list[_Report] = []
+        self._sums = RankSums()  # of all ranks, once it is closed
+        self._non_finite_ranks: list[int] = []
+        self.gradient_norm: float | None = None  # once closed, unless the engine finds it only in its own step
+        self.seconds = 0.0  # how long the slowest rank took
 
     # 1. Open: fetch, fill up, prepare and count, before any forward pass.
 
@@ -151,48 +147,51 @@ class OpenWindow:
         share = Share([], has_more=False)
 
         # Inside a collective, so that an error in one rank's loader is raised on all, instead of leaving them waiting.
-        def fetch_and_count() -> _Opening:
+        def fetch_and_count() -> Message:
             nonlocal share
             share = fetch()
-            counts = None if must_prepare else self._count(share.batches)
-            return _Opening(len(share.batches), share.has_more, share.order, share.requests, counts)
+            return share.message(ranks.rank, ranks.size) | ({} if must_prepare else self._count(share.batches))
 
-        opened = ranks.gather("opening a window", fetch_and_count, replicated=lambda: share.batches)
-        lengths, has_more, orders, requests, counts = map(list, zip(*opened, strict=True))
-        obey(frozenset().union(*requests))
-        _check_same_order(orders)
-        self.local_real, self.global_real, self.is_last = len(share.batches), sum(lengths), not any(has_more)
+        opened = counted = ranks.reduce("opening a window", fetch_and_count, replicated=lambda: share.batches)
+        obey(frozenset(opened["requests"]))
+        _check_same_order(opened["orders"])
+        self.local_real, (self.global_real,) = len(share.batches), opened["real"]["microbatches"]
+        self.is_last = not opened["ends"]["has_more"][0]
         if not self.global_real:
             return False
-        is_new = share.fillers is None
-        batches = share.batches + (make_fillers(share.batches, lengths, ranks) if is_new else share.fillers or [])
+        is_new, fillers = share.fillers is None, share.fillers
+        if fillers is None:
+            longest, minus_shortest, best = opened["ends"]["lengths"]
+            lender = longest * ranks.size - best
+            fillers = make_fillers(share.batches, ranks, shortest=-minus_shortest, longest=longest, lender=lender)
+        batches = share.batches + fillers
         is_filler = [position >= self.local_real for position in range(len(batches))]
         view = Window(self.index, is_filler, ranks, is_training=self.is_training)
 
         # `prepare_window` may change what is scored, so the counts have to follow it, in a collective of their own.
-        def prepare_and_count() -> RankCounts:
+        def prepare_and_count() -> Message:
             if is_new:
                 batches[:] = worker.prepare(batches, view)
             return self._count(batches[: self.local_real])
 
         if must_prepare:
-            counts = ranks.gather("counting a window", prepare_and_count, replicated=lambda: batches)
+            counted = ranks.reduce("counting a window", prepare_and_count, replicated=lambda: batches)
         batches += [copy.deepcopy(batches[-1]) for _ in range(pad_to - len(batches))]
         self.waiting, self.length = deque(batches), len(batches)
         if worker.objective is not None:
-            worker.objective._agree_on_window([rank.survey for rank in counts], batches, view)
+            worker.objective._agree_on_window([*counted["survey"].values()], batches, view)
         self._precomputed = self._precomputation.for_each_microbatch(
-            [rank.shared for rank in counts], rank=ranks.rank, index=self.index, fillers=batches[self.local_real :]
+            [counted["shared"]], rank=ranks.rank, index=self.index, fillers=batches[self.local_real :]
         )
         if self.is_training:
-            self._scales = window_scales(counts, self.global_real, ranks.device)  # M / Σ count, for each term
-            self._counts = counts
-            worker.engine.open_window(terms_differ=terms_differ(counts))
+            self._counts = terms_in(counted)
+            self._scales = window_scales(self._counts, self.global_real, ranks.device)  # M / Σ count, for each term
+            worker.engine.open_window(terms_differ=terms_differ(counted))
             if worker.whole_loss is not None:
                 self._cache = GradientCache(worker, worker.whole_loss, share.dealt_batch_size, self._is_manual)
         return True
 
-    def _count(self, batches: list[Any]) -> RankCounts:
+    def _count(self, batches: list[Any]) -> Message:
         """Ask the mixin, on the host, how many items each term of each real microbatch has."""
         objective = self._worker.objective
         if objective is None:  # a plain module, whose losses are averaged over the real microbatches
@@ -206,7 +205,8 @@ class OpenWindow:
             precompute = partial(objective._precompute_for_evaluation, step_name=self._step_name)
             self._precomputation = Precomputation(batches, precompute)
         survey = None if objective is None else objective._survey_window(batches)
-        return RankCounts.of(self._announced, self._precomputation.shared, survey)
+        surveyed = Maxima({} if survey is None else {"survey": tuple(survey)})
+        return counts_message(self._announced) | {"shared": self._precomputation.shared, "survey": surveyed}
 
     # 2. Step: one forward and one backward pass for each microbatch. Nothing here waits for the device.
 
@@ -295,39 +295,44 @@ class OpenWindow:
     # 3. Close: read the results from the device once, share them, and decide alike on every rank whether to step.
 
     def close(self) -> list[RankSums]:
-        """Every rank's sums. If a step on any rank has found something wrong, this raises on all."""
-        engine = self._worker.engine
+        """The sums over the ranks. If a step on any rank has found something wrong, this raises on all."""
+        engine, ranks = self._worker.engine, self._worker.ranks
+        own, report = RankSums(), (0, list[float]())
 
-        def report() -> _Report:
-            sums, (norm, *losses) = self.results.read(self._norm_at_close(), *self._losses)
-            return _Report(
-                sums,
-                losses_are_finite=all(math.isfinite(loss) for loss in losses),
-                gradient_norm=None if norm is None else norm.item(),
-                seconds=time.perf_counter() - self.started_at,
-                engine=engine.report() if self.is_training else None,
-            )
+        def read() -> Message:
+            nonlocal own, report
+            own, (norm, *losses) = self.results.read(self._norm_at_close(), *self._losses)
+            measures = Maxima(seconds=(time.perf_counter() - self.started_at,))
+            if norm is not None and ranks.rank == 0:
+                measures["norm"] = (norm.item(),)
+            message = own.message() | {
+                "measures": measures,
+                "non-finite": self._non_finite(losses),
+                "parameters": engine.parameter_use() if self.is_training else None,
+            }
+            if ranks.replicas > 1:
+                report = engine.report() if self.is_training else report
+                weight, norms_weight = ranks.replica_weight(), ranks.replica_weight(tensor_parallel_only=True)
+                message["replicas"] = weighted_results(own, report[1], weight=weight, norms_weight=norms_weight)
+            return message
 
-        def compare_replicas(first: _Report, other: _Report) -> None:
-            first.sums.check_replica(other.sums)
-            if self.is_training:
-                engine.check_replica(first.engine, other.engine)
+        def compare(first: tuple[RankSums, Any], other: tuple[RankSums, Any]) -> None:
+            first[0].check_replica(other[0])
+            engine.check_replica(first[1], other[1])
 
-        self._reports = self._worker.ranks.gather("closing a window", report, compare=compare_replicas)
+        closed = ranks.reduce("closing a window", read, of_all_replicas=("replicas",))
+        if ranks.replicas > 1 and may_differ(closed["replicas"]):
+            ranks.gather("comparing replicas", lambda: (own, report), compare=compare)
         self.is_closed = True
+        (self.seconds,), (self.gradient_norm,) = closed["measures"]["seconds"], closed["measures"].get("norm", (None,))
+        self._sums, self._non_finite_ranks = RankSums.of(closed), sorted(closed["non-finite"])
         if self.is_training:
-            engine.reconcile([report.engine for report in self._reports])  # such as on parameters that no rank used
-        return [report.sums for report in self._reports]
+            engine.reconcile(closed["parameters"])  # such as on parameters that no rank used
+        return [self._sums]
 
-    @property
-    def gradient_norm(self) -> float | None:
-        """The norm of the closed window's gradient, or None under an engine that finds it only in its own step."""
-        return self._reports[0].gradient_norm
-
-    @property
-    def seconds(self) -> float:
-        """How long the slowest rank took."""
-        return max(report.seconds for report in self._reports)
+    def _non_finite(self, losses: list[Any]) -> Maxima:
+        """Names this rank, if any of its losses is NaN or infinite."""
+        return Maxima({} if all(map(math.isfinite, losses)) else {self._worker.ranks.rank: ()})
 
     def _norm_at_close(self) -> Tensor | None:
         return self._worker.engine.gradient_norm() if self.is_training else None
@@ -336,18 +341,19 @@ class OpenWindow:
         """Compute the closed window's ``values``."""
         totals = self._worker.window_totals
         totals.reset()
-        totals.update([report.sums for report in self._reports])
+        totals.update([self._sums])
         self.values = totals.values()
 
     def should_step(self) -> bool:
         """Whether the optimizer may take the closed window's gradient. If not, the caller has the engine drop it."""
         self.add_up()
         is_empty = not self.values and self._worker.objective is not None
-        return self._accepts([report.losses_are_finite for report in self._reports], self.gradient_norm, is_empty)
+        return self._accepts(self._non_finite_ranks, self.gradient_norm, is_empty)
 
-    def _accepts(self, are_finite: list[bool], norm: float | None, is_empty: bool) -> bool:
-        if ranks := [str(rank) for rank, is_finite in enumerate(are_finite) if not is_finite]:
-            return self._skip_or_raise(f"The loss of update {self.index} is non-finite on rank {', '.join(ranks)}")
+    def _accepts(self, non_finite_ranks: list[int], norm: float | None, is_empty: bool) -> bool:
+        if non_finite_ranks:
+            ranks = ", ".join(map(str, non_finite_ranks))
+            return self._skip_or_raise(f"The loss of update {self.index} is non-finite on rank {ranks}")
         if is_empty:
             self._worker.ranks.warn(
                 f"The window of update {self.index} is empty: no rank has anything to score. "
@@ -371,8 +377,8 @@ class OpenWindow:
         return False
 
 
-def _check_same_order(orders_by_rank: list[Sequence[int | None]]) -> None:
-    if any(len(set(fingerprints) - {None}) > 1 for fingerprints in zip(*orders_by_rank, strict=False)):
+def _check_same_order(orders: Maxima) -> None:
+    if any(highest != -minus_lowest for highest, minus_lowest in orders.values()):
         raise ValueError(
             "The loader's sampler gives other indices on each rank, so sharding it would repeat and lose rows. "
             "Give every rank the same dataset and sampler seed or, if each rank has its own data already, "

@@ -8,27 +8,20 @@ added to and averaged again.
 What the user's code could do to make the result depend on the split is refused here.
 """
 
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from lit_loss.window.gradient_watch import GradientWatch
 from lit_loss.window.life import OpenWindow
+from lit_loss.window.numbers import Maxima, Message
 from lit_loss.window.objective import WHOLE_TERM
 from lit_loss.window.step import Step
 from lit_loss.window.sums import to_host
 from lit_loss.window.worker import Worker
 
 _ONLY_AT_THE_END = "Put `optimizer.step()`, clipping and `zero_grad()` under `if self.ends_window:`"
-
-
-class _Pass(NamedTuple):
-    """What one rank tells the others after a backward pass of the last microbatch."""
-
-    losses_are_finite: bool
-    changed: dict[str, bool]  # the parameters whose gradients are yet to be averaged, and whether each is sparse
 
 
 class ManualWindow(OpenWindow):
@@ -124,7 +117,7 @@ class ManualWindow(OpenWindow):
         """Make the gradients the window's, and decide alike on every rank whether they may be used."""
         worker, gradients = self._worker, self._gradients
 
-        def report() -> _Pass:
+        def report() -> Message:
             if errors := self.results.errors + self._step.errors:
                 raise errors[0]
             if (
@@ -136,27 +129,28 @@ class ManualWindow(OpenWindow):
                     "`optimizer.toggle_model()`."
                 )
             sparse = gradients.sparse()
-            changed = {name: name in sparse for name in gradients.unaveraged}
-            return _Pass(all(map(math.isfinite, to_host(self._losses))), changed)
+            # The parameters whose gradients are yet to be averaged, and whether each is sparse.
+            changed = Maxima({name: (name in sparse,) for name in gradients.unaveraged})
+            return {"changed": changed, "non-finite": self._non_finite(to_host(self._losses))}
 
-        passes = worker.ranks.gather("ending `manual_backward`", report)
-        changed = {name: is_sparse for rank in passes for name, is_sparse in rank.changed.items()}
+        agreed = worker.ranks.reduce("ending `manual_backward`", report)
+        changed = agreed["changed"]
         worker.engine.average_gradients(
-            [(p, changed[name]) for name, p in gradients.parameters.items() if name in changed]
+            [(p, changed[name][0]) for name, p in gradients.parameters.items() if name in changed]
         )
         gradients.note_average()
         if not self.is_skipped:
             norm = worker.engine.gradient_norm()
             self.last_norm = None if norm is None else norm.item()
-            are_finite = [rank.losses_are_finite for rank in passes]
-            self.is_skipped = not self._accepts(are_finite, self.last_norm, self._has_nothing_to_score())
+            non_finite_ranks = sorted(agreed["non-finite"])
+            self.is_skipped = not self._accepts(non_finite_ranks, self.last_norm, self._has_nothing_to_score())
         if self.is_skipped:  # an optimizer passes over a parameter without a gradient
             worker.module.zero_grad()
 
     def _has_nothing_to_score(self) -> bool:
         if self._worker.objective is None or (self._cache is not None and not self._cache.is_empty):
             return False
-        return all(term.is_empty for rank in self._counts for term in rank.terms.values())
+        return all(term.is_empty for term in self._counts.values())
 
     def _norm_at_close(self) -> None:
         """The step has cleared the gradients by then."""

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lit_loss.window.numbers import Maxima, Sums, in_order_as_ints
 from lit_loss.window.ranks import Ranks
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float, Tensor)
+
+_SMALL_TENSOR = 96  # elements, which fit the first round
 
 
 class Window:
@@ -43,7 +48,7 @@ class Window:
         Args:
             value: This rank's number or tensor.
         """
-        return reduce(operator.add, self._gather("window.sum", value))
+        return self._reduce("window.sum", value, is_sum=True)
 
     def max(self, value: Number) -> Number:
         """The maximum over the data-parallel ranks, elementwise for a tensor.
@@ -51,7 +56,7 @@ class Window:
         Args:
             value: This rank's number or tensor.
         """
-        return reduce(torch.maximum if isinstance(value, Tensor) else max, self._gather("window.max", value))
+        return self._reduce("window.max", value, is_sum=False)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order.
@@ -63,9 +68,38 @@ class Window:
         """
         return self._gather("window.gather", value)
 
+    def _reduce(self, purpose: str, value: Any, *, is_sum: bool) -> Any:
+        ranks, (form, own) = self._ranks, (None, ()) if self._ranks.is_alone else _as_numbers(value)
+        message = {"value": (Sums if is_sum else Maxima)({form: own}), "forms": Maxima({form: ()})}
+        found, forms = ranks.reduce(purpose, lambda: message, of_all_replicas=("forms",)).values()
+        if form is None or len(forms) > 1:  # no plain numbers, or of another kind on some rank
+            larger = torch.maximum if isinstance(value, Tensor) else max
+            return reduce(operator.add if is_sum else larger, self._gather(purpose, value))
+        if not isinstance(value, Tensor):
+            return found[form][0]
+        wide = torch.float64 if value.is_floating_point() else torch.int64
+        if value.numel() <= _SMALL_TENSOR:
+            result = torch.tensor(found[form], dtype=wide, device="cpu").view(value.shape)
+        elif is_sum or wide == torch.int64:
+            operation = dist.ReduceOp.SUM if is_sum else dist.ReduceOp.MAX
+            result = ranks.reduce_tensor(value.detach().to(wide, copy=True), operation)
+        else:  # as integers, since a backend's maximum may pass over a NaN
+            bits = value.detach().to(wide).masked_fill(value.isnan(), torch.nan).view(torch.int64)
+            result = in_order_as_ints(ranks.reduce_tensor(in_order_as_ints(bits), dist.ReduceOp.MAX)).view(wide)
+        return result.to(value.dtype).to(value.device)
+
     def _gather(self, purpose: str, value: Any) -> list[Any]:
         # A copy, because pickling a view would send all of its storage.
         values = self._ranks.gather(
             purpose, lambda: apply_to_collection(value, Tensor, lambda t: t.detach().to("cpu", copy=True))
         )
         return [v.to(value.device) for v in values] if isinstance(value, Tensor) else values
+
+
+def _as_numbers(value: Any) -> tuple[Any, tuple[Any, ...]]:
+    """What the ranks' values must have in common to be reduced, or None, and the numbers that go with the message."""
+    if isinstance(value, int | float | np.number) and not isinstance(value, np.complexfloating):
+        return "number", (value.item() if isinstance(value, np.number) else value,)
+    if type(value) is not Tensor or value.is_complex() or value.layout != torch.strided:
+        return None, ()
+    return (value.dtype, tuple(value.shape)), tuple(value.flatten().tolist()) if value.numel() <= _SMALL_TENSOR else ()

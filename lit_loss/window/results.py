@@ -7,25 +7,53 @@ from typing import Any
 
 from torch import Tensor
 
+from lit_loss.functional.floats import as_float64
 from lit_loss.metrics import KeyedTermMetric, TermMetric
+from lit_loss.window.numbers import Message, Sums
 from lit_loss.window.step import Statistics, Step
-from lit_loss.window.sums import NO_KEY, TermSums, add_terms, check_announced, count_parts, term_sums, to_host
+from lit_loss.window.sums import (
+    NO_KEY,
+    TermSums,
+    add_terms,
+    check_announced,
+    count_parts,
+    term_sums,
+    terms_in,
+    terms_message,
+    to_host,
+)
 
-_REPLICA_TOLERANCE = 1e-2  # a GPU's sums are not repeatable, and a missing part is far larger
+REPLICA_TOLERANCE = 1e-2  # a GPU's sums are not repeatable, and a missing part is far larger
 
 
 @dataclass
 class RankSums:
-    """One rank's results for a window, on the host."""
+    """A window's results on the host: one rank's, or the sums over all."""
 
     terms: dict[str, TermSums] = field(default_factory=dict)
     statistics: Statistics = field(default_factory=dict)
+
+    def message(self) -> Message:
+        statistics = Sums()
+        for name, value in self.statistics.items():
+            is_tensor = isinstance(value, Tensor)
+            statistics[name, tuple(value.shape) if is_tensor else ()] = (
+                tuple(value.flatten().tolist()) if is_tensor else (value,)
+            )
+        return terms_message(self.terms) | {"statistics": statistics}
+
+    @classmethod
+    def of(cls, message: Message) -> "RankSums":
+        sums = cls(terms_in(message))
+        for (name, shape), values in message["statistics"].items():
+            _add_statistic(sums.statistics, name, as_float64(values).view(shape) if shape else values[0])
+        return sums
 
     def check_replica(self, other: "RankSums") -> None:
         """Only one replica's sums are used, so each must have found those of the whole microbatches."""
         for name in sorted(self.terms.keys() | other.terms.keys()):
             first, second = (sums.terms[name].total if name in sums.terms else 0.0 for sums in (self, other))
-            if abs(first - second) > _REPLICA_TOLERANCE * max(abs(first), abs(second), _REPLICA_TOLERANCE):
+            if abs(first - second) > REPLICA_TOLERANCE * max(abs(first), abs(second), REPLICA_TOLERANCE):
                 raise ValueError(
                     f"Term {name!r} has the total {first:.4g} on one rank and {second:.4g} on a replica of it. Add up "
                     "a slice's totals by `sequence_slice.sum`, and return split logits as a DTensor."

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.terms import Count, KeyedCount
+from lit_loss.window.numbers import Maxima, Message, Sums
 
 Kind = Literal["a plain sum", "a mean", "a keyed mean"]
 
@@ -115,6 +116,32 @@ def add_terms(parts: Iterable[Mapping[str, TermSums]]) -> dict[str, TermSums]:
             for key, entry in term.entries.items():
                 _add_entry(name, sums, key, entry)
     return added
+
+
+def terms_message(terms: Mapping[str, TermSums]) -> Message:
+    """The parts of a message that add up terms over the ranks."""
+    sums, weights = Sums(), Maxima()
+    for name, term in terms.items():
+        if not term.entries:
+            sums[name, term.kind, NO_KEY] = 0.0, 0.0, 0
+        for key, (total, contribution, size, weight, log_weight) in term.entries.items():
+            sums[name, term.kind, key] = total, contribution, size
+            if term.kind == "a keyed mean":
+                weights[name, key] = weight, log_weight, -weight, -log_weight
+    return {"terms": sums, "key weights": weights}
+
+
+def terms_in(message: Message) -> dict[str, TermSums]:
+    """The terms of a reduced message, checked as :func:`add_terms` checks them, with their keys in order."""
+    found: dict[tuple[str, Kind], TermSums] = {}
+    for (name, kind, key), sums in sorted(message["terms"].items()):
+        term = found.setdefault((name, kind), TermSums(kind))
+        if kind != "a keyed mean":
+            term.entries[key] = Entry(*sums)
+        elif (weights := message["key weights"].get((name, key))) is not None:
+            term.entries[key] = Entry(*sums, -weights[2], -weights[3])
+            _check_one_weight(name, key, term.entries[key], Entry(0, 0, 0, *weights[:2]))
+    return add_terms({name: term} for (name, _), term in found.items())
 
 
 def check_announced(announced: Mapping[str, TermSums], found: Mapping[str, TermSums]) -> None:

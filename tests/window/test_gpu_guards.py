@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from lit_loss import KeyedCount, LossTerm
-from lit_loss.window.ranks import collective_device
+from lit_loss.window.wire import collective_device
 from tests.harness.diffusion import Diffusion, packed
 from tests.harness.exactness import assert_updates
 from tests.harness.layouts import ONE_DEVICE, TWO_RANKS, on

@@ -4,6 +4,7 @@ Training spreads them over a window's units. Evaluation spreads them over one un
 never depends on its batch mates, and takes two in each stratum, so that their difference gives a standard error.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,20 +13,40 @@ from lit_loss.functional.keys import key_of, uniform
 
 _TRAINING, _EVALUATION, _STRATUM, _JITTER, _LEVELS = range(5)
 _LONGEST_ENUMERATED = 60  # its subsets must fit an int64
+_HASHED_AT_ONCE = 2**15  # so that a hash's many passes stay in the cache
 
 
 def window_strata(keys: Tensor, tiebreaks: Tensor, *, seed: int, step: int) -> tuple[Tensor, Tensor]:
     """For each of a window's ``[n]`` units, the seed of its levels and a uniform number, one in each of n strata.
 
     The order of the units does not matter. Those that share a key are told apart by their occurrence, counted in the
-    order of ``tiebreaks``.
+    order of ``tiebreaks``. This is for the host, where NumPy sorts several times faster than torch.
     """
-    order = tiebreaks.argsort(stable=True)
-    order = order[keys[order].argsort(stable=True)]
-    occurrences = torch.arange(len(keys), device=keys.device) - torch.searchsorted(keys[order], keys[order])
-    names = torch.empty_like(keys).scatter(0, order, key_of(_TRAINING, seed, step, keys[order], occurrences))
-    strata = key_of(names, _STRATUM).argsort().argsort()
-    return key_of(names, _LEVELS), (strata + uniform(key_of(names, _JITTER))) / len(keys)
+    keys = keys.cpu().contiguous()
+    occurrences = torch.from_numpy(_occurrences(keys.numpy(), tiebreaks.cpu().numpy()))
+    seeds, lots, jitters = torch.empty_like(keys), torch.empty_like(keys), torch.empty_like(keys, dtype=torch.float64)
+    for start in range(0, len(keys), _HASHED_AT_ONCE):
+        part = slice(start, start + _HASHED_AT_ONCE)
+        names = key_of(_TRAINING, seed, step, keys[part], occurrences[part])
+        seeds[part], lots[part] = key_of(names, _LEVELS), key_of(names, _STRATUM)
+        jitters[part] = uniform(key_of(names, _JITTER))
+    strata = np.empty(len(keys))
+    strata[lots.numpy().argsort()] = np.arange(len(keys))
+    return seeds, jitters.add_(torch.from_numpy(strata)).div_(len(keys))
+
+
+def _occurrences(keys: np.ndarray, tiebreaks: np.ndarray) -> np.ndarray:
+    """For each unit, how many with its key come before it: by their tiebreaks, and then by their places."""
+    occurrences, ordered = np.zeros(len(keys), np.int64), np.sort(keys)
+    is_repeat = ordered[1:] == ordered[:-1]
+    if not is_repeat.any():
+        return occurrences
+    # Only the units that share a key need a stable sort, which is far slower.
+    shares_key = np.append(is_repeat, False) | np.append(False, is_repeat)
+    places, ordered = np.sort(keys.argsort()[shares_key]), ordered[shares_key]
+    places = places[np.lexsort((tiebreaks[places], keys[places]))]
+    occurrences[places] = np.arange(len(places)) - ordered.searchsorted(ordered)
+    return occurrences
 
 
 def evaluation_draw(keys: Tensor, lengths: Tensor, *, seed: int, index: int, draws: int) -> Draw:

@@ -18,6 +18,7 @@ from lit_loss.functional.targets import TOKEN_KEYS
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.network.view import Network
+from lit_loss.window.numbers import Keys
 from lit_loss.window.objective import Precomputation
 
 
@@ -102,16 +103,16 @@ class WindowNoise(Precomputation):
 
     def __init__(self, batches: list[HostBatch], options: DiffusionOptions) -> None:
         self._options, self._own = options, batches
-        keys = [torch.stack([host.source.units.keys, host.source.units.tiebreaks]).numpy() for host in self._own]
-        self.shared = np.concatenate([np.zeros((2, 0), np.int64), *keys], axis=1)  # an array pickles faster
+        keys = [torch.stack([host.source.units.keys, host.source.units.tiebreaks], 1).numpy() for host in self._own]
+        self.shared = Keys(np.concatenate([np.zeros((0, 2), np.int64), *keys]))
 
     def for_each_microbatch(
         self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
     ) -> Iterator[StepNoise]:
         options, estimator = self._options, self._options._training_estimator()
-        keys, tiebreaks = torch.from_numpy(np.concatenate(shared_by_rank, axis=1))
-        seeds, uniforms = window_strata(keys, tiebreaks, seed=options.seed, step=index)
-        end = sum(shared.shape[1] for shared in shared_by_rank[:rank])
+        rows, own = shared_by_rank[0]
+        seeds, uniforms = window_strata(*torch.from_numpy(rows).T, seed=options.seed, step=index)
+        end = own.start or 0
         for host in self._own:
             start, end = end, end + len(host.source.units.keys)
             yield host.with_noise([host.source.for_training(estimator, seeds[start:end], uniforms[start:end])])

@@ -15,6 +15,7 @@ from lit_loss.functional.terms import Count, LossTerm
 from lit_loss.mixins.diffusion.prediction import has_planner
 from lit_loss.mixins.grpo.options import GRPOOptions
 from lit_loss.mixins.grpo.replay import Replay, padded_to_passes
+from lit_loss.window.numbers import Maxima
 from lit_loss.window.objective import Precomputation
 
 
@@ -99,14 +100,13 @@ class EqualPasses(Precomputation):
 
     def __init__(self, records: list[Mapping[str, Any]]) -> None:
         self._records = records
-        self.shared = [passes_of(record) for record in records]
+        self.shared = Maxima({place: (passes_of(record),) for place, record in enumerate(records)})
 
     def for_each_microbatch(
         self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
     ) -> Iterator[StepRecord]:
         for place, record in enumerate([*self._records, *fillers]):
-            side_by_side = [passes[place] for passes in shared_by_rank if place < len(passes)]
-            yield StepRecord(record, max(side_by_side, default=1))
+            yield StepRecord(record, *shared_by_rank[0].get(place, (1,)))
 
 
 def statistics(record: Mapping[str, Any], dtype: torch.dtype, *, is_objective: bool = False) -> dict[str, LossTerm]:

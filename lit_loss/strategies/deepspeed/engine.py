@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_loss.loops.engine import TrainerEngine
 from lit_loss.patches import Patches, not_called, require, unexpected
+from lit_loss.window.numbers import Maxima
 from lit_loss.window.step import attached_zero
 
 OF_ENGINE = (
@@ -124,11 +125,11 @@ class DeepSpeedEngine(TrainerEngine):
         norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.inf
         return None if norm is None else float(norm)
 
-    def report(self) -> int:
-        return self._reduction_order
+    def parameter_use(self) -> Maxima:
+        return Maxima(order=(self._reduction_order, -self._reduction_order))
 
-    def reconcile(self, reports: list[int]) -> None:
-        if len(set(reports)) > 1:
+    def reconcile(self, use: Any) -> None:
+        if sum(use["order"]):  # the highest is not the lowest
             raise RuntimeError(
                 f"The ranks used different parameters in this window, so ZeRO-{self._stage} mixed up their gradients. "
                 "The weights are unchanged. Run the same submodules on every rank, masking what does not apply, "
