@@ -18,7 +18,9 @@ from tests.harness.command import CONFIGS, ON_CPU, in_table, lit_loss, printed
 from tests.harness.launch import launch
 from tests.harness.pool import on_ranks
 
-OVERLAYS = sorted(path for path in CONFIGS.glob("*.yaml") if "model" not in yaml.safe_load(path.read_text()))
+SECTIONS = {path: set(yaml.safe_load(path.read_text())) for path in sorted(CONFIGS.glob("*.yaml"))}
+# The overlays that change only the layout, and so not the result.
+OVERLAYS = [path for path, sections in SECTIONS.items() if not sections & {"model", "optimizer"}]
 SMALL = ["--model.width=16", "--model.layers=1", "--model.warmup_steps=1", "--data.max_length=32", *ON_CPU]
 
 
