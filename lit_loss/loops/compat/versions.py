@@ -5,7 +5,7 @@ from typing import Any
 
 # For each distribution: the oldest version that is admitted, and the first that is not.
 RANGES = {"lightning": ("2.6", "2.7"), "deepspeed": ("0.20.2", "0.21"), "torch": ("2.9", None)}
-FSDP_RANGE = ("2.13", None)  # of torch: `set_reduce_scatter_unused_params` keeps ranks from mixing up gradients
+FSDP_RANGE = ("2.11", None)  # of torch: `strategies/fsdp/unused.py` is tested on the internals of no older one
 
 
 def check_version(package: Any, admitted: tuple[str, str | None] | None = None, *, user: str = "lit_loss") -> None:

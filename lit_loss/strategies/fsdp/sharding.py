@@ -17,6 +17,7 @@ from lit_loss.parallel.hooks import drop_hooks
 from lit_loss.patches import Patches, require
 from lit_loss.strategies.fsdp.precision import shard
 from lit_loss.strategies.fsdp.tensor_parallel import Ties, is_split_by, ranks_of, split, ties_of
+from lit_loss.strategies.fsdp.unused import reduce_unused_parameters
 from lit_loss.window.objective import head_to_gather, methods_that_run_network
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def lay_out(module: nn.Module, mesh: DeviceMesh, device: torch.device, ties: Tie
     for unit in [*([] if _units(module) else _blocks(module)), module]:
         if not isinstance(unit, FSDPModule):  # the root takes every parameter that is left, so that all are reduced
             shard(unit, data, precision)
-    cast(FSDPModule, module).set_reduce_scatter_unused_params(True)
+    reduce_unused_parameters(module)
     _check_reduced_over(data, module)
     for unit in _units(module):
         require(unit, "_get_fsdp_state")

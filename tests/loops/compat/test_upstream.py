@@ -122,7 +122,7 @@ def test_a_deepspeed_outside_the_range_is_refused(monkeypatch, version):
 
 
 @pytest.mark.parametrize(
-    ("layout", "version", "text"), [(DDP, "2.8.0", "torch>=2."), (FSDP, "2.12.1", "exact_fsdp")], ids=["ddp", "fsdp"]
+    ("layout", "version", "text"), [(DDP, "2.8.0", "torch>=2."), (FSDP, "2.10.0", "exact_fsdp")], ids=["ddp", "fsdp"]
 )
 def test_a_torch_that_is_too_old_for_the_engine_is_refused(layout, version, text):
     assert_stops(layout, lambda _: patch("torch.__version__", torch.torch_version.TorchVersion(version)), version, text)
