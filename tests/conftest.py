@@ -5,6 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness", "tests.scripts.common")
 
+from tests.gpu.files import has_gpu_tests  # noqa: E402
 from tests.harness.overhead import collect_rarely, freeze_survivors, scan_entry_points_once  # noqa: E402
 from tests.harness.pool import ENVIRONMENT, close_pools  # noqa: E402
 from tests.harness.turns import turn  # noqa: E402
@@ -14,6 +15,16 @@ collect_ignore = ["harness/startup"]  # its module has the name of one that Pyth
 collect_rarely()
 
 
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("timeout"):  # a GPU machine may lack it, and scripts/test-gpu keeps the time itself
+        parser.addini("timeout", "has no effect without pytest-timeout")
+
+
+def pytest_configure(config):
+    if not config.pluginmanager.has_plugin("timeout"):
+        config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
+
+
 def _selects_gpu(config):
     return "gpu" in config.option.markexpr.replace("not gpu", "")
 
@@ -21,8 +32,7 @@ def _selects_gpu(config):
 def pytest_ignore_collect(collection_path, config):
     """``-m gpu`` imports only the files that have such tests, since the others may need any optional package."""
     if config.option.markexpr.split(" and ")[0] == "gpu" and " or " not in config.option.markexpr:
-        is_module = collection_path.suffix == ".py"
-        return (is_module and "mark.gpu" not in collection_path.read_text("utf-8")) or None
+        return (collection_path.suffix == ".py" and not has_gpu_tests(collection_path)) or None
     return None
 
 

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 
 import pytest
+import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from lit_loss import ExactDDPStrategy, ExactDeepSpeedStrategy, ExactModelParallelStrategy
+from tests.harness.devices import DEVICE, needs, needs_two_cards
 from tests.harness.pool import on_ranks
 from tests.harness.porting import ported
 
@@ -21,6 +23,7 @@ class Layout:
     options: dict = field(default_factory=dict)
     accelerator: str = "cpu"
     is_standalone: bool = False  # whether everything is from `pytorch_lightning`
+    cards: int = 0  # that it needs, in a test marked `gpu`
 
     @property
     def is_deepspeed(self):
@@ -29,6 +32,10 @@ class Layout:
     @property
     def replicas(self):
         return self.options.get("tensor_parallel_size", 1) * self.options.get("sequence_parallel_size", 1)
+
+    @property
+    def shares_a_card(self):
+        return 0 < self.cards < self.ranks * self.replicas
 
     def own(self, kind):
         """A class that is built on Lightning, in this layout's package."""
@@ -40,15 +47,20 @@ class Layout:
         return ported(task.module_class)(task) if self.is_standalone else task.module()
 
     def trainer_arguments(self):
-        strategy = "auto" if self.strategy is None else self.own(self.strategy)(**self.options)
-        return {"accelerator": self.accelerator, "devices": self.ranks * self.replicas, "strategy": strategy}
+        options, processes = self.options, self.ranks * self.replicas
+        if self.shares_a_card:  # NCCL refuses that, and so does the Trainer's `devices`
+            device = torch.device("cuda:0" if self.accelerator == "cuda" else "cpu")
+            options = options | {"process_group_backend": "gloo", "parallel_devices": [device] * processes}
+        strategy = "auto" if self.strategy is None else self.own(self.strategy)(**options)
+        return {"accelerator": self.accelerator, "devices": self.cards or processes, "strategy": strategy}
 
     def call(self, function):
         """``function(rank)`` in every process. Replicas are told the same rank."""
         if self.strategy is None:
             return [function(0)]
         replicas = self.replicas
-        return on_ranks(self.ranks * replicas, lambda rank: function(rank // replicas), accelerator=self.accelerator)
+        where = {"accelerator": self.accelerator, "backend": "gloo" if self.shares_a_card else None}
+        return on_ranks(self.ranks * replicas, lambda rank: function(rank // replicas), **where)
 
     def with_options(self, **options):
         return replace(self, options=self.options | options)
@@ -72,11 +84,25 @@ def standalone(*layouts):
     return [replace(layout, is_standalone=True) for layout in layouts]
 
 
+def on_cards(layout, **changes):
+    """The layout with a card for each process, for a test marked ``gpu``."""
+    layout = replace(layout, accelerator=DEVICE, **changes)
+    return replace(layout, cards=layout.cards or layout.ranks * layout.replicas)
+
+
 def on(*layouts):
     """Run a test once per layout."""
-    marks = {ExactModelParallelStrategy: pytest.mark.fsdp}
-    cases = [pytest.param(layout, id=layout.name, marks=marks.get(layout.strategy, ())) for layout in layouts]
+    cases = [pytest.param(layout, id=layout.name, marks=list(_marks_of(layout))) for layout in layouts]
     return pytest.mark.parametrize("layout", cases)
+
+
+def _marks_of(layout):
+    if layout.strategy is ExactModelParallelStrategy:
+        yield pytest.mark.fsdp
+    if layout.cards and layout.is_deepspeed:
+        yield needs("deepspeed")
+    if layout.cards > 1:
+        yield needs_two_cards
 
 
 ONE_DEVICE = Layout("one_device", 1)
@@ -97,3 +123,5 @@ MODEL_PARALLEL = (FSDP, TENSOR, SEQUENCE, DATA_TENSOR, DATA_SEQUENCE, TENSOR_SEQ
 TWO_RANKS = (DDP, *ZERO, FSDP)
 ENGINES = (ONE_DEVICE, *TWO_RANKS)
 EVERY_LAYOUT = (*ENGINES, DDP_3, zero(2, ranks=3, name="_3_ranks"), *OFFLOAD)
+ONE_GPU = on_cards(ONE_DEVICE)
+DDP_ON_ONE_CARD = on_cards(DDP, name="ddp_over_gloo", cards=1)

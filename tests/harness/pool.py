@@ -12,7 +12,8 @@ import pytest
 from tests.harness.template import Template
 
 TIMEOUT_SECONDS = 120
-LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+LOOPBACK |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], socket.if_indextoname(1))
 # What ranks start with. It is read now, so that it does not depend on which test happens to start them.
 ENVIRONMENT = dict(os.environ)
 
@@ -28,9 +29,12 @@ def free_port():
     return holder.getsockname()[1]
 
 
-def on_ranks(size, function, *, accelerator="cpu"):
-    """Call ``function(rank)`` on ``size`` ranks and return their results. A rank that hangs fails the test."""
-    key = size, accelerator
+def on_ranks(size, function, *, accelerator="cpu", backend=None):
+    """Call ``function(rank)`` on ``size`` ranks and return their results. A rank that hangs fails the test.
+
+    Ranks keep their first process group, so a function that asks for an unusual ``backend`` gets ranks of its own.
+    """
+    key = size, accelerator, backend
     if key not in _pools:
         _pools[key] = _Pool(size, accelerator)
     try:

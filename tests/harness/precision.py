@@ -1,4 +1,4 @@
-"""Half precision on a CPU."""
+"""Half precision, also on a CPU."""
 
 import torch
 from lightning.pytorch.plugins import MixedPrecision
@@ -7,6 +7,6 @@ from lightning.pytorch.plugins import MixedPrecision
 BFLOAT16, FLOAT16 = 3e-2, 4e-3
 
 
-def scaled_float16(scale):
+def scaled_float16(scale, device="cpu"):
     # "16-mixed" would become bfloat16 on a CPU.
-    return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale, backoff_factor=2.0**-20))]
+    return [MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, init_scale=scale, backoff_factor=2.0**-20))]

@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import (
     LambdaCallback,
 )
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_loss.data import PackedBatchSampler, TextDataModule, collate_packed
 from tests.harness.runs import flat_weights, run
@@ -57,6 +56,12 @@ class Stream(IterableDataset):
         vars(self).update(state)
 
 
+def stateful_loader(*args, **kwargs):
+    from torchdata.stateful_dataloader import StatefulDataLoader  # here, since a GPU machine may lack it
+
+    return StatefulDataLoader(*args, **kwargs)
+
+
 def packed_loader(kind):
     sampler = PackedBatchSampler([len(row["labels"]) for row in ROWS], 16)
     return kind(ROWS, batch_sampler=sampler, collate_fn=collate_packed)
@@ -73,16 +78,16 @@ def text(rows=ROWS, **options):
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 SOURCES = {
     "text": lambda _: text(batch_size=2),
-    "stateful": lambda _: StatefulDataLoader(ROWS, 2, shuffle=True, collate_fn=pad),
-    "stream": lambda rank: StatefulDataLoader(Stream(rank), 2, collate_fn=pad),
+    "stateful": lambda _: stateful_loader(ROWS, 2, shuffle=True, collate_fn=pad),
+    "stream": lambda rank: stateful_loader(Stream(rank), 2, collate_fn=pad),
     "packed_text": lambda _: text(packing=True),
-    "stateful_workers": lambda _: StatefulDataLoader(ROWS, 2, True, collate_fn=pad, **WORKERS),
-    "stateful_packed": lambda _: packed_loader(StatefulDataLoader),
+    "stateful_workers": lambda _: stateful_loader(ROWS, 2, True, collate_fn=pad, **WORKERS),
+    "stateful_packed": lambda _: packed_loader(stateful_loader),
     "packed": lambda _: packed_loader(DataLoader),
     "shuffled": lambda _: DataLoader(ROWS, 2, shuffle=True, collate_fn=pad),
     "persistent": lambda _: DataLoader(ROWS, 2, shuffle=True, collate_fn=pad, persistent_workers=True, **WORKERS),
     "random_collator": lambda _: DataLoader(ROWS, 2, collate_fn=with_random_scales),
-    "stateful_random_collator": lambda _: StatefulDataLoader(ROWS, 2, collate_fn=with_random_scales),
+    "stateful_random_collator": lambda _: stateful_loader(ROWS, 2, collate_fn=with_random_scales),
     "own_generator": lambda _: DataLoader(ROWS, 2, True, collate_fn=pad, generator=torch.Generator().manual_seed(1)),
     "own_generator_and_persistent": lambda _: DataLoader(
         ROWS, 2, True, collate_fn=pad, generator=torch.Generator().manual_seed(1), persistent_workers=True, **WORKERS

@@ -302,10 +302,3 @@ def test_a_module_that_shards_itself_gets_a_mesh_of_one_device():
 
     assert verify(Shards, layout=FSDP).ok
     assert set(verify(ShardsWrongly, layout=FSDP).diagnoses) == {"factor of W"}
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_2"])
-def test_stock_strategies_on_gpus(strategy):
-    assert "mean of means" in verify(Stock, accelerator="cuda", devices=2, strategy=strategy).diagnoses
