@@ -46,9 +46,12 @@ class Saved:
 class Summary:
     last: Saved = field(default_factory=Saved)
     best: list[Saved] = field(default_factory=list)
+    padding: str = ""  # what regrouping has saved
 
     def print(self) -> None:
         last = self.last
+        if self.padding:
+            print(f"Padding: {self.padding}")
         for best in self.best:
             if last.path and best.is_beaten_by(last):  # ModelCheckpoint does not see a validation after the fit
                 best = Saved(last.path, last.step, last.figures, best.monitor)
@@ -70,18 +73,20 @@ class Ending(Callback):
         self._note, self._summary = note, Summary()
         self._steps: dict[str, int] = {}  # of the saved checkpoints, by path
         self._figures: dict[int, Figures] = {}  # of the validations, by step
-        self._last_path = ""
+        self._last_path = self._padding = ""
 
     def summary(self) -> Summary:
         if not self._note.exists():
             return self._summary
         noted = json.loads(self._note.read_text())
-        return Summary(Saved(**noted["last"]), [Saved(**best) for best in noted["best"]])
+        return Summary(Saved(**noted["last"]), [Saved(**best) for best in noted["best"]], noted["padding"])
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":  # no hook is told a checkpoint's path
             run = current_run(trainer)
             (Patches() if run is None else run.patches).wrap(trainer, "save_checkpoint", partial(self._save, trainer))
+            if run is not None:
+                run.padding.is_summary_shown = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -102,7 +107,8 @@ class Ending(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Lightning saves at intervals, or only what is best, so it may have left the last update out."""
-        savers, step = _savers_of(trainer), trainer.global_step
+        savers, step, run = _savers_of(trainer), trainer.global_step, current_run(trainer)
+        self._padding = "" if run is None else run.padding.summary
         if not savers or not step:
             return
         for saver in savers:
@@ -124,7 +130,7 @@ class Ending(Callback):
         step, savers = trainer.global_step, _savers_of(trainer)
         # A run that was resumed at its end has had no `on_train_end`, and its last update is the checkpoint's.
         path = self._last_path or (str(trainer.ckpt_path or "") if savers else "")
-        self._summary = Summary(Saved(path, step, self._figures.get(step)))
+        self._summary = Summary(Saved(path, step, self._figures.get(step)), padding=self._padding)
         for saver in savers:
             if saver.monitor is not None and saver.best_model_path:
                 best = self._steps.get(saver.best_model_path)

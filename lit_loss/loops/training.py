@@ -1,8 +1,12 @@
 """Serving Lightning's training loop one window after another."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from lit_loss.loops.loaders import longest
 from lit_loss.loops.reader import Reader
@@ -50,11 +54,13 @@ class WindowReader(Reader):
         held = self._bookmark.held() if reuse.use_at(served) else None
         # Lightning steps early only at the end of an epoch, and a short window that is reused is not there yet.
         pad_to = window.accumulation if reuse.uses > 1 else 0
-        fetch = partial(self._fetch, served, window.accumulation, held)
+        fetch = partial(self._regrouped, partial(self._fetch, served, window.accumulation, held))
         self.done = False  # a stop leaves the epoch unfinished
         if not window.open(fetch, pad_to=pad_to, obey=self._stops.before_window):
             self.done = True
             raise StopIteration
+        if hint := run.padding.note_window([*window.waiting][: window.local_real]):
+            rank_zero_info(hint)
         if served % window.accumulation:
             run.engine.start_unaligned_window()
         is_last_use = reuse.use_at(served) == reuse.uses - 1
@@ -62,6 +68,17 @@ class WindowReader(Reader):
         # A copy, because hooks and steps may change a batch in place.
         self.held = None if is_last_use else {"batches": copy.deepcopy([*window.waiting]), "real": window.local_real}
         return window
+
+    def _regrouped(self, fetch: Callable[[], Share]) -> Share:
+        """Around all of the fetch, since a rank's neighbours wait for it even if it stops or raises."""
+        shares: list[Share] = []
+
+        def fetch_batches() -> list[Any]:
+            shares.append(fetch())
+            return shares[0].batches
+
+        batches = self._run.padding.regrouped(fetch_batches)
+        return replace(shares[0], batches=batches)
 
     def _fetch(self, served: int, accumulation: int, held: dict[str, Any] | None) -> Share:
         is_first = served == 0 or self._stream is None
@@ -84,6 +101,14 @@ class WindowReader(Reader):
             fillers,
             dealt_batch_size=dealt_batch_size(self._loaders.flattened, self._run.ranks),
         )
+
+
+def summarize_padding(run: Run, original: Callable[[], None]) -> None:
+    """Wraps the end of the fit loop, which calls the ``on_train_end`` hooks."""
+    run.padding.summarize()
+    if run.padding.summary and not run.padding.is_summary_shown:
+        rank_zero_info(f"Padding: {run.padding.summary}.")
+    original()
 
 
 def window_of(run: Run) -> OpenWindow | None:

@@ -14,6 +14,7 @@ from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, label_range, token_targets
 from lit_loss.functional.terms import LossTerm
+from lit_loss.mixins.regroup import padded_part
 from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
 from lit_loss.network.continuation import Continuation, on_any_rank
 from lit_loss.network.inference import Prompts, evaluating
@@ -24,7 +25,7 @@ from lit_loss.network.token_pass import TokenPass
 from lit_loss.network.view import Network
 from lit_loss.parallel.vocabulary import all_columns
 from lit_loss.window.batches import tensors_in
-from lit_loss.window.objective import Precomputation, runs_network, step_of
+from lit_loss.window.objective import PaddedPart, Precomputation, runs_network, step_of
 from lit_loss.window.step import Step
 
 _LOOKS_LIKE_LABELS = ("label", "label_ids", "target", "targets", "target_ids")
@@ -216,6 +217,9 @@ class TokenLossMixin(TokenBatchMixin):
         if self._steps_see_host_batch and not Network(self).is_called_by_user():
             Network(self).forward_call.arguments(batch)
         return targets
+
+    def _padded_part(self, given: Any) -> PaddedPart:
+        return padded_part(given, mapping_of(self, given), self.read_targets(given))
 
     def _precompute_for_window(self, batches: list[Any]) -> Precomputation:
         return Precomputation(batches, self._scored_by_column)

@@ -18,6 +18,7 @@ from lit_loss.loops.attach import trainer_of
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.progress import progress_of
 from lit_loss.mixins.normalized import NormalizedLossMixin
+from lit_loss.mixins.regroup import RegroupOption
 from lit_loss.mixins.wrapped import share_vocab_size
 from lit_loss.network.isolation import BLOCK_ADVICE, PackingProbe, Packs, has_hugging_face_model
 from lit_loss.network.keywords import keyword_options
@@ -25,7 +26,7 @@ from lit_loss.network.options import HeadOptions
 from lit_loss.network.outputs import Outputs, Scores, check_labels
 from lit_loss.network.view import Network, overrides, read_methods
 from lit_loss.window.batches import tensors_under
-from lit_loss.window.objective import runs_network, step_of
+from lit_loss.window.objective import PaddedPart, runs_network, step_of
 from lit_loss.window.prepare import Window
 from lit_loss.window.ranks import replicas_of
 from lit_loss.window.step import Statistics
@@ -67,7 +68,7 @@ class TokenBatchOptions(HeadOptions, NormalizedLossMixin):
             raise ValueError(f"fixed_length must be at least 1, but is {self.fixed_length}.")
 
 
-class TokenBatchMixin(TokenBatchOptions):
+class TokenBatchMixin(RegroupOption, TokenBatchOptions):
     """The base of the mixins whose one term, ``tokens``, is made of cross-entropies.
 
     Args:
@@ -149,6 +150,18 @@ class TokenBatchMixin(TokenBatchOptions):
 
     def _checked_targets(self, batch: Any) -> Targets:
         """The targets of a batch on the host, where values can be read without stalling a device."""
+        raise NotImplementedError
+
+    def _padded_parts(self, batch: Any) -> list[PaddedPart]:
+        parts = [self._padded_part(part) for part in self.token_batches(batch)]
+        if len(rows := {len(part.used) for part in parts}) > 1:
+            raise ValueError(
+                f"regroup=True moves a row of each of the `token_batches` together, but they have {sorted(rows)} rows. "
+                "Give them equally many, or leave regroup off."
+            )
+        return parts
+
+    def _padded_part(self, given: Any) -> PaddedPart:
         raise NotImplementedError
 
     def _check_values(self, targets: Targets) -> None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from functools import partial
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule
@@ -16,8 +17,10 @@ else:
     _Base = object
 
 _MIXINS = ("lit_loss.mixins.", "lit_loss.network.")
+_FRAMEWORKS = ("builtins", "torch", "lightning", "lightning_fabric", "pytorch_lightning")
 _LOADING_ARGUMENTS = set(inspect.signature(LightningModule.load_from_checkpoint).parameters)
 _SHARED_OPTIONS = {"vocab_size", "microbatches_per_window"}  # the names that mean the same to both
+_YIELDED_OPTIONS = {"regroup"}  # newer than modules that may use the name for something else, and keep it
 
 
 class WrappingMixin(_Base):
@@ -81,6 +84,30 @@ def share_option(name: str, kind: type, given: int | None, args: tuple[Any, ...]
 share_vocab_size = partial(share_option, "vocab_size")
 
 
+def is_wrapped_argument(name: str, kind: type) -> bool:
+    """Whether a wrapped class takes this keyword: by name, or through ``**kwargs`` with code that knows the name."""
+    wrapped = _wrapped_classes(kind)
+    inits = [vars(base)["__init__"] for base in _users(wrapped) if inspect.isfunction(vars(base).get("__init__"))]
+    takes_any = bool(inits) and inspect.getfullargspec(inits[0]).varkw is not None
+    return name in _arguments(_users(wrapped)) or (takes_any and is_used_by(wrapped, name))
+
+
+def is_used_by(bases: Iterable[type], name: str) -> bool:
+    """Whether the user's own among these classes define the name, or have code that uses it as an attribute or key."""
+
+    def mentions(code: CodeType) -> bool:
+        inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+        return name in code.co_names or name in code.co_consts or any(map(mentions, inner))
+
+    members = [item for base in _users(bases) for item in vars(base).items()]
+    functions = (inspect.unwrap(member) for _, member in members if inspect.isfunction(member))
+    return name in dict(members) or any(mentions(f.__code__) for f in functions if inspect.isfunction(f))
+
+
+def _users(bases: Iterable[type]) -> list[type]:
+    return [b for b in bases if not is_ours(b) and b.__module__.partition(".")[0] not in _FRAMEWORKS]
+
+
 def _wrapped_classes(kind: type) -> tuple[type, ...]:
     return kind.__mro__[kind.__mro__.index(WrappingMixin) + 1 :]
 
@@ -90,7 +117,7 @@ def _option_names(kind: type) -> set[str]:
 
 
 def _refuse_clashes(kind: type, names: Iterable[str], finding: str) -> None:
-    if clashes := sorted(_option_names(kind).intersection(names) - _SHARED_OPTIONS):
+    if clashes := sorted(_option_names(kind).intersection(names) - _SHARED_OPTIONS - _YIELDED_OPTIONS):
         raise TypeError(
             f"{finding} `{clashes[0]}`, which is also an option of the mixin and would be lost. Rename it or, if it "
             "means the same, give it to the mixin instead."

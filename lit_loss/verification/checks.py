@@ -84,6 +84,8 @@ class Judge:
             return _diagnosed(check, void | faults, void=True)
         elif of_window_loss := self._feature_fault("train") or of_order:
             faults = of_window_loss | faults
+        elif result.first.regroups and self._references.sees_padding(self.tolerance):
+            faults = diagnoses.SEES_PADDING | faults
         else:
             faults = self._explain_update(found, full_scale, is_explained=bool(faults)) | faults
             if diagnoses.MEAN_OF_MEANS.keys() & faults or (self.scale is None and full_scale != 1):

@@ -37,6 +37,12 @@ ROW_ORDER = {
     "order, also to break ties, return each row's place in the data as the feature 'row_index'."
 }
 
+SEES_PADDING = {
+    "sees padding": "A row's gradient changes when its padding is trimmed, as regroup=True does. Pass `attention_mask` "
+    "to the network, keep padding out of what it attends to or pools, and with padding on the left count positions "
+    "from the mask. Also check that the labels of padding are -100."
+}
+
 RANDOMNESS = {
     "randomness": "With dropout off, one batch still gives another result under another seed, so the module or the "
     "collator draws noise. Switch it off, draw it in the dataset, or key it by the row. To leave out a logged value "

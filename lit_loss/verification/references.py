@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lit_loss.verification.coupling import Coupling, CouplingExperiment
 from lit_loss.verification.layout import LayoutResult
+from lit_loss.verification.padding import PaddingExperiment
 from lit_loss.verification.subject import Builder
 from lit_loss.verification.trial import Outcome, Rows, run_trial
 from lit_loss.verification.weights import Weights
@@ -74,6 +75,14 @@ class References:
             self._run(rows=rows, is_short=False, learning_rate=0.0, watch=experiment.install)
             return experiment.result()
         return None
+
+    def sees_padding(self, tolerance: float) -> bool:
+        """False unless an experiment shows that a row's gradient depends on its padding."""
+        experiment = PaddingExperiment(tolerance)
+        rows = {key: [pooled.distinct] for key, pooled in self._result.window.items()}
+        with suppress(Exception):  # a module may not run outside its step, and the report still stands
+            self._run(rows=rows, is_short=False, learning_rate=0.0, watch=experiment.install)
+        return experiment.sees_padding
 
     def intended_update(self, objective: Callable[[Any, Any], Tensor]) -> Weights:
         return self._run(objective=objective).intended_update

@@ -25,6 +25,7 @@ from lit_loss.verification import controls
 from lit_loss.verification.rows import Microbatch, Served, copied, drops_rows, excerpt, short_length, validation_length
 from lit_loss.verification.subject import Builder
 from lit_loss.verification.weights import Weights, read_weights, take_gradients, trainable_names, write_weights
+from lit_loss.window.objective import Objective
 
 Rows = dict[tuple[str, int], list[Microbatch]]  # by "train" or "val", and the loader's index
 
@@ -72,6 +73,7 @@ class Outcome:
     needs_mesh: bool = False  # whether the module may shard itself
     has_overflowed: bool = False
     accumulates_manually: bool = False
+    regroups: bool = False
     ends_on_full_window: bool = False
     drops_validation_rows: bool = False
 
@@ -102,6 +104,8 @@ def _fit(build: Builder, trial: Trial, loss_scale_power: int) -> Outcome:
         if trial.rows is not None:
             subject = subject.on_one_device(with_mesh=trial.with_mesh)
             controls.set_split_sizes_to_one(subject.module, patches, accumulation=trial.split[0], ranks=trial.split[1])
+            if isinstance(subject.module, Objective):
+                patches.set(subject.module, "_regroups", lambda: False)  # the reference keeps its padding
         controls.replace_zeros(subject.module)
         probe = type("Probe", (_Probe, package_of(subject.module).Callback), {})(trial, patches)
         trainer = subject.trainer(probe, folder)
@@ -200,6 +204,7 @@ class _Probe:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         has_shrunk = scaler is not None and scaler.is_enabled() and scaler.get_scale() < self._loss_scale
         outcome.has_overflowed = has_shrunk or getattr(strategy.model, "skipped_steps", 0) > 0
+        outcome.regroups = isinstance(module, Objective) and module._regroups()
         outcome.strategy = type(strategy).__name__
         has_own_layout = type(module).configure_model is not package_of(module).LightningModule.configure_model
         outcome.needs_mesh = has_own_layout and hasattr(strategy, "device_mesh")

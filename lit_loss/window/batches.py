@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
-    return [batch] if isinstance(batch, Tensor) else [t for _, value in _entries(batch) for t in tensors_in(value)]
+    return [batch] if isinstance(batch, Tensor) else [t for _, value in entries_of(batch) for t in tensors_in(value)]
 
 
 def tensors_under(keys: Collection[Any], batch: Any) -> list[Tensor]:
     """The tensors stored under any of the keys, field names or positions, at any depth of a batch."""
-    parts = (tensors_in(value) if key in keys else tensors_under(keys, value) for key, value in _entries(batch))
+    parts = (tensors_in(value) if key in keys else tensors_under(keys, value) for key, value in entries_of(batch))
     return [tensor for part in parts for tensor in part]
 
 
@@ -23,7 +23,7 @@ def copy_of(batch: Any) -> Any:
     return copy.deepcopy(batch, {id(tensor): tensor.clone() for tensor in tensors_in(batch)})
 
 
-def _entries(batch: Any) -> Iterable[tuple[Any, Any]]:
+def entries_of(batch: Any) -> Iterable[tuple[Any, Any]]:
     if is_dataclass(batch):
         return [(field.name, getattr(batch, field.name)) for field in fields(batch)]
     if hasattr(batch, "_asdict"):

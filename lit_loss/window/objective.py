@@ -1,7 +1,7 @@
 """What a window asks of a module's loss. ``NormalizedLossMixin`` derives from this, and the other mixins from that."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
@@ -23,6 +23,18 @@ class WholeLoss(NamedTuple):
     row_features: Callable[[Any], Any]
     window_loss: Callable[[Mapping[str, Tensor]], Any]
     group_size: int | None  # in evaluation
+
+
+class PaddedPart(NamedTuple):
+    """A part of a microbatch whose rows are padded to one width, as ``window/regroup`` sees it. It is on the host."""
+
+    batch: Any  # the microbatch, or what holds this part in it
+    used: Tensor  # [rows, width]: False at padding
+    lengths: Tensor  # [rows]: the columns that the network needs for each row
+    scored: Tensor  # [rows]: each row's targets, by which a regrouped row is checked
+    size: int  # the tokens that the network would run on, padding included
+    shared: Sequence[Tensor] = ()  # the entries that hold one row for all
+    fills: Sequence[tuple[Tensor, int]] = ()  # the entries that 0 is no padding for, each with what is
 
 
 class Precomputation:
@@ -68,6 +80,17 @@ class Objective:
     def _whole_loss(self) -> WholeLoss | None:
         """The part of the objective that does not add up over rows, if it has one."""
         return None
+
+    def _regroups(self) -> bool:
+        """Whether training windows are regrouped by length."""
+        return False
+
+    def _check_regrouping(self) -> None:
+        """Raise a ValueError if this objective's windows cannot be regrouped."""
+
+    def _padded_parts(self, batch: Any) -> Sequence[PaddedPart]:
+        """The parts of a microbatch, which all hold the same rows. A ValueError says why it cannot be regrouped."""
+        raise NotImplementedError
 
     def _precompute_for_window(self, batches: list[Any]) -> Precomputation:
         """For this rank's real microbatches of a training window, after they were counted."""

@@ -12,6 +12,7 @@ from lit_loss.window.fillers import FillerGuard
 from lit_loss.window.objective import Objective, WholeLoss
 from lit_loss.window.prepare import Window
 from lit_loss.window.ranks import Ranks
+from lit_loss.window.regroup.padding import Padding
 from lit_loss.window.results import Totals
 from lit_loss.window.step import Step
 
@@ -26,6 +27,7 @@ class Worker:
         self.whole_loss: WholeLoss | None = None
         self._window_loss_modes: set[bool] = set()  # whether it has run with gradients, and without
         self.fillers = FillerGuard(module)
+        self.padding = Padding(self._hooks, ranks)
         self.window_totals = Totals()  # kept between windows, since metrics are slow to build
 
     def set_up(self) -> None:

@@ -1,15 +1,21 @@
 """The options of masked diffusion, and their checks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from lit_loss.functional.diffusion.bound import Estimator, EstimatorName
+from lit_loss.functional.diffusion.canvas import plan_canvas
 from lit_loss.functional.diffusion.schedules import Schedule, ScheduleName, check_schedule, schedule_of
+from lit_loss.functional.diffusion.units import diffusion_targets
 from lit_loss.functional.options import check_choice, check_whole_number
-from lit_loss.mixins.token_batch import TokenBatchMixin
+from lit_loss.mixins.regroup import padded_part
+from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
 from lit_loss.network.inference import Prompts
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.view import Network
+from lit_loss.window.objective import PaddedPart
 
 
 @keyword_options
@@ -57,6 +63,15 @@ class DiffusionOptions(TokenBatchMixin):
 
     def _unpredicted_id(self) -> int:
         return self.mask_token_id
+
+    def _padded_part(self, given: Any) -> PaddedPart:
+        """A row costs what it does on its canvas, or many short prompts together would outgrow the memory."""
+        batch, lengths = mapping_of(self, given), None
+        targets = diffusion_targets(batch, shift_logits=self.shift_logits)
+        if self.end_token_id is not None:
+            sizes = {"canvas_length": self.canvas_length, "block_size": self.block_size}
+            lengths = plan_canvas(targets, self.end_token_id, **sizes).kept.sum(1)
+        return padded_part(given, batch, targets, lengths)
 
     def _prompts_to_fill(
         self, ids: Tensor, attention_mask: Tensor | None, new_tokens: int, seed: int, sample_id: Tensor | None

@@ -112,6 +112,12 @@ class GRPOOptions(MaskedDiffusionMixin):
             raise ValueError("GRPO scores tokens as they were drawn, so leave label_smoothing and z_loss at 0.")
         self._check_sampler()
 
+    def _check_regrouping(self) -> None:
+        raise ValueError(
+            "regroup=True sizes microbatches by their rows' lengths, and GRPO's rows are only known once their "
+            "rollouts are drawn. Many short prompts together could run out of memory, so leave regroup off."
+        )
+
     def _check_sampler(self) -> None:
         check_choice("likelihood", self.likelihood, Likelihood)
         if self._unmasker().sampler == "planner":

@@ -15,6 +15,7 @@ from lit_loss.mixins.token import TokenLossMixin
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.reference import FrozenReference
 from lit_loss.network.starting_weights import StartingWeights
+from lit_loss.window.objective import PaddedPart
 
 if TYPE_CHECKING:
     _Base = TokenLossMixin
@@ -122,6 +123,16 @@ class PreferenceMixin(PreferenceOptions):
         for tokens, own in zip(passes, log_probs, strict=True):
             tokens.report_with(terms[_TERM], own)
         return terms
+
+    def _padded_part(self, given: Any) -> PaddedPart:
+        part, targets = super()._padded_part(given), self.read_targets(given)
+        # Without shift, the mask is not read for documents, so new padding could start one.
+        if targets.documents is not None and (targets.kept is None or targets.documents.any()):
+            raise ValueError(
+                "regroup=True moves a row of `chosen` together with the same row of `rejected`, so each row must hold "
+                "one answer. Pad the pairs, without `position_ids`, or leave regroup off."
+            )
+        return part
 
     @torch.compiler.disable
     def _reference_log_probs(self, sides: list[Any]) -> list[Tensor | float]:

@@ -1,0 +1,1 @@
+"""Re-forming a window's padded microbatches by length. Start reading at ``regrouper``."""

@@ -1,0 +1,108 @@
+"""What neighbouring ranks tell each other of their microbatches, so that each can work out the same plan."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from lit_loss.window.objective import PaddedPart
+from lit_loss.window.regroup.entries import Entry, Path, entries_by_path, uncuttable
+from lit_loss.window.regroup.rows import NARROWEST, Forms, inside_rows, spans_of
+
+
+class Kind(NamedTuple):
+    """An entry's type in one microbatch."""
+
+    part: int | None
+    dtype: str
+    shape: tuple[int, ...]  # of one row
+
+
+class Microbatch:
+    """One that the loader gave, taken apart."""
+
+    def __init__(self, batch: Any, parts: Sequence[PaddedPart]) -> None:
+        self.batch, self.parts = batch, parts
+        self.entries = entries_by_path(batch, parts)
+        self.lengths = np.stack([part.lengths.numpy() for part in parts], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """One rank's microbatches, without their contents."""
+
+    lengths: list[np.ndarray]  # for each, [rows, parts]
+    sizes: list[int]  # with their padding
+    scored: list[np.ndarray]  # for each, [rows]
+    kinds: list[dict[Path, Kind]]
+    fills: dict[Path, Any]  # what each entry holds at a position of padding, if there is one
+    padded_on_left: set[int]  # the parts that have padding before a row
+    padded_on_right: set[int]
+
+    @classmethod
+    def of(cls, microbatches: Sequence[Microbatch]) -> "Survey":
+        survey = cls([], [], [], [], {}, set(), set())
+        for microbatch in microbatches:
+            survey.lengths.append(microbatch.lengths)
+            survey.sizes.append(sum(part.size for part in microbatch.parts))
+            survey.scored.append(scored_in(microbatch.parts))
+            survey.kinds.append({path: _kind_of(entry) for path, entry in microbatch.entries.items()})
+            for index, part in enumerate(microbatch.parts):
+                survey._note_padding(microbatch, index, part)
+        return survey
+
+    def _note_padding(self, microbatch: Microbatch, index: int, part: PaddedPart) -> None:
+        firsts, lengths = spans_of(part.used)
+        if firsts.any():
+            self.padded_on_left.add(index)
+        if ((lengths > 0) & (firsts + lengths < part.used.shape[1])).any():
+            self.padded_on_right.add(index)
+        for path, entry in microbatch.entries.items():
+            if entry.part == index and path not in self.fills and isinstance(entry.values, Tensor):
+                for row, column in np.argwhere(~inside_rows(part))[:1].tolist():
+                    self.fills[path] = entry.values[row, column].clone()
+
+
+def can_regroup(parts: Sequence[PaddedPart]) -> bool:
+    return all(len(part.used) and part.used.shape[1] >= NARROWEST for part in parts)
+
+
+def scored_in(parts: Sequence[PaddedPart]) -> np.ndarray:
+    return np.sum([part.scored.numpy() for part in parts], 0)
+
+
+def forms_of(surveys: Iterable[Survey], known_per_row: Collection[Path]) -> Forms:
+    """Which entries have a value for each column. Raises a ValueError for one whose rows cannot be joined.
+
+    Such an entry has its part's width in every microbatch. A row's own vector may have it in one by chance.
+    """
+    microbatches = [kinds for survey in surveys for kinds in survey.kinds]
+    forms: dict[Path, int | None] = {}
+    for path in dict.fromkeys(path for kinds in microbatches for path in kinds):
+        if not all(path in kinds for kinds in microbatches):
+            raise uncuttable(
+                path, "is in only some of them", "Give all of them the same entries, or leave regroup off."
+            )
+        kinds = [kinds[path] for kinds in microbatches]
+        is_per_row = path in known_per_row or any(kind.part is None or kind.part != kinds[0].part for kind in kinds)
+        forms[path] = None if is_per_row else kinds[0].part
+        if is_per_row and (shape := max((kind.shape for kind in kinds), key=len))[1:]:
+            raise uncuttable(
+                path,
+                f"has shape {shape} for each row, as an image does. Its cost does not follow the rows' lengths, so a "
+                "microbatch of many short rows could run out of memory",
+                "Leave regroup off.",
+            )
+        types = sorted({(kind.dtype, kind.shape if is_per_row else kind.shape[1:]) for kind in kinds})
+        if len(types) > 1:
+            first, second = (f"{dtype} of shape {shape}" for dtype, shape in types[:2])
+            raise uncuttable(path, f"holds {first} in one of them, and {second} in another")
+    return forms
+
+
+def _kind_of(entry: Entry) -> Kind:
+    if isinstance(entry.values, Tensor):
+        return Kind(entry.part, str(entry.values.dtype), tuple(entry.values.shape[1:]))
+    return Kind(None, "a list", ())
