@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from lit_loss.window.ranks import Ranks, collective_device
+from lit_loss.window.ranks import Ranks
+from lit_loss.window.wire import collective_device
 
 T = TypeVar("T")
 

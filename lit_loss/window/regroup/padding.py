@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import astuple
 from typing import Any
 
 from lit_loss.window.batches import tensors_in
+from lit_loss.window.numbers import Sums
 from lit_loss.window.objective import Objective
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.regroup.neighbours import Neighbours
@@ -48,7 +50,8 @@ class Padding:
         """Every rank calls this when the fit ends."""
         if self._regrouper is None:
             return
-        total = sum(self._ranks.gather("adding up the padding", lambda: self._counts), TokenCounts())
+        sums = self._ranks.reduce("adding up the padding", lambda: {"tokens": Sums(all=astuple(self._counts))})
+        total = TokenCounts(*sums["tokens"]["all"])
         if total.given:
             self.summary = (
                 f"regrouping ran {total.regrouped:,} tokens in place of {total.given:,}, "
