@@ -19,6 +19,7 @@ from lit_loss.loops.run import Run
 from lit_loss.loops.training import window_of
 from lit_loss.loops.validation import UpdateInterval
 from lit_loss.patches import Patches, require
+from lit_loss.window.numbers import Message, Sums
 
 Hook = Callable[..., Any]
 
@@ -119,10 +120,13 @@ def show_updates(run: Run, callback: Callback, patches: Patches) -> None:
             losses.append(outputs["loss"])
         if not window.on_last:
             return
-        of_ranks = run.ranks.gather("averaging the loss", lambda: [loss.item() for loss in losses])
-        if any(of_ranks):  # a plain module's steps may all have returned None
+
+        def own() -> Message:
+            return {"losses": Sums({"total": (sum(loss.item() for loss in losses),)} if losses else {})}
+
+        if added := run.ranks.reduce("averaging the loss", own)["losses"]:  # a plain module's may all have been None
             # Lightning has divided each loss by the accumulation.
-            mean = sum(map(sum, of_ranks)) * window.accumulation / window.global_real
+            mean = added["total"][0] * window.accumulation / window.global_real
             outputs = outputs | {"loss": torch.tensor(mean, device=run.ranks.device)}
         _call_unaccumulated(original, trainer, module, outputs, batch, index // window.accumulation)
 

@@ -13,6 +13,7 @@ from lit_loss.loops.run import Run
 from lit_loss.loops.stops import Stops
 from lit_loss.loops.training import WindowReader, window_of
 from lit_loss.patches import Patches, require
+from lit_loss.window.numbers import Maxima
 
 
 class Epochs:
@@ -57,8 +58,10 @@ class Epochs:
         if trainer._val_check_time_interval is None or ranks.is_alone:
             return original(fetcher)
         # Each rank has its own clock, so they decide together, once per window.
-        is_inside_window = self._fit_loop._should_accumulate()
-        return not is_inside_window and any(ranks.gather("timing validation", lambda: original(fetcher)))
+        if self._fit_loop._should_accumulate():
+            return False
+        found = ranks.reduce("timing validation", lambda: {"any": Maxima(is_due=(bool(original(fetcher)),))})
+        return found["any"]["is_due"][0]
 
     def validate(self, original: Callable[[], Any]) -> Any:
         started_at, device = time.perf_counter(), self._run.ranks.device

@@ -9,7 +9,6 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
@@ -18,7 +17,7 @@ from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.plateau import PlateauSteps
 from lit_loss.loops.run import Run
 from lit_loss.window.life import Share
-from lit_loss.window.ranks import Ranks
+from lit_loss.window.numbers import Maxima, Message
 
 STOP, SIGTERM, REQUEUE = "stop", "sigterm", "requeue"
 
@@ -67,13 +66,11 @@ class Signals:
             return Share([], has_more=True, requests=frozenset({SIGTERM}))  # the signal has ended the loader's workers
 
     def _of_all_ranks(self) -> frozenset[str]:
-        strategy = self._trainer.strategy
-        processes = SimpleNamespace(  # each on its own, where a rank's first replica would speak for the others
-            world_size=self._trainer.world_size,
-            global_rank=strategy.global_rank,
-            root_device=strategy.root_device,
-        )
-        return frozenset().union(*Ranks(processes).gather("asking whether to stop", self._own_requests))
+        def own() -> Message:
+            return {"requests": Maxima(dict.fromkeys(self._own_requests(), ()))}
+
+        asked = self._run.ranks.reduce("asking whether to stop", own, of_all_replicas=("requests",))
+        return frozenset(asked["requests"])
 
     # Obeying the requests of all ranks.
 

@@ -5,6 +5,7 @@ notes which of its steps are still owed, and on what values, and a resumed run t
 with a validation that ``ValidateEvery`` had yet to start.
 """
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from lit_loss.loops.resume.progress import Owed, monitored, progress_of
 from lit_loss.loops.run import Run
 from lit_loss.loops.validation import updates_between_validations
 from lit_loss.patches import Patches
+from lit_loss.window.numbers import Maxima, Message
 
 
 class PlateauSteps:
@@ -87,13 +89,20 @@ class PlateauSteps:
         """The first rank's, which a checkpoint holds too. On values of their own, the ranks' weights would part."""
         earlier = self._progress.owed.metrics
         own = earlier[key] if key in earlier else original(key)
-        values = self._ranks.gather("stepping ReduceLROnPlateau", lambda: None if own is None else float(own))
-        if len(set(map(repr, values))) > 1:  # by their text, since NaN differs from itself
+
+        def message() -> Message:
+            value = None if own is None else float(own)
+            digest = zlib.crc32(repr(value).encode())  # of its text, since NaN differs from itself
+            is_used = self._ranks.rank == 0 and value is not None
+            return {"monitored": Maxima({"digests": (digest, -digest)} | ({"first": (value,)} if is_used else {}))}
+
+        found = self._ranks.reduce("stepping ReduceLROnPlateau", message)["monitored"]
+        if sum(found["digests"]):  # the highest is not the lowest
             self._ranks.warn(
                 f"ReduceLROnPlateau monitors {key!r}, which differs between the ranks, so all go by the first one's. "
                 "Log it with sync_dist=True, or monitor one of lit_loss's metrics."
             )
-        return None if values[0] is None else as_float64(values[0])
+        return as_float64(found["first"][0]) if "first" in found else None
 
     def _validate(self) -> None:
         trainer, epoch_loop = self._trainer, self._epoch_loop
