@@ -79,6 +79,7 @@ class Saving:
         with Patches() as patches:
             if weights_only and not self._trainer.interrupted:  # nothing resumes from it, so any moment will do
                 patches.set(self._progress, "is_inside_update", False)
+            patches.set(self._progress, "is_saving_shards", getattr(self._trainer.strategy, "_saves_shards", False))
             self._unless_it_cannot_save(original, filepath, weights_only, *args, **kwargs)
 
     def _unless_it_cannot_save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -70,6 +70,11 @@ class ExactStrategy(_Base):
             atexit.register(_let_gloo_finish)
         super().teardown()
 
+    @property
+    def _saves_shards(self) -> bool:
+        """Whether a checkpoint is a folder to which every rank writes. This is the option of FSDP2's strategy."""
+        return getattr(self, "_save_distributed_checkpoint", False)
+
     def _can_leave_unread(self, path: Any) -> bool:
         """Whether a checkpoint is one local file, which no plugin of the user's has to read."""
         is_stock = type(self.checkpoint_io) is package_of(self).plugins.TorchCheckpointIO

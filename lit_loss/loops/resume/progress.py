@@ -7,11 +7,13 @@ from importlib import import_module
 from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.resume.batching import Leg
-from lit_loss.window.ranks import replicas_of
+from lit_loss.loops.resume.rank_files import FILE_COUNT
+from lit_loss.window.ranks import Ranks, replicas_of
 
 FORMAT_VERSION = 2
 
@@ -75,6 +77,7 @@ class Progress:
         self.owed = Owed()
         self.is_inside_update = False  # whether the weights do not match the position and the schedulers
         self.have_ranks_met = False  # whether an exception has stopped all ranks at the same point
+        self.is_saving_shards = False  # whether each rank is about to write its own part of the position
 
     def state_dict(self) -> dict[str, Any]:
         if self.is_inside_update:
@@ -100,6 +103,13 @@ class Progress:
             )
         self.tokens_seen, self.current, self.loaded = state_dict["tokens_seen"], None, state_dict.get("position")
         self.owed = Owed(**copy.deepcopy(state_dict.get("owed", {})))
+        if self.loaded is not None and FILE_COUNT in self.loaded:
+            self.loaded = {name: value for name, value in self.loaded.items() if name != FILE_COUNT}
+            rank_zero_warn(
+                "The checkpoint lacks some of the files `lit_loss/rank_*.pt`, which hold the ranks' loader and random "
+                "states. So the loaders are read again, and dropout is not restored. To carry on exactly, resume from "
+                "the whole folder as it was saved."
+            )
         if self.loaded is not None and "legs" not in self.loaded:
             self.loaded = self._from_format_1(self.loaded)
             if metrics := self.loaded.pop("plateau_metrics", None):
@@ -127,13 +137,16 @@ class Progress:
         names = [meta.forked_name(on_step=False) for meta in logged]
         return [name for name in names if name in _monitors(self._trainer)]
 
-    def _of_each_rank(self, own: RankPosition) -> list[dict[str, Any]] | None:
+    def _of_each_rank(self, own: RankPosition) -> list[Any] | None:
         """Every rank takes part in saving a checkpoint, unless an exception has put them out of step."""
         trainer = self._trainer
         if trainer.world_size == 1:
             return [dict(vars(own))]
         if not dist.is_initialized() or (trainer.interrupted and not (trainer.received_sigterm or self.have_ranks_met)):
             return None
+        if self.is_saving_shards:
+            here = Ranks(trainer.strategy)
+            return [dict(vars(own)) if rank == here.rank else None for rank in range(here.size)]
         ranks: list[Any] = [None] * trainer.world_size
         dist.all_gather_object(ranks, vars(own))
         return ranks[:: replicas_of(trainer.strategy)]

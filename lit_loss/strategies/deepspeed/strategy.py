@@ -22,6 +22,7 @@ from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.compat.versions import check_version
 from lit_loss.loops.joint import separate
 from lit_loss.loops.optimizers import set_up_jointly
+from lit_loss.loops.resume.rank_files import read_rank_files, write_rank_files
 from lit_loss.patches import Patches, not_called
 from lit_loss.strategies.base import ExactStrategy
 from lit_loss.strategies.deepspeed.checkpoints import leaving_out, load_without_optimizer, restoring_frozen
@@ -33,6 +34,7 @@ from lit_loss.strategies.folders import save_whole
 from lit_loss.strategies.weights.files import load_leaving_unread
 from lit_loss.strategies.weights.left_out import left_out_of
 from lit_loss.strategies.weights.unread import peeking, read_alike
+from lit_loss.window.ranks import Ranks
 
 if TYPE_CHECKING:
     _Base = DeepSpeedStrategy
@@ -115,10 +117,14 @@ class ExactDeepSpeed(ExactStrategy, _Base):
         super().teardown()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
+        save_stock = partial(super().save_checkpoint, storage_options=storage_options)
+
+        def save(folder: Any) -> None:
+            save_stock(write_rank_files(checkpoint, folder, Ranks(self)), folder)
+
         with leaving_out(self.deepspeed_engine, left_out_of(checkpoint)):
             if (self.config or {}).get("checkpoint", {}).get("writer"):  # it may still be writing when this returns
-                save(filepath)
+                save(self.broadcast(filepath))
             else:
                 save_whole(self, filepath, save)
 
@@ -132,9 +138,12 @@ class ExactDeepSpeed(ExactStrategy, _Base):
                 return load_leaving_unread(path, "state_dict", "optimizer_states", weights_only=weights_only)
             return load()
         with restoring_frozen(self.deepspeed_engine):
-            if is_fitting or not self.zero_stage_3:
-                return load()
-            return load_without_optimizer(self.deepspeed_engine, checkpoint_path, load)
+            if self.zero_stage_3 and not is_fitting:
+                return load_without_optimizer(self.deepspeed_engine, checkpoint_path, load)
+            checkpoint = load()
+        if is_fitting:
+            read_rank_files(checkpoint, checkpoint_path, Ranks(self), weights_only=False)  # as DeepSpeed reads its own
+        return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if not (self.zero_stage_3 and self.load_full_weights):
@@ -146,6 +155,10 @@ class ExactDeepSpeed(ExactStrategy, _Base):
             raise RuntimeError(f"The checkpoint lacks {missing[0]}")
         with peeking(saved.values()):
             super().load_model_state_dict(checkpoint, strict)
+
+    @property
+    def _saves_shards(self) -> bool:
+        return True
 
     @property
     def _is_on_cpu(self) -> bool:

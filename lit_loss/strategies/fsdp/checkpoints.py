@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lit_loss.loops.resume.rank_files import read_rank_files, write_rank_files
 from lit_loss.parallel.hooks import comes_from
 from lit_loss.strategies.fsdp.filling import fill
 from lit_loss.strategies.weights.unread import Unread
+from lit_loss.window.ranks import Ranks
 
 META_FILE = "meta.pt"  # all but the weights and the optimizers
 _OTHERS_KEY = "optimizer_extras"  # in that file: what an optimizer saves beside its parameters' state and groups
@@ -81,7 +83,8 @@ def write_folder(checkpoint: dict[str, Any], module: nn.Module, optimizers: Sequ
     """Each rank writes its own shards."""
     import torch.distributed.checkpoint as dcp
 
-    rest, names = dict(checkpoint), {id(parameter): name for name, parameter in module.named_parameters()}
+    rest = dict(write_rank_files(checkpoint, path, _ranks_of(module)))
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
     shards = {"state_dict": rest.pop("state_dict")}
     for index, (saved, optimizer) in enumerate(zip(rest.pop("optimizer_states", []), optimizers, strict=False)):
         named = {key: names[id(parameter)] for key, parameter in _by_key(saved, optimizer).items()}
@@ -116,6 +119,8 @@ def read_folder(path: Path, module: nn.Module | None, *, with_optimizers: bool, 
     dcp.load(flat, checkpoint_id=path, no_dist=module is None)
     sections = unflatten_state_dict(flat, metadata.planner_data)
     checkpoint = torch.load(path / META_FILE, map_location="cpu", weights_only=weights_only)
+    if module is not None and with_optimizers:
+        read_rank_files(checkpoint, path, _ranks_of(module), weights_only=weights_only)
     checkpoint["state_dict"] = sections.pop("state_dict")
     others = checkpoint.pop(_OTHERS_KEY, {})
     if sections:
@@ -135,6 +140,10 @@ class _MetadataUnpickler(pickle.Unpickler):
         if name in _IN_METADATA.get(module, ()) or (module == "torch" and type(vars(torch).get(name)) is torch.dtype):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is no part of an index of shards")
+
+
+def _ranks_of(module: Any) -> Ranks:
+    return Ranks(module.trainer.strategy)
 
 
 def _tensor_for(entry: Any, parameter: Any, *, may_overwrite: bool) -> Tensor | None:

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.harness.exactness import assert_updates, relative_error
-from tests.harness.layouts import ENGINES, ONE_DEVICE, ZERO_2, ZERO_3, on
+from tests.harness.layouts import ENGINES, FSDP, ONE_DEVICE, ZERO_2, ZERO_3, on
 from tests.harness.reference import network_at, rows_of, windows_of
 from tests.harness.runs import loader_of, run
 from tests.harness.tasks import LM, VOCAB, StockLM, TinyLM, Tokens, pad, ragged_shards, shards_with
@@ -35,6 +35,23 @@ def test_a_resumed_run_carries_on_exactly_and_keeps_its_token_count(layout, tmp_
     assert_updates(resumed, Tokens(), windows_of(shards, 2))
     assert resumed[0].global_step == 4
     assert resumed[0].engine_steps == (4 if layout.is_deepspeed else None)
+
+
+@on(ZERO_3, FSDP)
+def test_in_a_folder_of_shards_each_rank_writes_only_its_own_position(layout, tmp_path):
+    shards, folder = shards_with([3, 5, 2], [1, 9]), tmp_path / "saved.ckpt"
+    saver = ModelCheckpoint(tmp_path, "saved")
+    train(layout, shards, callbacks=[saver], enable_checkpointing=True)
+    shared = [*folder.glob("meta.pt"), *folder.glob("*/*model_states.pt")]
+    entries = [torch.load(file, weights_only=False)["loops"]["fit_loop"]["lit_loss"] for file in shared]
+    assert {(entry["position"]["ranks"], entry["position"]["rank_files"]) for entry in entries} == {(None, 2)}
+    own = sorted(folder.glob("lit_loss/*"))
+    assert [file.name for file in own if "random" in torch.load(file)] == ["rank_0.pt", "rank_1.pt"]
+
+    own[1].unlink()
+    resumed = train(layout, shards, load=folder, max_epochs=2)
+    assert resumed[0].warned("lacks some of the files")
+    assert_updates(resumed, Tokens(), windows_of(shards, 2))
 
 
 @on(*ENGINES)
