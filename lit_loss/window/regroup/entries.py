@@ -25,6 +25,7 @@ class Entry:
     values: Tensor | list[Any]
     part: int | None  # the padded part whose width its second dimension has; None if it has no such dimension
     fill: Any = 0  # what to pad it with if no padding of its own is seen
+    is_known: bool = False  # whether its values at padding are sure not to matter
 
 
 def entries_by_path(batch: Any, parts: Sequence[PaddedPart]) -> dict[Path, Entry]:
@@ -32,15 +33,9 @@ def entries_by_path(batch: Any, parts: Sequence[PaddedPart]) -> dict[Path, Entry
     rows, entries = len(parts[0].used), {}
     for path, value, index in _leaves(batch, (), parts, 0 if len(parts) == 1 else None):
         if isinstance(value, Tensor) and value.layout == torch.strided:
-            part = None if index is None else parts[index]
-            if part is not None and any(value is shared for shared in part.shared):
-                value = value.expand_as(part.used)
-            if value.shape[:1] != (rows,):
+            entries[path] = entry = Entry(value.cpu(), None) if index is None else _entry_in(parts[index], index, value)
+            if isinstance(entry.values, Tensor) and entry.values.shape[:1] != (rows,):
                 raise uncuttable(path, f"has shape {tuple(value.shape)} in a microbatch of {rows} rows")
-            if part is None or value.shape[:2] != part.used.shape:
-                entries[path] = Entry(value.cpu(), None)
-            else:
-                entries[path] = Entry(value.cpu(), index, next((f for own, f in part.fills if own is value), 0))
         elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
             if len(value) != rows:
                 raise uncuttable(path, f"has {len(value)} items in a microbatch of {rows} rows")
@@ -78,6 +73,14 @@ def shaped_like(model: Any, entries: Mapping[Path, Tensor | list[Any]], path: Pa
 def uncuttable(path: Path, finding: str, advice: str = ADVICE) -> ValueError:
     name = "batch" + "".join(f"[{key!r}]" for key in path)
     return ValueError(f"regroup=True moves rows between microbatches, but `{name}` {finding}. {advice}")
+
+
+def _entry_in(part: PaddedPart, index: int, given: Tensor) -> Entry:
+    values = given.expand_as(part.used) if any(given is shared for shared in part.shared) else given
+    if values.shape[:2] != part.used.shape:
+        return Entry(values.cpu(), None)
+    fill = next((fill for entry, fill in part.fills if entry is given), 0)
+    return Entry(values.cpu(), index, fill, is_known=any(given is known for known in part.known))
 
 
 def _leaves(

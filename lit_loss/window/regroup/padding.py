@@ -55,7 +55,7 @@ class Padding:
         if total.given:
             self.summary = (
                 f"regrouping ran {total.regrouped:,} tokens in place of {total.given:,}, "
-                f"{total.given / total.regrouped:.2f} times fewer; padding fell from "
+                f"{total.given / total.regrouped:.2f} times fewer; padding went from "
                 f"{1 - total.real / total.given:.0%} to {1 - total.real / total.regrouped:.0%} of them"
             )
 

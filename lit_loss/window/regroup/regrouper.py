@@ -104,7 +104,7 @@ class Regrouper:
             self._per_row |= {path for path, part in pool.forms.items() if part is None}
             if not own:
                 return [[]] * neighbours.size
-            rows = Rows.joined([Rows.of(batch.entries, batch.parts, pool.forms) for batch in own])
+            rows = Rows.joined([batch.rows(pool.forms, pool.fills) for batch in own])
             sent = (pool.sent(neighbours.place, target) for target in range(neighbours.size))
             return [[rows.take(indices)] if len(indices) else [] for indices in sent]
 
@@ -131,8 +131,10 @@ class Regrouper:
 def saving_of(objective: Objective, batches: Sequence[Any]) -> float:
     """How many times fewer tokens these microbatches would have, regrouped by one rank. It raises what that would."""
     parted = [(batch, objective._padded_parts(batch)) for batch in batches]
-    survey = Survey.of([Microbatch(batch, parts) for batch, parts in parted if can_regroup(parts)])
-    pool = Pool([survey], set())
+    given = [Microbatch(batch, parts) for batch, parts in parted if can_regroup(parts)]
+    pool = Pool([survey := Survey.of(given)], set())
+    for microbatch in given:
+        microbatch.rows(pool.forms, pool.fills)
     return sum(survey.sizes) / sum(size_of(pool.lengths[taken]) for taken in pool.plan[0])
 
 
@@ -140,7 +142,7 @@ def padded_and_trimmed(objective: Objective, batch: Any, count: int) -> Iterator
     """Each of the shortest scored rows as two microbatches of its own: at the batch's width, and trimmed."""
     given = Microbatch(batch, objective._padded_parts(batch))
     pool = Pool([Survey.of([given])], set())
-    rows, widths = Rows.of(given.entries, given.parts, pool.forms), [part.used.shape[1] for part in given.parts]
+    rows, widths = given.rows(pool.forms, pool.fills), [part.used.shape[1] for part in given.parts]
     for number in sorted(np.flatnonzero(pool.scored), key=lambda number: pool.lengths[number].sum())[:count]:
         row = rows.take(np.array([number]))
         yield pool.padded(row, widths, given), pool.padded(row, row.widths, given)

@@ -1,15 +1,16 @@
 """What neighbouring ranks tell each other of their microbatches, so that each can work out the same plan."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lit_loss.window.objective import PaddedPart
 from lit_loss.window.regroup.entries import Entry, Path, entries_by_path, uncuttable
-from lit_loss.window.regroup.rows import NARROWEST, Forms, inside_rows, spans_of
+from lit_loss.window.regroup.rows import NARROWEST, Forms, Rows, inside_rows, spans_of
 
 
 class Kind(NamedTuple):
@@ -27,6 +28,21 @@ class Microbatch:
         self.batch, self.parts = batch, parts
         self.entries = entries_by_path(batch, parts)
         self.lengths = np.stack([part.lengths.numpy() for part in parts], 1)
+
+    def rows(self, forms: Forms, fills: Mapping[Path, Any]) -> Rows:
+        """Refuses to trim what may not be padding, such as a second text that was padded to the same length."""
+        for path, part in forms.items():
+            entry = self.entries[path]
+            if part is None or entry.is_known or path not in fills or not isinstance(entry.values, Tensor):
+                continue
+            dropped = entry.values[torch.from_numpy(~inside_rows(self.parts[part]))]
+            if not ((dropped == fills[path]) | (dropped.isnan() & fills[path].isnan())).all():
+                raise uncuttable(
+                    path,
+                    "holds varying values where `attention_mask` has padding, so trimming it could lose something",
+                    "If they mean nothing, fill them with one value. Otherwise leave regroup off.",
+                )
+        return Rows.of(self.entries, self.parts, forms)
 
 
 @dataclass(frozen=True, eq=False)

@@ -95,7 +95,7 @@ def described(lengths, collate=right_padded):
     return batch | {
         "input_ids": batch["input_ids"].masked_fill(is_padding, 7),
         "tags": per_token.masked_fill(is_padding, -1),
-        "features": per_token[..., None].repeat(1, 1, 3).float().masked_fill(is_padding[..., None], 0.5),
+        "features": per_token[..., None].repeat(1, 1, 3).float().masked_fill(is_padding[..., None], torch.nan),
         "vector": numbers[:, None].repeat(1, 6),
         "about": {"text": ["x" * n for n in lengths], "name": tuple(map(str, lengths)), "nothing": None},
         "array": np.array(["x" * n for n in lengths]),
@@ -113,7 +113,7 @@ def test_every_entry_follows_its_row_and_is_padded_as_the_loader_pads(collate):
     for batch, own in zip(found, lengths, strict=True):
         expected = described(own, collate)
         for key in ("attention_mask", "tags", "features", "vector"):
-            assert torch.equal(batch[key], expected[key])
+            torch.testing.assert_close(batch[key], expected[key], rtol=0, atol=0, equal_nan=True)
         assert (batch["about"], batch["words"]) == (expected["about"], expected["words"])
         assert batch["array"].tolist() == expected["array"].tolist()
         assert (batch["input_ids"][batch["attention_mask"] == 0] == 7).all()
@@ -141,6 +141,10 @@ REFUSED = {
         "`attention_mask` must have the labels' shape",
     ),
     "encoder_decoder": (with_entry(lambda batch, _: {"labels": batch["labels"][:, :3]}), "an encoder and a decoder"),
+    "second_text": (
+        with_entry(lambda batch, _: {"context_ids": torch.ones_like(batch["labels"]).cumsum(1)}),
+        "`batch['context_ids']` holds varying values where",
+    ),
     "no_mask": (with_entry(lambda *_: {"attention_mask": None}), "the batch has none. Add one"),
     "packed": (collate_packed, "Packed rows have no padding to save"),
 }

@@ -138,7 +138,7 @@ def mostly_padding(ranks, microbatches=6):
 def test_a_run_ends_with_the_tokens_saved_on_all_ranks():
     ((summary,), first), (others, second) = said(DDP, BothWays(), mostly_padding(2, 4), accumulate_grad_batches=4)
     assert tokens_in(first + second) == 272
-    assert "272 tokens in place of 1,280, 4.71 times fewer; padding fell from 79% to 0%" in summary
+    assert "272 tokens in place of 1,280, 4.71 times fewer; padding went from 79% to 0%" in summary
     assert not others
 
 
