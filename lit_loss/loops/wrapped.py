@@ -25,6 +25,7 @@ from lit_loss.loops.resume.requeued import restore_whole_checkpoint
 from lit_loss.loops.run import Run
 from lit_loss.loops.saving import Saving, is_spawning
 from lit_loss.loops.stops import Signals, Stops, run_spawned
+from lit_loss.loops.training import summarize_padding
 from lit_loss.loops.update import Updater
 
 Wrapped = tuple[str, Callable[..., Any]]  # a path from the Trainer, and what is called with the original method first
@@ -88,6 +89,8 @@ def _of_training(run: Run, stops: Stops) -> Iterator[Wrapped]:
     yield f"{_EPOCH_LOOP}._should_check_val_fx(data_fetcher)", epochs.should_validate
     # Validation must leave training's random state alone.
     yield f"{_VALIDATION_LOOP}.run", epochs.validate
+    # The ranks add up the padding that regrouping has saved.
+    yield "fit_loop.on_run_end()", partial(summarize_padding, run)
     if setup.has_unused_validation_step(run):
         # Lightning takes a mixin's step for the user's wish to validate: it warns, and its Tuner demands a loader.
         yield "lightning_module.validation_step", package_of(run.trainer).LightningModule.validation_step
