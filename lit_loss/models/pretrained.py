@@ -15,6 +15,7 @@ from lit_loss.data.extras import import_extra
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
 from lit_loss.models.hugging_face.adapters import adapted, check_adapters_run, with_saved_adapter
 from lit_loss.models.hugging_face.added_tokens import added_ids, extends, grow, with_tokens
+from lit_loss.models.hugging_face.by_document import can_attend_by_document
 from lit_loss.models.hugging_face.decoding import take_generation_config
 from lit_loss.models.hugging_face.export import export
 from lit_loss.models.hugging_face.frozen import FrozenWeights
@@ -61,9 +62,10 @@ class PretrainedModule(Splittable, OptimizedModule):
     """
 
     _auto_class: ClassVar[str]
+    _is_causal: ClassVar[bool] = True
     # For a module that was pickled before these existed.
     _frozen: FrozenWeights | None = None
-    _compiles = _keeps_noise = False
+    _compiles = _keeps_noise = _attends_by_document = False
     save_frozen = True
 
     def __init__(
@@ -117,6 +119,7 @@ class PretrainedModule(Splittable, OptimizedModule):
         self._is_head_separable = probed(self.net, is_head_separable)
         if adapters is not None and not self._is_head_separable:  # otherwise the probe has just run them
             check_adapters_run(self.net)
+        self._attends_by_document = can_attend_by_document(self.net, is_causal=self._is_causal)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> torch.Tensor:
         with without_head(self.net):

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
+from lit_loss.functional.attention.visibility import is_worth_taking_apart
 from lit_loss.functional.documents import moved_back
 from lit_loss.functional.routing import expert_loads, router_loss_total
 from lit_loss.functional.targets import Targets
@@ -20,6 +21,7 @@ from lit_loss.models.hugging_face.batch_checks import (
     check_only_text_is_packed,
     warn_of_changing_positions,
 )
+from lit_loss.models.hugging_face.by_document import prepared_for_pack
 from lit_loss.models.hugging_face.decoding import cached_logits, end_ids_of
 from lit_loss.models.hugging_face.faults import Faults, faults_of
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out
@@ -32,7 +34,7 @@ from lit_loss.models.hugging_face.media import (
 )
 from lit_loss.models.hugging_face.noise import warning_of_noise
 from lit_loss.models.hugging_face.routers import Routers, reports_routers, routers_of
-from lit_loss.models.hugging_face.sequence_parallel import call_on_slice, check_only_text, over_whole_rows
+from lit_loss.models.hugging_face.sequence_parallel import call_on_slice, causal_pack, check_only_text, over_whole_rows
 from lit_loss.models.hugging_face.whole_model import auto_class_for, inputs_of_whole_model
 from lit_loss.models.pretrained import PretrainedModule
 from lit_loss.network.view import Network
@@ -100,7 +102,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         if media.borrowed_rows is not None and not media_in(inputs):
             borrowed = self.trainer.precision_plugin.convert_input(media.borrowed_rows)
             inputs = with_borrowed_rows(inputs, move_data_to_device(borrowed, input_ids.device))
-        inputs, order = laid_out(inputs)
+        inputs, order = self._laid_out(inputs)
         with self._comparing_calls() if media.has_any else nullcontext():
             output, shape = self._run(inputs, with_routers=is_collecting), inputs["input_ids"].shape
 
@@ -181,22 +183,34 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             key: batch[key] for key in batch if (key in ROW_KEYS or key in self._model_inputs) and is_given(batch[key])
         }
 
+    def _laid_out(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor | None]:
+        """No token of a causal model sees the padding after it. Told of it, transformers would mask the whole rows."""
+        inputs, order = laid_out(inputs)
+        is_plainly_causal = self._attends_by_document and self._faults == Faults()
+        is_padded_text = inputs.keys() == {"input_ids", "attention_mask"} and inputs["attention_mask"].ndim == 2
+        if is_plainly_causal and is_padded_text and is_worth_taking_apart(inputs["input_ids"]):
+            inputs["attention_mask"] = torch.ones_like(inputs["attention_mask"])
+        return inputs, order
+
     def _run(self, inputs: dict[str, Any], *, with_routers: bool = False) -> Any:
         if (positions := inputs.pop("position_ids", None)) is not None and "position_ids" in self._model_inputs:
             inputs["position_ids"] = positions + self._first_position
         routers = {} if self._routers is None else {"output_router_logits": with_routers}
-        return self.net(**inputs, **routers, use_cache=False)  # a cache would let packed documents see each other
+        attending, lengths = prepared_for_pack(self.net, self.model_name, inputs, is_tried=self._attends_by_document)
+        with attending:  # a cache would let packed documents see each other
+            return self.net(**inputs, **routers, **lengths, use_cache=False)
 
     def _logits_of_slice(self, inputs: Mapping[str, Any], part: SequenceSlice) -> Tensor:
         check_only_text(inputs)
-        whole, order = laid_out({key: value for key, value in self._given(part.whole).items() if key in ROW_KEYS})
+        whole, order = self._laid_out({key: value for key, value in self._given(part.whole).items() if key in ROW_KEYS})
         columns = torch.arange(part.length, device=whole["input_ids"].device).expand_as(whole["input_ids"])
         whole |= {
             "input_ids": inputs["input_ids"],
             "position_ids": whole.get("position_ids", columns) + self._first_position,
         }
         routers = {} if self._routers is None else {"output_router_logits": self._router_logits is not None}
-        output = call_on_slice(self.net, part, order, **whole, **routers, use_cache=False)
+        pack = None if "attention_mask" in whole else causal_pack(self.net, whole["position_ids"])
+        output = call_on_slice(self.net, part, order, pack, **whole, **routers, use_cache=False)
         if self._router_logits is not None and self._routers is not None:
             layers = self._routers.logits_in(output, inputs["input_ids"])
             self._router_logits.append(torch.stack([over_whole_rows(layer, part) for layer in layers]))

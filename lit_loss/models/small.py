@@ -9,6 +9,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from lit_loss.functional.softmax import capped
 from lit_loss.models.optimizer import OptimizedModule
 from lit_loss.models.transformer import Transformer
+from lit_loss.network.view import is_ours
 from lit_loss.parallel.sequence import SequenceSlice
 
 
@@ -30,6 +31,9 @@ class SmallModule(OptimizedModule):
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor:
         inputs = (batch.get(key) for key in ("attention_mask", "position_ids", "sequence_slice"))
         return self.net(batch["input_ids"], *inputs, with_head=False)
+
+    def _reads_visibility(self) -> bool:
+        return is_ours(type(self.net).forward)
 
     def output_head(self) -> nn.Module:
         return self.net.head

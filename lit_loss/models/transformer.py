@@ -1,6 +1,5 @@
 """A small pre-norm transformer with rotary positions. It has no dropout, so it is exact for any split."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -10,11 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
+from lit_loss.functional.attention.trial import Attention
+from lit_loss.functional.attention.visibility import Visibility, is_worth_taking_apart
+from lit_loss.functional.attention.within import AttentionWithin
 from lit_loss.functional.documents import attention_mask_of, moved_back, padding_last
 from lit_loss.functional.vocabulary import padded_vocab_size
 from lit_loss.parallel.sequence import SequenceSlice
-
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _ROTARY_BASE = 10_000
 
@@ -37,7 +37,7 @@ class Transformer(nn.Module):
     def forward(
         self,
         input_ids: Tensor,
-        attention_mask: Tensor | None = None,
+        attention_mask: Tensor | Visibility | None = None,
         position_ids: Tensor | None = None,
         sequence_slice: SequenceSlice | None = None,
         *,
@@ -63,17 +63,17 @@ class Transformer(nn.Module):
         plan |= {f"blocks.*.{name}": ColwiseParallel() for name in ("query", "key", "value", "mlp.1")}
         return plan | {f"blocks.*.{name}": RowwiseParallel() for name in ("from_heads", "mlp.3")}
 
-    def _can_move_padding(self, attention_mask: Tensor | None, position_ids: Tensor | None) -> TypeGuard[Tensor]:
+    def _can_move_padding(self, mask: Tensor | Visibility | None, position_ids: Tensor | None) -> TypeGuard[Tensor]:
         """No token sees padding that is moved to the end, and attention without a mask has a faster kernel."""
-        return self.is_causal and position_ids is None and attention_mask is not None and attention_mask.ndim == 2
+        return self.is_causal and position_ids is None and isinstance(mask, Tensor) and mask.ndim == 2
 
     def _attention(
-        self, input_ids: Any, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+        self, input_ids: Any, attention_mask: Tensor | Visibility | None = None, position_ids: Tensor | None = None
     ) -> Attention:
+        if isinstance(attention_mask, Visibility):
+            return AttentionWithin(attention_mask)
         if not self._can_move_padding(attention_mask, position_ids):
-            visible = attention_mask_of(input_ids, attention_mask, position_ids, is_causal=self.is_causal)
-            is_causal = self.is_causal and visible is None
-            return partial(F.scaled_dot_product_attention, attn_mask=visible, is_causal=is_causal)
+            return self._attention_in_place(input_ids, attention_mask, position_ids)
         order = padding_last(attention_mask)[:, None, :, None]
 
         def with_padding_last(*parts: Tensor) -> Tensor:
@@ -81,6 +81,13 @@ class Transformer(nn.Module):
             return F.scaled_dot_product_attention(query, key, value, is_causal=True).take_along_dim(order.argsort(2), 2)
 
         return with_padding_last
+
+    def _attention_in_place(self, input_ids: Tensor, mask: Tensor | None, position_ids: Tensor | None) -> Attention:
+        has_documents = position_ids is not None if mask is None else mask.ndim == 2
+        if has_documents and is_worth_taking_apart(input_ids):
+            return AttentionWithin(Visibility.of(input_ids, mask, position_ids, is_causal=self.is_causal))
+        visible = attention_mask_of(input_ids, mask, position_ids, is_causal=self.is_causal)
+        return partial(F.scaled_dot_product_attention, attn_mask=visible, is_causal=self.is_causal and visible is None)
 
     def _hidden(self, input_ids: Tensor, position_ids: Tensor, attention: Attention) -> Tensor:
         exponents = torch.arange(0, self.head_width, 2, device=input_ids.device).float() / self.head_width

@@ -114,6 +114,14 @@ class Network:
         """Whether this key of a batch may reach the network."""
         return self.forward_call.takes(key) or self.is_called_by_user(may_fuse=may_fuse)
 
+    def takes_visibility(self) -> bool:
+        """Whether ``attention_mask`` may be a ``Visibility``. Any code of the user's on its way expects a tensor."""
+        module = self.module
+        if not hasattr(type(module), "_reads_visibility") or not module._reads_visibility():  # type: ignore[operator]
+            return False
+        is_users = overrides(module, "forward", "hidden_states", "token_logits", "denoise")
+        return not (is_users or has_users_hooks(module) or has_users_hooks(module.get_submodule("net")))
+
     def check_inputs(self, keys: Collection[str], *, may_fuse: bool = True) -> None:
         """Refuse a keyword that would be dropped, such as a misspelt option."""
         if dropped := [key for key in keys if not self.receives(key, may_fuse=may_fuse)]:

@@ -9,18 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_loss.functional.attention.visibility import PADDING, Visibility, is_worth_taking_apart
 from lit_loss.functional.diffusion.units import kept_of
 from lit_loss.functional.documents import document_offsets, visible_tokens
 from lit_loss.functional.targets import Targets, per_token_entries
 
 
-def doubled_batch(batch: Mapping[str, Any], targets: Targets, block_size: int) -> dict[str, Any]:
-    """The batch with each row twice over, the same positions in both halves, and the mask between them."""
+def doubled_batch(
+    batch: Mapping[str, Any], targets: Targets, block_size: int, *, takes_visibility: bool = False
+) -> dict[str, Any]:
+    """The batch with each row twice over, the same positions in both halves, and the mask between them.
+
+    For a network that takes one, the mask of long rows is a ``Visibility`` instead of a tensor over all pairs.
+    """
     kept = kept_of(targets)
     offsets = document_offsets(kept, targets.documents)
     entries = {"position_ids": offsets} | per_token_entries(batch)
     doubled = {key: values.repeat(1, 2) for key, values in entries.items()}
-    return {**batch, **doubled, "attention_mask": block_diffusion_mask(offsets // block_size, kept, targets.documents)}
+    is_compact = takes_visibility and is_worth_taking_apart(doubled["input_ids"])
+    mask_of = block_diffusion_visibility if is_compact else block_diffusion_mask
+    return {**batch, **doubled, "attention_mask": mask_of(offsets // block_size, kept, targets.documents)}
+
+
+def block_diffusion_visibility(blocks: Tensor, kept: Tensor, documents: Tensor | None) -> Visibility:
+    """What :func:`block_diffusion_mask` says of the kept tokens."""
+    documents = (torch.zeros_like(blocks) if documents is None else documents).masked_fill(~kept, PADDING)
+    return Visibility(documents.repeat(1, 2), blocks=torch.cat([2 * blocks, 2 * blocks + 1], 1))
 
 
 def block_diffusion_mask(blocks: Tensor, kept: Tensor, documents: Tensor | None) -> Tensor:

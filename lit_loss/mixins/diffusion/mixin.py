@@ -226,7 +226,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
         clean = batch["input_ids"].long()
         noised = clean.masked_fill(masked, self.mask_token_id)
         if self.block_size is not None:
-            batch = doubled_batch(batch, targets, self.block_size)
+            batch = doubled_batch(batch, targets, self.block_size, takes_visibility=Network(self).takes_visibility())
             noised, rates = torch.cat([noised, clean], 1), torch.cat([rates, torch.full_like(rates, CLEAN_RATE)], 1)
 
         def denoise(seen: Mapping[str, Any]) -> Tensor:

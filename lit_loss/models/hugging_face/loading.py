@@ -5,8 +5,8 @@ the source lacks. But it is handed unread tensors, which note its operations on 
 """
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
@@ -84,16 +84,24 @@ def stacks_of(net: Any) -> list[nn.ModuleList]:
     return list(within(net))
 
 
+def one_layer_of_each_kind(net: Any) -> AbstractContextManager[None]:
+    """For a probe of the layers themselves, which then reads few of a deep model's weights."""
+    return _only_first_layers(net, lambda layer: tuple(map(type, layer.modules())))
+
+
 @contextmanager
-def _only_first_layers(net: Any) -> Iterator[None]:
-    """The others repeat what the first returned. They stay in place, since BigBird rebuilds its layers as it runs."""
+def _only_first_layers(net: Any, kind_of: Callable[[nn.Module], Hashable] = lambda _: None) -> Iterator[None]:
+    """The others repeat the last output. They stay in place, since BigBird rebuilds its layers as it runs."""
     depth = getattr(net.config.get_text_config(), "num_hidden_layers", None)
     outputs: list[Any] = []
     with Patches() as patches:
-        for first, *others in (stack for stack in stacks_of(net) if depth and len(stack) == depth):
-            patches.callback(first.register_forward_hook(lambda _, __, output: outputs.append(output)).remove)
-            for layer in others:
-                patches.set(layer, "forward", lambda *_, **__: outputs[-1])
+        for stack in (stack for stack in stacks_of(net) if depth and len(stack) == depth):
+            first_of_kind: dict[Hashable, nn.Module] = {}
+            for layer in stack:
+                if first_of_kind.setdefault(kind_of(layer), layer) is layer:
+                    patches.callback(layer.register_forward_hook(lambda _, __, output: outputs.append(output)).remove)
+                else:
+                    patches.set(layer, "forward", lambda *_, **__: outputs[-1])
         yield
 
 

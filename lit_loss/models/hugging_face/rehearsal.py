@@ -19,14 +19,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
+from lit_loss.models.hugging_face.attention_interface import DeferredMask, configs_of, set_attention
 from lit_loss.models.hugging_face.inputs import unwrapped
-from lit_loss.models.hugging_face.sequence_parallel import (
-    DeferredMask,
-    attend_across_slices,
-    configs_of,
-    over_whole_rows,
-    set_attention,
-)
+from lit_loss.models.hugging_face.sequence_parallel import attend_across_slices, over_whole_rows
 from lit_loss.models.hugging_face.tensor_parallel import Plan, plans_for, split_dimension
 from lit_loss.parallel.sequence import SequenceSlice, check_attended_across, sliced_batch
 from lit_loss.patches import Patches

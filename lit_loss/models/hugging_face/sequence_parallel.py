@@ -1,12 +1,11 @@
 """Running a Hugging Face model on one slice of the rows, with attention across the slices.
 
 The model gets an attention implementation of ours, which exchanges the slices and then calls the one that it had, with
-the mask of the whole rows. What that needs is among the call's arguments, so gradient checkpointing keeps it.
+the mask of the whole rows or, on long rows, document by document. What that needs is among the call's arguments, so
+gradient checkpointing keeps it.
 """
 
-import copy
 import math
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +16,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_loss.data.extras import import_extra
+from lit_loss.functional.attention.visibility import Visibility, is_worth_taking_apart
+from lit_loss.models.hugging_face.attention_interface import (
+    DeferredMask,
+    attention_of,
+    configs_of,
+    own_attention,
+    registered,
+    set_attention,
+)
+from lit_loss.models.hugging_face.by_document import implementation_of, takes_whole_masks
 from lit_loss.models.hugging_face.inputs import ROW_KEYS
+from lit_loss.models.hugging_face.pack_attention import Pack, attend_in_pack, is_flash
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.patches import Patches
 
@@ -27,27 +37,13 @@ _SINKS = "s_aux"  # transformers' keyword for attention sinks, one for each head
 
 def attend_across_slices(net: nn.Module) -> None:
     """From now on the model can be given to :func:`call_on_slice`. Other calls give what they gave before."""
-    transformers = import_extra("transformers")
     for config in configs_of(net):
-        own = config._attn_implementation or "eager"
-        if not own.endswith(_SUFFIX):
-            transformers.AttentionInterface.register(own + _SUFFIX, partial(_attention, own))
-            transformers.AttentionMaskInterface.register(own + _SUFFIX, partial(_deferred_mask, own))
-            set_attention(config, own + _SUFFIX)
+        if not (own := attention_of(config)).endswith(_SUFFIX):
+            set_attention(config, registered(own, _SUFFIX, _attention, _deferred_mask))
 
 
 def attends_across_slices(net: Any) -> bool:
     return str(net.config._attn_implementation).endswith(_SUFFIX)
-
-
-def configs_of(net: nn.Module) -> list[Any]:
-    """The configs that the model's layers read their attention implementation from."""
-    configs = (vars(module).get("config") for module in net.modules())
-    return list({id(config): config for config in configs if hasattr(config, "_attn_implementation")}.values())
-
-
-def set_attention(config: Any, name: str) -> None:
-    config._attn_implementation = {"": name}  # a plain name would reach the nested configs too
 
 
 def whole_inputs(part: SequenceSlice) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -64,15 +60,27 @@ def check_only_text(inputs: Mapping[str, Any]) -> None:
         )
 
 
-def call_on_slice(net: nn.Module, part: SequenceSlice, order: Tensor | None = None, /, **inputs: Any) -> Any:
+@torch.compiler.disable
+def causal_pack(net: Any, positions: Tensor) -> Pack | None:
+    """The documents of a causal model's whole rows, if its attention should go by them."""
+    own = implementation_of(net)
+    if not (is_flash(own) or (takes_whole_masks(own) and is_worth_taking_apart(positions))):
+        return None
+    documents = import_extra("transformers").masking_utils.find_packed_sequence_indices(positions)
+    return None if documents is None else Pack(Visibility(documents), positions)
+
+
+def call_on_slice(
+    net: nn.Module, part: SequenceSlice, order: Tensor | None = None, pack: Pack | None = None, /, **inputs: Any
+) -> Any:
     """This rank's slice of what the model would give for the whole rows.
 
     ``position_ids`` and any ``attention_mask`` are those of the whole rows, and may have the batch's columns in another
-    ``order``. The other inputs are the slice's.
+    ``order``. So is the ``pack``, which takes the mask's place. The other inputs are the slice's.
     """
     mask = inputs.get("attention_mask")
     is_ready = isinstance(mask, Mapping) or (mask is not None and mask.ndim == 4)
-    rows = _WholeRows(part, inputs["position_ids"], None if is_ready else mask, order)
+    rows = _WholeRows(part, inputs["position_ids"], None if is_ready else mask, order, pack)
     inputs["position_ids"] = part.take(rows.positions if order is None else rows.positions.gather(1, order.argsort(1)))
     if not is_ready:  # without a mask, transformers would look for packed documents in the slice's positions
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
@@ -94,56 +102,36 @@ class _WholeRows:
     positions: Tensor
     kept: Tensor | None  # the 2-D mask
     order: Tensor | None  # the batch's columns, in the order of `positions`
+    pack: Pack | None
 
 
-class DeferredMask:
-    """What the model asked of the mask interface. The mask is built by the first layer that attends with it.
+def _whole_mask(mask: DeferredMask, rows: _WholeRows | None) -> Any:
+    return mask.build(**mask.arguments | ({} if rows is None else _changes_for(rows, mask.arguments)))
 
-    It is no dataclass, since FSDP2 would read all that one holds, and some of a config's settings raise when read.
-    """
 
-    def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        self.build, self.arguments = build, arguments
-        self._built: list[Any] = []
+def _changes_for(rows: _WholeRows, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    length, positions = rows.part.length, rows.positions
+    changes: dict[str, Any] = {"q_length": length, "kv_length": length, "attention_mask": None}
+    if "cache_position" in arguments:  # early releases of transformers 5 give the queries' columns instead
+        changes["cache_position"] = torch.arange(length, device=positions.device)
+    if rows.kept is not None:
+        return changes | {"attention_mask": rows.kept.bool()}
+    documents = import_extra("transformers").masking_utils.find_packed_sequence_indices(positions)
+    if documents is None:
+        return changes
+    in_one_document = arguments["mask_function"]
 
-    def for_rows(self, rows: _WholeRows | None) -> Any:
-        if not self._built:
-            self._built.append(self.build(**self.arguments | ({} if rows is None else self._changes_for(rows))))
-        return self._built[0]
+    def is_visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        is_near = in_one_document(row, head, positions[row, query], positions[row, key])
+        return is_near & (documents[row, query] == documents[row, key])
 
-    def _changes_for(self, rows: _WholeRows) -> dict[str, Any]:
-        length, positions = rows.part.length, rows.positions
-        changes: dict[str, Any] = {"q_length": length, "kv_length": length, "attention_mask": None}
-        if "cache_position" in self.arguments:  # early releases of transformers 5 give the queries' columns instead
-            changes["cache_position"] = torch.arange(length, device=positions.device)
-        if rows.kept is not None:
-            return changes | {"attention_mask": rows.kept.bool()}
-        documents = import_extra("transformers").masking_utils.find_packed_sequence_indices(positions)
-        if documents is None:
-            return changes
-        in_one_document = self.arguments["mask_function"]
-
-        def is_visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            is_near = in_one_document(row, head, positions[row, query], positions[row, key])
-            return is_near & (documents[row, query] == documents[row, key])
-
-        skips = {name: False for name in self.arguments if name.startswith("allow_is_")}
-        return changes | skips | {"mask_function": is_visible}
+    skips = {name: False for name in arguments if name.startswith("allow_is_")}
+    return changes | skips | {"mask_function": is_visible}
 
 
 def _deferred_mask(own: str, /, **arguments: Any) -> DeferredMask | None:
-    build = import_extra("transformers").AttentionMaskInterface().get(own)
-    return None if build is None else DeferredMask(build, arguments)
-
-
-class _LayerView:
-    """An attention layer with some attributes replaced, since transformers' attention functions read them there."""
-
-    def __init__(self, layer: nn.Module, **replaced: Any) -> None:
-        vars(self).update(replaced, _layer=layer)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
+    mask = DeferredMask(own, arguments)
+    return None if mask.build is None else mask
 
 
 @torch.compiler.disable
@@ -158,13 +146,13 @@ def _attention(
     whole_rows: _WholeRows | None = None,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    attend = import_extra("transformers").AttentionInterface().get(own)
-    attend = attend or sys.modules[type(layer).__module__].eager_attention_forward  # each architecture has its own
-    mask = attention_mask.for_rows(whole_rows) if isinstance(attention_mask, DeferredMask) else attention_mask
-    replaced = {"config": copy.copy(layer.config)}
-    set_attention(replaced["config"], own)  # flash attention finds its kernel by this name
+    mask, pack = attention_mask, None if whole_rows is None else whole_rows.pack
+    if not isinstance(mask, DeferredMask):
+        pack = None
+    elif pack is None:
+        mask = mask.once(partial(_whole_mask, mask, whole_rows))
     if whole_rows is None:
-        return attend(_LayerView(layer, **replaced), query, key, value, mask, **options)
+        return own_attention(own, layer)(query, key, value, mask, **options)
 
     known = (_SINKS, "position_ids")
     if others := [name for name, given in options.items() if isinstance(given, Tensor) and name not in known]:
@@ -173,17 +161,21 @@ def _attention(
     ranks, rank = part.group.size(), part.group.rank()
     if (copies := ranks // math.gcd(key.shape[1], ranks)) > 1:  # so that every rank has the key heads of its queries
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-    replaced["num_key_value_groups"] = query.shape[1] // key.shape[1]
+    replaced = {"num_key_value_groups": query.shape[1] // key.shape[1]}
     if (sinks := options.get(_SINKS)) is not None:
         options[_SINKS] = sinks.tensor_split(ranks)[rank]
         replaced |= {name: options[_SINKS] for name in layer._parameters if getattr(layer, name) is sinks}
     if "position_ids" in options:  # where flash attention finds packed documents
         options["position_ids"] = whole_rows.positions
+    attend = own_attention(own, layer, **replaced)
 
     def on_whole_rows(*parts: Tensor) -> Tensor:
         if order is not None:
             parts = tuple(values.take_along_dim(order[:, None, :, None], 2) for values in parts)
-        attended = attend(_LayerView(layer, **replaced), *parts, mask, **options)[0].transpose(1, 2)
+        if pack is None:
+            attended = attend(*parts, mask, **options)[0].transpose(1, 2)
+        else:
+            attended = attend_in_pack(own, attend, mask, pack, options, *parts)
         return attended if order is None else attended.take_along_dim(order.argsort(1)[:, None, :, None], 2)
 
     return part.attend(on_whole_rows, query, key, value).transpose(1, 2).contiguous(), None

@@ -1,0 +1,163 @@
+"""Running a Hugging Face model so that its attention goes document by document.
+
+The model has an attention implementation of ours for the length of one call. So its config, as it is exported or
+pickled, and every other call, such as those of ``generate``, keep the implementation that it was loaded with.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_loss.functional.attention.visibility import Visibility, is_worth_taking_apart
+from lit_loss.models.hugging_face.attention_interface import (
+    DeferredMask,
+    attention_of,
+    configs_of,
+    own_attention,
+    registered,
+    set_attention,
+)
+from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, unwrapped
+from lit_loss.models.hugging_face.loading import one_layer_of_each_kind
+from lit_loss.models.hugging_face.pack_attention import Pack, attend_in_pack, is_flash
+from lit_loss.network.probing import differ, probing
+from lit_loss.patches import Patches
+from lit_loss.strategies.weights.unread import peeking
+
+_SUFFIX = "_by_document"  # after the name of the model's own implementation
+_MASKED = ("sdpa", "eager")  # the implementations that take a mask over all pairs of tokens
+# Where transformers' layers, and torch's `checkpoint_wrapper`, keep the function that checkpoints them.
+_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
+_TRIED_LENGTHS = (5, 2, 3)  # the last two share a group
+_COSTLY_LENGTH, _COSTLY_RATIO = 2048, 4
+
+_current_pack: ContextVar[Pack] = ContextVar("pack")
+
+
+def implementation_of(net: Any) -> str:
+    return attention_of(net.config.get_text_config())
+
+
+def takes_whole_masks(implementation: str) -> bool:
+    return implementation.startswith(_MASKED)
+
+
+def in_own_form(net: Any, mask: Any) -> Any:
+    """Eager attention adds a mask over all pairs to its scores, whatever the mask's type."""
+    if mask is None or mask.ndim != 4 or mask.dtype != torch.bool or not implementation_of(net).startswith("eager"):
+        return mask
+    return torch.zeros_like(mask, dtype=net.dtype).masked_fill(~mask, torch.finfo(net.dtype).min)
+
+
+@torch.compiler.disable
+def attending_by_document(net: Any, pack: Pack) -> AbstractContextManager[Any]:
+    """Around one call of the model on this pack."""
+    configs = configs_of(net)
+    patches = _with_our_attention(configs)
+    patches.callback(_current_pack.reset, _current_pack.set(pack))
+    for layer in net.modules():
+        for name in vars(layer).keys() & _CHECKPOINTERS:
+            patches.wrap(layer, name, partial(_checkpointed, configs))
+    return patches
+
+
+def can_attend_by_document(net: Any, *, is_causal: bool) -> bool:
+    """Whether the model gives a pack the same outputs that way. That is tried rather than looked up."""
+    if implementation_of(net) not in _MASKED or "position_ids" not in inputs_of(net) or net.config.output_attentions:
+        return False
+    columns = torch.arange(max(_TRIED_LENGTHS), device=net.device).expand(len(_TRIED_LENGTHS), -1)
+    kept = columns < columns.new_tensor(_TRIED_LENGTHS)[:, None]
+    padded = {"input_ids": 4 + (columns + kept.sum(1, keepdim=True)) % 7, "position_ids": columns}
+    packed = {key: values[kept][None] for key, values in padded.items()}
+    ids, positions = packed.values()
+    pack = Pack(Visibility.of(ids, None, positions, is_causal=is_causal), None if is_causal else positions)
+    try:
+        with peeking(net.parameters()), probing(net), one_layer_of_each_kind(net):
+            # A causal model finds the documents by itself. An encoder can only be told of padding.
+            others = {"use_cache": False} if is_causal else {"attention_mask": torch.ones_like(ids)}
+            with attending_by_document(net, pack):
+                found = net(**packed, **others).logits[0]
+            if not pack.was_attended:
+                return False
+            own = net(**packed, **others).logits[0] if is_causal else net(**padded, attention_mask=kept).logits[kept]
+            return not differ(net, found, own, is_same_shape=False)
+    except Exception:  # such as a model that reads its mask itself
+        return False
+
+
+@torch.compiler.disable
+def prepared_for_pack(
+    net: Any, name: str, inputs: Mapping[str, Any], *, is_tried: bool
+) -> tuple[AbstractContextManager[Any], dict[str, Any]]:
+    """The context of a causal model's call on inputs that are laid out, and further keywords for it.
+
+    ``is_tried`` is what :func:`can_attend_by_document` found.
+    """
+    ids, positions, own = inputs["input_ids"], inputs.get("position_ids"), implementation_of(net)
+    if positions is None or positions.ndim != 2 or "attention_mask" in inputs or ids.is_meta:
+        return nullcontext(), {}
+    if is_flash(own) and inspect.getfullargspec(inspect.unwrap(type(unwrapped(net)).forward)).varkw:
+        pack = Pack(Visibility.of(ids, None, positions, is_causal=True))
+        return nullcontext(), pack.flash_options() if len(pack.documents.lengths) > len(ids) else {}
+    if not takes_whole_masks(own) or not is_worth_taking_apart(ids):
+        return nullcontext(), {}
+    pack = Pack(Visibility.of(ids, None, positions, is_causal=True))
+    if is_tried and not any(inputs[key].any() for key in inputs if key not in ROW_KEYS):
+        return attending_by_document(net, pack), {}
+    warn_if_costly(name, pack)
+    return nullcontext(), {}
+
+
+def warn_if_costly(name: str, pack: Pack) -> None:
+    """For a pack that the model will attend over as a whole."""
+    documents = pack.documents
+    if documents.shape[1] > max(_COSTLY_LENGTH, _COSTLY_RATIO * documents.longest):
+        warnings.warn(
+            f"{name} cannot attend document by document, so its time and memory grow with the square of a pack's "
+            "length. The results are exact. For speed, make the packs shorter and accumulate more of them.",
+            stacklevel=1,
+        )
+
+
+def _with_our_attention(configs: list[Any]) -> Patches:
+    patches = Patches()
+    for config in configs:
+        if not (own := attention_of(config)).endswith(_SUFFIX):
+            patches.callback(set_attention, config, config._attn_implementation)
+            set_attention(config, registered(own, _SUFFIX, _attention, _deferred_mask))
+    return patches
+
+
+def _checkpointed(
+    configs: list[Any], checkpoint: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """The backward pass runs the layer again, after the call has ended."""
+
+    def forward_with_our_attention(*args: Any, **kwargs: Any) -> Any:
+        with _with_our_attention(configs):
+            return forward(*args, **kwargs)
+
+    return checkpoint(forward_with_our_attention, *args, **kwargs)
+
+
+@torch.compiler.disable
+def _deferred_mask(own: str, /, **arguments: Any) -> DeferredMask:
+    return DeferredMask(own, arguments, _current_pack.get())
+
+
+@torch.compiler.disable
+def _attention(
+    own: str, layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, Any]:
+    attend = own_attention(own, layer)
+    if not isinstance(attention_mask, DeferredMask):
+        return attend(query, key, value, attention_mask, **options)
+    attended = attend_in_pack(own, attend, attention_mask, attention_mask.pack, options, query, key, value)
+    return attended.transpose(1, 2).contiguous(), None
