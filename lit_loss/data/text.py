@@ -1,6 +1,7 @@
 """The DataModule for text, prompts with completions, and chats."""
 
 import math
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
@@ -21,6 +22,7 @@ from lit_loss.data.collate import collate_packed, collate_padded
 from lit_loss.data.corpus import HELD_OUT, Corpus, RowSet
 from lit_loss.data.documents import Encoder
 from lit_loss.data.mix import DATA_KEYS, Ingredient, as_plain_values, as_strings, ingredients_of
+from lit_loss.data.nodes import compare_rows, on_every_node
 from lit_loss.data.pairs import check_one_kind, collate_pairs
 from lit_loss.data.preview import LEGEND, shown
 from lit_loss.data.records import RecordReader
@@ -157,14 +159,15 @@ class TextDataModule(LightningDataModule):
         return tokenizer_of(self.tokenizer_name, getattr(self.trainer, "lightning_module", None))
 
     def setup(self, stage: str) -> None:
-        # Not in `prepare_data`: here every rank meets a broken record itself, and none waits in a collective.
+        # Not in `prepare_data`: here every rank meets a broken record itself, and each node can have its own cache.
         self._check_options()
         self._rows_per_microbatch()
         splits = _SPLITS_OF_STAGE.get(stage, ())
         for split in splits if stage != "fit" else ():
             if not has_split(self, split):
                 raise ValueError(f"There is no {split} data, since {split}_fraction is 0. Give {split}_path.")
-        self._read(splits)
+        self._read(splits, partial(on_every_node, self.trainer))
+        compare_rows(self.trainer, {split: self._row_sets[split] for split in splits}, self._seed())
         if stage == "fit" and self.trainer is not None:
             self._derive_accumulation(self.trainer)
             rank_zero_info(self._summary())
@@ -231,10 +234,14 @@ class TextDataModule(LightningDataModule):
         given = {key: self._datasets[key] if key in self._datasets else getattr(self, key) for key in DATA_KEYS}
         return ingredients_of(given, self.mix, self.columns)
 
-    def _read(self, splits: Sequence[str]) -> None:
-        chats = self._chats()
+    def _read(self, splits: Sequence[str], call: Callable[[Callable[[], Any]], Any] = operator.call) -> None:
+        """``call`` runs the two parts that read files. Between them the ranks may talk."""
+        chats = call(self._chats)
         if chats.today is not None and splits:
             chats.today = self._today = self._today or self._agreed_date()
+        call(partial(self._read_rows, splits, chats))
+
+    def _read_rows(self, splits: Sequence[str], chats: ChatEncoder) -> None:
         shares = {split: getattr(self, f"{split}_fraction") for split in HELD_OUT}
         options: dict[str, Any] = {"add_end": self.add_end_token, "parse_markers": self.parse_special_tokens}
         new_encoder = partial(Encoder, self.tokenizer, pairs=self.pairs, chats=chats, **options)

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -88,6 +89,29 @@ def test_a_damaged_cache_is_built_again(name):
     for folder in caches():
         (folder / name).write_bytes((folder / name).read_bytes()[:-2])
     assert documents_of("text.txt") == expected
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_node_whose_lock_keeps_no_other_node_out_takes_the_cache_that_is_finished_first(moment, monkeypatch):
+    Path("text.txt").write_text("one\ntwo\n")
+    write = building.write_cache
+
+    def build_on_another_node():
+        with monkeypatch.context() as patch:
+            patch.setattr("socket.gethostname", lambda: "another")
+            patch.setattr(building, "FileLock", lambda path: nullcontext())
+            patch.setattr(building, "write_cache", write)
+            patch.setattr(reading, "FileLock", lambda path: nullcontext())
+            documents_of("text.txt")
+
+    def write_and_be_overtaken(*arguments):
+        steps = [build_on_another_node, lambda: write(*arguments)]
+        for step in steps if moment == "before" else reversed(steps):
+            step()
+
+    monkeypatch.setattr(building, "write_cache", write_and_be_overtaken)
+    assert [scored for _, scored in documents_of("text.txt")] == [[*b"one", 256], [*b"two", 256]]
+    assert not list(Path("cache").glob("*.partial"))
 
 
 def test_ranks_share_one_build_and_all_meet_a_broken_record(tmp_path):

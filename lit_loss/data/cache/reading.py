@@ -5,6 +5,7 @@ A document is one record's tokens. It is one sequence, or two for a pair, or sev
 
 import hashlib
 import json
+import socket
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -92,7 +93,8 @@ class TokenCache:
     @cached_property
     def digests(self) -> np.ndarray:
         """A number for each document, which its copies share. They lie beside the folder, which never changes."""
-        path, partial = (self.folder.with_suffix(suffix) for suffix in (".digests", ".partial-digests"))
+        path = self.folder.with_suffix(".digests")
+        partial = unfinished(path)
         with FileLock(self.folder.with_suffix(".lock")):
             if not path.is_file() or path.stat().st_size != 8 * self.documents:
                 with partial.open("wb") as file:
@@ -120,3 +122,8 @@ def open_cache(folder: Path, format_version: int = FORMAT_VERSION) -> TokenCache
         return cache if cache.info["format_version"] == format_version and cache.is_whole else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def unfinished(path: Path) -> Path:
+    """Where this node writes what is to get that name."""
+    return path.with_name(f"{path.name}.{socket.gethostname()}.partial")
