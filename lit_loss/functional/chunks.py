@@ -3,24 +3,24 @@
 The layer is a sum of products, ``logits = Σ inputs @ weight.T``: its own, a bias's, and those of low-rank adapters.
 """
 
-import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lit_loss.functional.kernel_check import kernel_works, may_use_kernel
 from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.softmax import Softmax
+from lit_loss.functional.sweep import ROWS_PER_TILE, Sweep
 
 # Each chunk reads the weight three times. A GPU needs more rows than a CPU before that stops mattering.
 _LOGITS_PER_CHUNK = {"cpu": 2**25}
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
-# With fewer rows, a CPU's product adds its terms up one by one, which is off by 1e-4 over a vocabulary of 50,000.
-_FEWEST_ROWS = 4
+# The kernel needs no float32 copy, so the same memory holds three times as many logits in half precision.
+_BYTES_PER_CHUNK_OF_KERNEL = 6 * _LOGITS_PER_CHUNK_ELSEWHERE
 
 
 def chunked_cross_entropy(
@@ -40,20 +40,58 @@ def chunked_cross_entropy(
     """
     weight = products[0][1]
     softmax.size(len(weight))
-    if chunk_size is None:  # by the whole vocabulary, so that all its shards choose alike
-        chunk_size = rows_per_chunk(len(weight) if softmax.shard is None else softmax.shard.columns, weight.device)
-    else:
+    if chunk_size is not None:
         check_whole_number("chunk_size", chunk_size, 1)
-    sweep = _Sweep(softmax, product_dtype(weight), chunk_size)
-    tensors = [tensor for product in products for tensor in product]
-    weights = None if weights is None else weights.to(sweep.wide_dtype)
+    tensors, dtype = [tensor for product in products for tensor in product], product_dtype(weight)
+    weights = None if weights is None else weights.to(torch.promote_types(dtype, torch.float32))
+    score = _by_kernel if may_use_kernel(weight, dtype) and len(targets) else _by_plain_pytorch
+    return score(softmax, dtype, chunk_size, tensors, targets, weights)
 
-    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    # In float16, a gradient that is made before the loss scale is known would underflow.
-    if is_trained and weights is not None and not weights.requires_grad and sweep.dtype != torch.float16:
+
+def _by_plain_pytorch(
+    softmax: Softmax,
+    dtype: torch.dtype,
+    chunk_size: int | None,
+    tensors: Sequence[Tensor],
+    targets: Tensor,
+    weights: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    chunk_size = chunk_size or rows_per_chunk(softmax.columns(len(tensors[1])), tensors[1].device)
+    return _score(Sweep(softmax, dtype, chunk_size), tensors, targets, weights)
+
+
+@torch.compiler.disable  # nothing is left to fuse, and the first use reads a result on the host
+def _by_kernel(
+    softmax: Softmax,
+    dtype: torch.dtype,
+    chunk_size: int | None,
+    tensors: Sequence[Tensor],
+    targets: Tensor,
+    weights: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    weight, rows = tensors[1], len(targets)
+    if not kernel_works(softmax, weight, dtype):
+        return _by_plain_pytorch(softmax, dtype, chunk_size, tensors, targets, weights)
+    most = max(_BYTES_PER_CHUNK_OF_KERNEL // (softmax.columns(len(weight)) * dtype.itemsize), 1)
+    sweep = Sweep(softmax, dtype, chunk_size or most - most % ROWS_PER_TILE or most, uses_kernel=True)
+    # With few rows, the logits take no more memory than the weight's float32 gradient. Keeping them in its place lets
+    # the backward pass make that gradient in one product, already scaled, with no further pass over it.
+    is_smaller = rows * dtype.itemsize <= weight.shape[1] * sweep.wide_dtype.itemsize and rows <= (chunk_size or rows)
+    keeps_logits = is_smaller and weight.requires_grad and _is_summed(dtype, tensors, weights)
+    return _score(replace(sweep, keeps_logits=keeps_logits), tensors, targets, weights)
+
+
+def _score(sweep: Sweep, tensors: Sequence[Tensor], targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    if _is_summed(sweep.dtype, tensors, weights):
         return _Summed.apply(sweep, targets, weights, *tensors)
     losses, nll = _PerToken.apply(sweep, targets, *tensors)
     return losses if weights is None else (losses * weights).sum(), nll
+
+
+def _is_summed(dtype: torch.dtype, tensors: Sequence[Tensor], weights: Tensor | None) -> bool:
+    """Whether the forward pass can make the gradients. In float16 they would underflow without the loss scale."""
+    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return is_trained and weights is not None and not weights.requires_grad and dtype != torch.float16
 
 
 def rows_per_chunk(columns: int, device: torch.device) -> int:
@@ -67,79 +105,11 @@ def product_dtype(weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_cast and weight.dtype != torch.float64 else weight.dtype
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager:
-    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
-
-
-@dataclass(frozen=True)
-class _Sweep:
-    """One pass over the rows. Products are taken in ``dtype``, and all else in float32 or wider."""
-
-    softmax: Softmax
-    dtype: torch.dtype
-    chunk_size: int
-
-    @property
-    def wide_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
-
-    def __call__(
-        self, tensors: Sequence[Tensor], targets: Tensor, weights: Tensor | None = None, wanted: Sequence[bool] = ()
-    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-        """The losses, the negative log-likelihoods, and each wanted tensor's gradient of Σ weights · losses."""
-        rows, shard = len(targets), self.softmax.shard
-        gradients: list[Tensor | None] = [
-            tensor.new_empty(tensor.shape, dtype=self.wide_dtype) if is_wanted else None
-            for tensor, is_wanted in zip(tensors, wanted or [False] * len(tensors), strict=True)
-        ]
-        tensors = [tensor.to(self.dtype) for tensor in tensors]
-        # Chunks are equal, since a short last one would read the weight for little. One chunk may be empty.
-        size = math.ceil(rows / max(math.ceil(rows / self.chunk_size), 1))
-        buffer = tensors[1].new_empty(size, len(tensors[1]))
-        wide_buffer = buffer if self.dtype == self.wide_dtype else torch.empty_like(buffer, dtype=self.wide_dtype)
-        scores = []
-
-        with _without_autocast(buffer.device):
-            for start in range(0, max(rows, 1), max(size, 1)):
-                chunk = slice(start, start + size)
-                logits, wide = buffer[: rows - start], wide_buffer[: rows - start]
-                for index in range(0, len(tensors), 2):
-                    logits.addmm_(tensors[index][chunk], tensors[index + 1].T, beta=int(index > 0))
-                wide = logits if wide.dtype == logits.dtype else wide.copy_(logits)
-                scores.append(self.softmax.score_(wide, targets[chunk], None if weights is None else weights[chunk]))
-                if weights is None:
-                    continue
-                of_logits = logits if wide is logits else logits.copy_(wide)
-                for index in range(0, len(tensors), 2):
-                    if (of_inputs := gradients[index]) is not None:
-                        _put_product(of_inputs[chunk], of_logits, tensors[index + 1], is_first=True)
-                    if (of_weight := gradients[index + 1]) is not None:
-                        _put_product(of_weight, of_logits.T, tensors[index][chunk], is_first=start == 0)
-        for of_inputs in gradients[::2]:
-            if shard is not None and of_inputs is not None:
-                shard._all_sum_(of_inputs)
-        losses, nll = map(torch.cat, zip(*scores, strict=True))
-        return losses, nll, gradients
-
-
-def _put_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
-    """Start a sum of products, or add to it. Sums in half precision would be 1% off after a few chunks."""
-    if left.is_cpu and 0 < len(left) < _FEWEST_ROWS:
-        product = (torch.nn.functional.pad(left, (0, 0, 0, _FEWEST_ROWS - len(left))) @ right)[: len(left)]
-        total.copy_(product) if is_first else total.add_(product)
-    elif total.dtype == left.dtype:
-        total.addmm_(left, right, beta=int(not is_first))
-    elif is_first:
-        total.copy_(left @ right)
-    else:
-        total.add_(left @ right)
-
-
 class _PerToken(torch.autograd.Function):
     """Four products a chunk: the backward pass makes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, sweep: _Sweep, targets: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, sweep: Sweep, targets: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         losses, nll, _ = sweep(tensors, targets)
         ctx.sweep = sweep
         ctx.save_for_backward(targets, *tensors)
@@ -157,9 +127,9 @@ class _Summed(torch.autograd.Function):
     """Three products a chunk: the gradients are made at once, and the backward pass only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, sweep: _Sweep, targets: Tensor, weights: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, sweep: Sweep, targets: Tensor, weights: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         losses, nll, ctx.gradients = sweep(tensors, targets, weights, ctx.needs_input_grad[3:])
-        ctx.sweep = sweep
+        ctx.sweep, ctx.dtypes = sweep, [tensor.dtype for tensor in tensors]
         ctx.save_for_backward(targets, weights, *tensors)
         ctx.mark_non_differentiable(nll)
         return (losses * weights).sum(), nll
@@ -172,4 +142,8 @@ class _Summed(torch.autograd.Function):
         if gradients is None:
             targets, weights, *tensors = ctx.saved_tensors
             gradients = ctx.sweep(tensors, targets, weights, ctx.needs_input_grad[3:])[2]
-        return None, None, None, *(gradient if gradient is None else gradient.mul_(of_total) for gradient in gradients)
+        pairs = zip(gradients, ctx.dtypes, strict=True)
+        scaled = [
+            None if gradient is None else ctx.sweep.scaled(gradient, of_total, dtype) for gradient, dtype in pairs
+        ]
+        return None, None, None, *scaled

@@ -1,13 +1,14 @@
 """The KL divergence between a student's and a teacher's softmax, in the place of cross-entropy in the chunked head."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lit_loss.functional.chunks import product_dtype, rows_per_chunk
+from lit_loss.functional.kernel_op import run_kernel_
 from lit_loss.functional.linear import check_layer, products_of, score_rows, weights_of
 from lit_loss.functional.softmax import Softmax, cap_
 
@@ -101,14 +102,19 @@ class Teacher:
     def columns(self) -> int:
         return len(self.products[0][1]) if self.logits is None else self.logits.shape[1]
 
-    def at(self, rows: Tensor, columns: slice) -> Tensor:
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.products[0][1].dtype if self.logits is None else self.logits.dtype
+
+    def at(self, rows: Tensor, columns: slice, stride: int | None = None) -> Tensor:
+        """These rows' logits in these columns. With a ``stride``, each row is that long, and its end is left unset."""
+        width = len(range(self.columns)[columns])
+        memory = rows.new_empty(len(rows), width if stride is None else stride, dtype=self.dtype)
         if self.logits is not None:
-            return self.logits[:, columns].index_select(0, rows)
-        (inputs, weight), *others = self.products
-        logits = inputs.index_select(0, rows) @ weight[columns].T
-        for inputs, weight in others:
-            logits.addmm_(inputs.index_select(0, rows), weight[columns].T)
-        return logits
+            torch.index_select(self.logits[:, columns], 0, rows, out=memory[:, :width])
+        for index, (inputs, weight) in enumerate(self.products):
+            memory[:, :width].addmm_(inputs.index_select(0, rows), weight[columns].T, beta=int(index > 0))
+        return memory
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -136,15 +142,14 @@ class Divergence(Softmax):
 
     def size(self, width: int) -> int:
         size = super().size(width)
-        check_same_size(size, self._columns(width), self.teacher.vocab_size, self.teacher.columns)
+        check_same_size(size, self.columns(width), self.teacher.vocab_size, self.teacher.columns)
         return size
 
     def score_(self, logits: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         """``[n]`` losses, and ``[n, 3]``: each row's KL, its cross-entropy and its negative log-likelihood."""
         (rows, width), start = logits.shape, 0 if self.shard is None else self.shard.start
         real = slice(start, max(min(start + width, self.size(width)), start))
-        # By the whole vocabulary, so that all its shards choose alike.
-        columns, device = self._columns(width), logits.device
+        columns, device = self.columns(width), logits.device
         chunk = rows_per_chunk(columns, device)
         block = max(_LOGITS_PER_BLOCK.get(device.type, _LOGITS_PER_BLOCK_ELSEWHERE) // columns, 1)
         parts = logits.new_zeros(rows, 3)
@@ -155,11 +160,43 @@ class Divergence(Softmax):
                 of_block = None if weights is None else weights[own]
                 self._score_block_(logits[own], taught[offset : offset + block], targets[own], of_block, parts[own])
             del taught  # before the next is made
-        losses = self.kl_weight * parts[:, 0]
-        return losses + self.cross_entropy_weight * parts[:, 1] if self.cross_entropy_weight else losses, parts
+        return self._losses(parts), parts
 
-    def _columns(self, width: int) -> int:
-        return width if self.shard is None else self.shard.columns
+    def score_by_kernel_(
+        self, logits: Tensor, width: int, targets: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        options = self._kernel_options(width)._replace(
+            cross_entropy_weight=self.cross_entropy_weight,
+            teacher_softcap=self.teacher.softcap,
+            temperature=self.temperature,
+            kl_weight=self.kl_weight,
+            reverse=self.reverse,
+        )
+        # The teacher's padding is multiplied too, since a product is fastest on the round size that it makes.
+        taught = self.teacher.at(targets, slice(options.start, options.start + width), logits.shape[1])
+        parts = run_kernel_(
+            logits, taught, None if self.ids is None else self.ids[targets], weights, options, self.shard
+        )
+        return self._losses(parts), parts
+
+    def kernel_variant(self) -> Hashable:
+        return (
+            super().kernel_variant(),
+            self.ids is None,
+            self.reverse,
+            self.teacher.softcap is None,
+            self.teacher.dtype,
+        )
+
+    def for_trial(self, ids: Tensor, teacher_logits: Tensor) -> tuple[Softmax, Tensor]:
+        softcap, own_ids = self.teacher.softcap and 5.0, None if self.ids is None else ids
+        teacher = Teacher((), teacher_logits.to(self.teacher.dtype), self.vocab_size, softcap)
+        trial = replace(self, teacher=teacher, ids=own_ids, temperature=1.5, kl_weight=0.75, cross_entropy_weight=0.5)
+        return Softmax.for_trial(trial, ids, teacher_logits)[0], torch.arange(len(ids), device=ids.device)
+
+    def _losses(self, parts: Tensor) -> Tensor:
+        losses = self.kl_weight * parts[:, 0]
+        return losses + self.cross_entropy_weight * parts[:, 1] if self.cross_entropy_weight else losses
 
     def _score_block_(
         self, logits: Tensor, taught: Tensor, rows: Tensor, weights: Tensor | None, parts: Tensor

@@ -1,13 +1,15 @@
 """Cross-entropy that works in the logits' own memory, and leaves its gradient there."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lit_loss.functional.kernel_op import KernelOptions, run_kernel_
 from lit_loss.functional.vocabulary import Shard, real_size
 
 
@@ -41,6 +43,10 @@ class Softmax:
     def size(self, width: int) -> int:
         """The number of token ids, where this rank has ``width`` columns."""
         return real_size(width, self.vocab_size, self.shard)
+
+    def columns(self, width: int) -> int:
+        """The columns of all ranks together. Chunks are sized by these, so that all shards choose alike."""
+        return width if self.shard is None else self.shard.columns
 
     def score_(self, logits: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         """``[n]`` losses and negative log-likelihoods of ``[n, width]`` logits, which are overwritten.
@@ -81,6 +87,31 @@ class Softmax:
                 logits.mul_(slopes)
             self.leave_out_(logits, 0)
         return losses, nll
+
+    def score_by_kernel_(
+        self, logits: Tensor, width: int, targets: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """As :meth:`score_`, for logits of any precision that fill the first ``width`` columns of their memory."""
+        parts = run_kernel_(logits, None, targets, weights, self._kernel_options(width), self.shard)
+        return parts[:, 1], parts[:, 2]
+
+    def _kernel_options(self, width: int) -> KernelOptions:
+        size, start = self.size(width), 0 if self.shard is None else self.shard.start
+        real = min(max(size - start, 0), width)
+        gap = self.without if self.without is not None and self.without < size else None
+        without = gap - start if gap is not None and 0 <= gap - start < real else -1
+        smoothing = self.label_smoothing or None
+        return KernelOptions(start, real, without, size - (gap is not None), self.softcap, smoothing, self.z_loss)
+
+    def kernel_variant(self) -> Hashable:
+        """The choices for which Triton compiles a kernel of their own."""
+        return self.softcap is None, not self.label_smoothing
+
+    def for_trial(self, ids: Tensor, teacher_logits: Tensor) -> tuple["Softmax", Tensor]:
+        """The same variant with moderate numbers, and its targets, for comparing the kernel with plain PyTorch."""
+        return replace(
+            self, softcap=self.softcap and 6.0, label_smoothing=self.label_smoothing and 0.5, z_loss=0.01
+        ), ids
 
     def leave_out_(self, logits: Tensor, value: float) -> Tensor:
         """Fill the columns of ``[n, width]`` logits that are no part of the softmax."""

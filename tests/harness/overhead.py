@@ -1,5 +1,6 @@
 """Fixed costs that a process would otherwise pay again for each of its thousands of tiny runs."""
 
+import atexit
 import functools
 import gc
 import os
@@ -8,6 +9,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 STARTUP = Path(__file__).with_name("startup")
+
+atexit.register(gc.unfreeze)  # Triton, which torch imports if it is installed, reports frozen objects as leaks at exit
 
 
 def collect_rarely():

@@ -1,0 +1,141 @@
+"""One pass over the rows of an output layer: for each chunk its logits, its losses and its part of the gradients."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from lit_loss.functional.kernel_op import ALIGNMENT
+from lit_loss.functional.softmax import Softmax
+
+# With fewer rows, a CPU's product adds its terms up one by one, which is off by 1e-4 over a vocabulary of 50,000.
+_FEWEST_ROWS = 4
+ROWS_PER_TILE = 128  # of a GPU's matrix product
+
+
+class Factors(NamedTuple):
+    """A weight's gradient, ``of_logits.T @ inputs``, before that product is taken."""
+
+    of_logits: Tensor
+    inputs: Tensor
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Products are taken in ``dtype``, and all else in float32 or wider: by the kernel, or by plain PyTorch.
+
+    With ``keeps_logits``, the gradient of all rows' logits is kept, and that of the first weight is left as factors.
+    """
+
+    softmax: Softmax
+    dtype: torch.dtype
+    chunk_size: int
+    uses_kernel: bool = False
+    keeps_logits: bool = False
+
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def __call__(
+        self, tensors: Sequence[Tensor], targets: Tensor, weights: Tensor | None = None, wanted: Sequence[bool] = ()
+    ) -> tuple[Tensor, Tensor, list[Tensor | Factors | None]]:
+        """The losses, the negative log-likelihoods, and each wanted tensor's gradient of Σ weights · losses."""
+        rows, width, shard = len(targets), len(tensors[1]), self.softmax.shard
+        wanted = [is_wanted and not (index == 1 and self.keeps_logits) for index, is_wanted in enumerate(wanted)]
+        gradients = [
+            tensor.new_empty(tensor.shape, dtype=self.wide_dtype) if is_wanted else None
+            for tensor, is_wanted in zip(tensors, wanted or [False] * len(tensors), strict=True)
+        ]
+        tensors = [tensor.to(self.dtype) for tensor in tensors]
+        size, stride = self._equal_size(rows), width + -width % ALIGNMENT if self.uses_kernel else width
+        buffer = tensors[1].new_empty(rows if self.keeps_logits else size, stride)
+        needs_copy = self.dtype != self.wide_dtype and not self.uses_kernel
+        wide_buffer = torch.empty_like(buffer, dtype=self.wide_dtype) if needs_copy else None
+        scores = []
+
+        with _without_autocast(buffer.device):
+            for start in range(0, max(rows, 1), max(size, 1)):  # one chunk may be empty
+                chunk = slice(start, start + size)
+                padded = buffer[chunk] if self.keeps_logits else buffer[: rows - start]
+                logits, of_losses = padded[:, :width], None if weights is None else weights[chunk]
+                for index in range(0, len(tensors), 2):
+                    logits.addmm_(tensors[index][chunk], tensors[index + 1].T, beta=int(index > 0))
+                wide = logits if wide_buffer is None else wide_buffer[: len(logits)].copy_(logits)
+                if self.uses_kernel:
+                    scores.append(self.softmax.score_by_kernel_(padded, width, targets[chunk], of_losses))
+                else:
+                    scores.append(self.softmax.score_(wide, targets[chunk], of_losses))
+                if weights is None:
+                    continue
+                of_logits = logits if wide is logits else logits.copy_(wide)
+                for index in range(0, len(tensors), 2):
+                    if (of_inputs := gradients[index]) is not None:
+                        self._put_product(of_inputs[chunk], of_logits, tensors[index + 1], is_first=True)
+                    if (of_weight := gradients[index + 1]) is not None:
+                        self._put_product(of_weight, of_logits.T, tensors[index][chunk], is_first=start == 0)
+        for of_inputs in gradients[::2]:
+            if shard is not None and of_inputs is not None:
+                shard._all_sum_(of_inputs)
+        losses, nll = map(torch.cat, zip(*scores, strict=True))
+        if self.keeps_logits:  # with a copy of the inputs, which the caller may yet change in place
+            factors = Factors(buffer[:, :width], tensors[0].to(self.wide_dtype, copy=True))
+            return losses, nll, [gradients[0], factors, *gradients[2:]]
+        return losses, nll, [*gradients]
+
+    def scaled(self, gradient: Tensor | Factors, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        """One of the gradients times a scalar, for a tensor of this ``dtype``. The gradient is used up."""
+        if isinstance(gradient, Factors):
+            left, right = gradient.of_logits.T, gradient.inputs.mul_(scale).to(self.dtype)
+            total = left.new_empty(len(left), right.shape[1], dtype=dtype if dtype == self.dtype else self.wide_dtype)
+            with _without_autocast(total.device):
+                self._put_product(total, left, right, is_first=True)
+            return total
+        if self.uses_kernel and dtype != gradient.dtype:  # one pass, where autograd's cast would be a second
+            return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
+        return gradient.mul_(scale)
+
+    def _equal_size(self, rows: int) -> int:
+        """Chunks are equal, since a short last one would read the weight for little."""
+        size = math.ceil(rows / max(math.ceil(rows / self.chunk_size), 1))
+        return min(size + -size % ROWS_PER_TILE, self.chunk_size, rows) if self.uses_kernel else size
+
+    def _put_product(self, total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+        """Start a sum of products, or add to it. Sums in half precision would be 1% off after a few chunks."""
+        if left.is_cpu and 0 < len(left) < _FEWEST_ROWS:
+            product = (torch.nn.functional.pad(left, (0, 0, 0, _FEWEST_ROWS - len(left))) @ right)[: len(left)]
+            total.copy_(product) if is_first else total.add_(product)
+        elif total.dtype == left.dtype:
+            total.addmm_(left, right, beta=int(not is_first))
+        elif self.uses_kernel and not left.is_cpu:  # a CPU's product has no `out_dtype`
+            torch.mm(left, right, out_dtype=total.dtype, out=total) if is_first else _add_wider(total, left, right)
+        elif is_first:
+            total.copy_(left @ right)
+        else:
+            total.add_(left @ right)
+
+
+def has_no_values(tensor: Tensor) -> bool:
+    """Whether it is a meta tensor, or a fake one that stands for another device's."""
+    return tensor.untyped_storage().device.type == "meta"
+
+
+def _add_wider(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add a product of half-precision matrices to a float32 total, inside the product wherever torch can."""
+    # FlopCounterMode raises on addmm's `out_dtype`, and torch 2.9 takes no float32 total with it.
+    is_counted = any(type(mode).__module__ == "torch.utils.flop_counter" for mode in _get_current_dispatch_mode_stack())
+    if is_counted or torch.__version__ < "2.10":
+        total.add_(torch.mm(left, right, out_dtype=total.dtype))
+    elif torch.__version__ < "2.13" and has_no_values(total):  # its meta kernel mistakes `out_dtype` for `beta`
+        total.addmm_(left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager:
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
