@@ -1,18 +1,28 @@
 """The output layers of a student and a teacher with their KL divergence, forward and backward.
 
 lit_loss is checked against plain PyTorch, and timed beside the four bare matrix products. Each round runs every way
-once, in the opposite order to the round before. A result is the median of the rounds' ratios.
+once, in the opposite order to the round before. A result is the median of the rounds' ratios. On a GPU, or
+with --shapes, the forward KL is timed beside compiled plain PyTorch.
 """
 
 import argparse
 import statistics
-import warnings
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks.output_layer import inputs, mebibytes_beyond_gradients, seconds
+from benchmarks.output_layer import (
+    BASELINE,
+    COMPILED,
+    FLOOR,
+    OURS,
+    compare_at_shapes,
+    inputs,
+    mebibytes_beyond_gradients,
+    parse_options,
+    seconds,
+)
 from benchmarks.step_time import median_and_interval
 from lit_loss.functional import linear_kl_divergence
 
@@ -82,19 +92,28 @@ def compare(options):
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def ways_beside_compiled(options):
+    losses = {OURS: linear_kl_divergence} | (
+        {BASELINE: options.baseline.linear_kl_divergence} if options.baseline else {}
+    )
+    losses[COMPILED] = torch.compile(plain, backend=options.compiler, dynamic=False)
+    tensors = layers(options, options.positions)
+    ways = {name: gradients_by(loss, tensors, "forward") for name, loss in losses.items()}
+    return ways | {FLOOR: bare_products(*tensors)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--positions", type=int, default=1024, help="memory is also measured at ten times as many")
     parser.add_argument("--hidden", type=int, default=768, help="the size of both models' hidden states")
     parser.add_argument("--vocabulary", type=int, default=50304, help="the number of columns")
     parser.add_argument("--rounds", type=int, default=6, help="at least 6")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    options = parser.parse_args()
-    if options.rounds < 6:
-        parser.error("A 95% interval needs at least 6 rounds.")
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
+    options = parse_options(parser)
+    if options.shapes:
+        compare_at_shapes(options, ways_beside_compiled)
+        return
+    if options.baseline:
+        parser.error("--baseline needs --shapes.")
     compare(options)
     for direction in DIRECTIONS:
         call = gradients_by(linear_kl_divergence, layers(options, 10 * options.positions), direction)
