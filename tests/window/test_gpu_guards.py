@@ -95,6 +95,24 @@ def test_the_meta_device_catches_a_step_that_would_stall():
 
 
 @pytest.mark.parametrize(
+    "copy",
+    [
+        lambda logits: logits * torch.ones(1).to(logits),
+        lambda logits: logits * logits.new_tensor([1.0]),
+        lambda logits: logits[torch.arange(len(logits))],
+    ],
+    ids=["to", "new_tensor", "index"],
+)
+def test_the_meta_device_catches_a_copy_that_would_stall(copy):
+    class Copies(LM):
+        def token_logits(self, batch):
+            return copy(super().token_logits(batch))
+
+    with pytest.raises(AssertionError, match="copies from the host"):
+        step_on_meta(Tokens(Copies).module(), pad(rows_of(ragged_shards(1, 2))), is_training=True)
+
+
+@pytest.mark.parametrize(
     ("backend", "device"), [(dist.Backend.NCCL, "cuda:3"), (dist.Backend.GLOO, "cpu"), ("cpu:gloo,cuda:nccl", "cpu")]
 )
 def test_a_collective_goes_where_its_backend_wants_it(backend, device):
