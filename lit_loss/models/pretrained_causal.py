@@ -21,7 +21,7 @@ from lit_loss.models.hugging_face.batch_checks import (
     check_only_text_is_packed,
     warn_of_changing_positions,
 )
-from lit_loss.models.hugging_face.by_document import prepared_for_pack
+from lit_loss.models.hugging_face.by_document import call_causal_model
 from lit_loss.models.hugging_face.decoding import cached_logits, end_ids_of
 from lit_loss.models.hugging_face.faults import Faults, faults_of
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out
@@ -196,9 +196,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         if (positions := inputs.pop("position_ids", None)) is not None and "position_ids" in self._model_inputs:
             inputs["position_ids"] = positions + self._first_position
         routers = {} if self._routers is None else {"output_router_logits": with_routers}
-        attending, lengths = prepared_for_pack(self.net, self.model_name, inputs, is_tried=self._attends_by_document)
-        with attending:  # a cache would let packed documents see each other
-            return self.net(**inputs, **routers, **lengths, use_cache=False)
+        options = routers | {"use_cache": False}  # a cache would let packed documents see each other
+        return call_causal_model(self.net, self.model_name, inputs, is_tried=self._attends_by_document, **options)
 
     def _logits_of_slice(self, inputs: Mapping[str, Any], part: SequenceSlice) -> Tensor:
         check_only_text(inputs)

@@ -10,7 +10,7 @@ from lit_loss.functional.attention.visibility import Visibility, is_worth_taking
 from lit_loss.functional.documents import attention_mask_of, document_offsets
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
 from lit_loss.models.hugging_face.by_document import (
-    attending_by_document,
+    call_by_document,
     implementation_of,
     in_own_form,
     takes_whole_masks,
@@ -57,10 +57,7 @@ class _Encoder(PretrainedModule):
             inputs["token_type_ids"] = torch.zeros_like(own_ids) if token_type_ids is None else token_type_ids
         if sequence_slice is not None:
             return call_on_slice(self.net, sequence_slice, None, pack, **inputs).logits
-        if pack is None:
-            return self.net(**inputs).logits
-        with attending_by_document(self.net, pack):
-            return self.net(**inputs).logits
+        return (self.net(**inputs) if pack is None else call_by_document(self.net, pack, **inputs)).logits
 
     def _reads_visibility(self) -> bool:
         return self._attends_by_document and takes_whole_masks(implementation_of(self.net))

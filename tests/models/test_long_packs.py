@@ -1,28 +1,35 @@
 """Rows that are long enough for attention to go document by document, against each document alone."""
 
 import copy
+import gc
 import json
 import pickle
 import random
 from contextlib import nullcontext
+from functools import partial
 from unittest.mock import patch
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.utils.checkpoint import checkpoint
 
 from lit_loss.data import collate_packed, collate_padded
 from lit_loss.functional.attention.visibility import LONGEST_MASKED_ROW
 from lit_loss.models import CausalLM, DiffusionLM, PretrainedCausalLM, PretrainedDiffusionLM, PretrainedMaskedLM
 from lit_loss.network import FrozenReference
 from tests.harness.attention import LargestTensor, random_pack
-from tests.harness.exactness import relative_error
+from tests.harness.diffusion import packed
+from tests.harness.exactness import assert_exact, relative_error
+from tests.harness.layouts import ONE_DEVICE, SEQUENCE, TENSOR, on
 from tests.harness.meta import step_on_meta
 from tests.harness.pretrained import save_decoder, save_encoder
+from tests.harness.runs import loader_of, run
+from tests.harness.tasks import row_of
 from tests.harness.tiny import save_tiny
-from tests.models.test_pretrained import LORA
+from tests.models.test_pretrained import LORA, Pretrained
 from tests.models.test_pretrained_parallel import saved
 
 LENGTH = 400
@@ -86,10 +93,17 @@ def test_an_encoder(architecture, attention, tmp_path):
     assert_as_alone(PretrainedMaskedLM(save_encoder(tmp_path, architecture), attn_implementation=attention))
 
 
-def test_layers_that_torch_checkpoints_run_again_in_the_same_way(tmp_path):
+def test_layers_that_the_user_checkpoints_run_again_in_the_same_way(tmp_path):
     module = PretrainedCausalLM(save_decoder(tmp_path, "gpt2"))
-    apply_activation_checkpointing(module.net, check_fn=lambda layer: type(layer).__name__ == "GPT2Block")
+    for layer in module.net.transformer.h:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     assert_as_alone(module)
+    assert module.net.config._attn_implementation == "sdpa"
+    module.net.transformer.wpe.weight.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        module(**long_pack()[0]).sum().backward()
+    gc.collect()
+    assert module.net.config._attn_implementation == "sdpa"
 
 
 def test_compiled_layers_that_are_checkpointed(tmp_path):
@@ -193,6 +207,46 @@ def test_flash_attention_gets_the_documents_lengths(is_causal, tmp_path):
     module.net.config._attn_implementation = "flash_attention_2"
     with patch.dict(transformers.AttentionInterface._global_mapping, flash_attention_2=flash):
         assert relative_error(module(**batch)[kept], expected) < 1e-5
+
+
+def long_shards():
+    rng = random.Random(0)
+    return [[[row_of(targets, rng) for targets in (140, 128, 9, 30)]]]
+
+
+@pytest.mark.fsdp
+@pytest.mark.parametrize(("layout", "kind"), [(SEQUENCE, "sinks"), (TENSOR, "tied")], ids=["sequence", "tensor"])
+def test_a_decoder_that_is_split_over_ranks(layout, kind, tmp_path):
+    task = Pretrained(saved(tmp_path, kind), packed, {"gradient_checkpointing": True})
+    assert_exact(layout, task, long_shards(), 1)
+
+
+@on(SEQUENCE)
+def test_slices_of_a_long_pack_get_no_mask_of_the_whole(layout, tmp_path):
+    folders, batch = (saved(tmp_path / "a", "tied"), save_encoder(tmp_path / "b")), collate_packed(long_documents())
+
+    class Watch(L.Callback):
+        def on_validation_batch_start(self, *_):
+            self.largest = LargestTensor().__enter__()
+
+        def on_validation_batch_end(self, *_):
+            self.largest.__exit__(None, None, None)
+
+    def script(trainer, rank, build):
+        trainer.callbacks.append(watch := Watch())
+        torch.manual_seed(0)
+        return trainer.validate(build(), loader_of([batch]), verbose=False)[0]["val_loss"], watch.largest.elements
+
+    for build in (
+        partial(DiffusionLM, **SMALL, block_size=4, eval_draws=1),
+        partial(PretrainedCausalLM, folders[0]),
+        partial(PretrainedDiffusionLM, folders[1], block_size=4, eval_draws=1),
+    ):
+        (loss, largest), (expected, _) = (
+            run(each, partial(script, build=build))[0].result for each in (layout, ONE_DEVICE)
+        )
+        assert loss == pytest.approx(expected, rel=1e-5)
+        assert largest < batch["input_ids"].numel() ** 2
 
 
 @pytest.mark.parametrize(("kind", "options"), [(CausalLM, {}), (DiffusionLM, {}), (DiffusionLM, {"block_size": 4})])

@@ -12,6 +12,7 @@ from lit_loss.functional.attention.trial import Attention, TriedKernel
 from lit_loss.functional.attention.visibility import PADDING, Visibility, sees_block
 
 TILE = 128
+_MOST_KERNELS = 64
 _NARROWEST_HEAD, _WIDEST_HEAD = 16, 256
 
 
@@ -49,7 +50,7 @@ def tile_mask(visibility: Visibility) -> BlockMask:
 
 
 def flexible_attention(visibility: Visibility) -> Attention:
-    return partial(flex_attention if torch.compiler.is_compiling() else _compiled(), block_mask=tile_mask(visibility))
+    return partial(flex_attention if torch.compiler.is_compiling() else _run_compiled, block_mask=tile_mask(visibility))
 
 
 def can_use_flex(query: Tensor) -> bool:
@@ -59,6 +60,12 @@ def can_use_flex(query: Tensor) -> bool:
     if torch.compiler.is_compiling():  # the kernel joins the caller's graph, where no trial can run
         return not KERNEL.has_failed
     return KERNEL.works_on(query, query, is_causal=True)
+
+
+def _run_compiled(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask) -> Tensor:
+    # Training and evaluation, one row and several, and each model's heads need a kernel each. torch allows only 8.
+    with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
+        return _compiled()(query, key, value, block_mask)
 
 
 @cache

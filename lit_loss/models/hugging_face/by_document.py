@@ -6,8 +6,8 @@ pickled, and every other call, such as those of ``generate``, keep the implement
 
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -28,13 +28,12 @@ from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, unwrapped
 from lit_loss.models.hugging_face.loading import one_layer_of_each_kind
 from lit_loss.models.hugging_face.pack_attention import Pack, attend_in_pack, is_flash
 from lit_loss.network.probing import differ, probing
-from lit_loss.patches import Patches
+from lit_loss.patches import Patches, require
 from lit_loss.strategies.weights.unread import peeking
 
 _SUFFIX = "_by_document"  # after the name of the model's own implementation
 _MASKED = ("sdpa", "eager")  # the implementations that take a mask over all pairs of tokens
-# Where transformers' layers, and torch's `checkpoint_wrapper`, keep the function that checkpoints them.
-_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
+_CHECKPOINTER = "_gradient_checkpointing_func"  # where transformers' layers keep the function that checkpoints them
 _TRIED_LENGTHS = (5, 2, 3)  # the last two share a group
 _COSTLY_LENGTH, _COSTLY_RATIO = 2048, 4
 
@@ -56,16 +55,24 @@ def in_own_form(net: Any, mask: Any) -> Any:
     return torch.zeros_like(mask, dtype=net.dtype).masked_fill(~mask, torch.finfo(net.dtype).min)
 
 
-@torch.compiler.disable
-def attending_by_document(net: Any, pack: Pack) -> AbstractContextManager[Any]:
-    """Around one call of the model on this pack."""
-    configs = configs_of(net)
-    patches = _with_our_attention(configs)
-    patches.callback(_current_pack.reset, _current_pack.set(pack))
-    for layer in net.modules():
-        for name in vars(layer).keys() & _CHECKPOINTERS:
-            patches.wrap(layer, name, partial(_checkpointed, configs))
-    return patches
+def call_by_document(net: Any, pack: Pack, /, **inputs: Any) -> Any:
+    """The model's output on this pack."""
+    with _attending(net, pack):
+        output = net(**inputs)
+    _switch_in_backward(net, output.logits)
+    return output
+
+
+def call_causal_model(net: Any, name: str, inputs: Mapping[str, Any], *, is_tried: bool, **options: Any) -> Any:
+    """The output for inputs that are laid out. ``is_tried`` is what :func:`can_attend_by_document` found."""
+    if (pack := _causal_pack(net, inputs)) is None:
+        return net(**inputs, **options)
+    if is_flash(implementation_of(net)):
+        return net(**inputs, **options, **pack.flash_options())
+    if is_tried and not any(inputs[key].any() for key in inputs if key not in ROW_KEYS):
+        return call_by_document(net, pack, **inputs, **options)
+    warn_if_costly(name, pack)
+    return net(**inputs, **options)
 
 
 def can_attend_by_document(net: Any, *, is_causal: bool) -> bool:
@@ -82,37 +89,13 @@ def can_attend_by_document(net: Any, *, is_causal: bool) -> bool:
         with peeking(net.parameters()), probing(net), one_layer_of_each_kind(net):
             # A causal model finds the documents by itself. An encoder can only be told of padding.
             others = {"use_cache": False} if is_causal else {"attention_mask": torch.ones_like(ids)}
-            with attending_by_document(net, pack):
-                found = net(**packed, **others).logits[0]
+            found = call_by_document(net, pack, **packed, **others).logits[0]
             if not pack.was_attended:
                 return False
             own = net(**packed, **others).logits[0] if is_causal else net(**padded, attention_mask=kept).logits[kept]
             return not differ(net, found, own, is_same_shape=False)
     except Exception:  # such as a model that reads its mask itself
         return False
-
-
-@torch.compiler.disable
-def prepared_for_pack(
-    net: Any, name: str, inputs: Mapping[str, Any], *, is_tried: bool
-) -> tuple[AbstractContextManager[Any], dict[str, Any]]:
-    """The context of a causal model's call on inputs that are laid out, and further keywords for it.
-
-    ``is_tried`` is what :func:`can_attend_by_document` found.
-    """
-    ids, positions, own = inputs["input_ids"], inputs.get("position_ids"), implementation_of(net)
-    if positions is None or positions.ndim != 2 or "attention_mask" in inputs or ids.is_meta:
-        return nullcontext(), {}
-    if is_flash(own) and inspect.getfullargspec(inspect.unwrap(type(unwrapped(net)).forward)).varkw:
-        pack = Pack(Visibility.of(ids, None, positions, is_causal=True))
-        return nullcontext(), pack.flash_options() if len(pack.documents.lengths) > len(ids) else {}
-    if not takes_whole_masks(own) or not is_worth_taking_apart(ids):
-        return nullcontext(), {}
-    pack = Pack(Visibility.of(ids, None, positions, is_causal=True))
-    if is_tried and not any(inputs[key].any() for key in inputs if key not in ROW_KEYS):
-        return attending_by_document(net, pack), {}
-    warn_if_costly(name, pack)
-    return nullcontext(), {}
 
 
 def warn_if_costly(name: str, pack: Pack) -> None:
@@ -124,6 +107,29 @@ def warn_if_costly(name: str, pack: Pack) -> None:
             "length. The results are exact. For speed, make the packs shorter and accumulate more of them.",
             stacklevel=1,
         )
+
+
+@torch.compiler.disable
+def _causal_pack(net: Any, inputs: Mapping[str, Any]) -> Pack | None:
+    """The rows' documents, if the model's attention has a use for them."""
+    ids, positions, own = inputs["input_ids"], inputs.get("position_ids"), implementation_of(net)
+    if positions is None or positions.ndim != 2 or "attention_mask" in inputs or ids.is_meta:
+        return None
+    takes_lengths = is_flash(own) and inspect.getfullargspec(inspect.unwrap(type(unwrapped(net)).forward)).varkw
+    if not (takes_lengths or (takes_whole_masks(own) and is_worth_taking_apart(ids))):
+        return None
+    pack = Pack(Visibility.of(ids, None, positions, is_causal=True))
+    return pack if len(pack.documents.lengths) > len(ids) else None
+
+
+@torch.compiler.disable
+def _attending(net: Any, pack: Pack) -> Patches:
+    configs = configs_of(net)
+    patches = _with_our_attention(configs)
+    patches.callback(_current_pack.reset, _current_pack.set(pack))
+    for layer in (layer for layer in net.modules() if _CHECKPOINTER in vars(layer)):
+        patches.wrap(layer, _CHECKPOINTER, partial(_checkpointed, configs))
+    return patches
 
 
 def _with_our_attention(configs: list[Any]) -> Patches:
@@ -145,6 +151,24 @@ def _checkpointed(
             return forward(*args, **kwargs)
 
     return checkpoint(forward_with_our_attention, *args, **kwargs)
+
+
+@torch.compiler.disable
+def _switch_in_backward(net: Any, logits: Tensor) -> None:
+    """For layers that the user checkpoints in a way of their own, the whole backward pass gets our attention.
+
+    That would not do for transformers' checkpointing, which goes with ``compile``: a compiled layer of another, short
+    microbatch in the same backward pass would be recomputed by another graph than it ran with.
+    """
+
+    def switch(_: Tensor) -> None:
+        patches = _with_our_attention(configs_of(net))
+        at_end = partial(patches.close)
+        weakref.finalize(at_end, patches.close)  # a backward pass that fails drops its callbacks
+        require(torch.autograd.Variable, "_execution_engine").queue_callback(at_end)
+
+    if logits.requires_grad and not (net.is_gradient_checkpointing and net.training):
+        logits.register_hook(switch)
 
 
 @torch.compiler.disable
