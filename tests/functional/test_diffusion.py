@@ -184,6 +184,20 @@ def test_strata_go_with_the_units_whatever_their_order():
     assert len(seeds.unique()) == 5
 
 
+@pytest.mark.parametrize(("units", "distinct"), [(0, 1), (1, 1), (9, 1), (200, 20), (40_000, 10**5), (500, 2**62)])
+@pytest.mark.parametrize("kinds", [1, 3], ids=["copies", "tiebreaks"])
+def test_strata_are_those_of_their_plain_definition(units, distinct, kinds):
+    """Released runs have drawn these, so they must never change."""
+    generator = torch.Generator().manual_seed(units)
+    keys, tiebreaks = (torch.randint(top, (units,), generator=generator) for top in (distinct, kinds))
+    occurrences, seen = [0] * units, {}
+    for _, unit, key in sorted(zip(tiebreaks.tolist(), range(units), keys.tolist(), strict=True)):
+        occurrences[unit] = seen[key] = seen.get(key, -1) + 1
+    names = key_of(0, 5, 7, keys, torch.tensor(occurrences))
+    expected = key_of(names, 4), (key_of(names, 2).argsort().argsort() + uniform(key_of(names, 3))) / units
+    torch.testing.assert_close(window_strata(keys, tiebreaks, seed=5, step=7), expected, rtol=0, atol=0)
+
+
 def test_keys_are_splitmix64_and_their_numbers_stay_inside_0_and_1():
     assert key_of(torch.tensor(0)).item() % 2**64 == 0xE220A8397B1DCDAF  # the generator's first output from seed 0
     assert key_of(torch.tensor(1), 2) != key_of(torch.tensor(2), 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.diffusion.bound import Draw, Levels, count_draw, subset_draw
-from lit_loss.functional.keys import key_of, uniform
+from lit_loss.functional.keys import array_key_of, key_of, uniform
 
 _TRAINING, _EVALUATION, _STRATUM, _JITTER, _LEVELS = range(5)
 _LONGEST_ENUMERATED = 60  # its subsets must fit an int64
@@ -20,33 +20,60 @@ def window_strata(keys: Tensor, tiebreaks: Tensor, *, seed: int, step: int) -> t
     """For each of a window's ``[n]`` units, the seed of its levels and a uniform number, one in each of n strata.
 
     The order of the units does not matter. Those that share a key are told apart by their occurrence, counted in the
-    order of ``tiebreaks``. This is for the host, where NumPy sorts several times faster than torch.
+    order of ``tiebreaks``. It runs on the host, and sorts the window only once, which is most of its time.
     """
-    keys = keys.cpu().contiguous()
-    occurrences = torch.from_numpy(_occurrences(keys.numpy(), tiebreaks.cpu().numpy()))
-    seeds, lots, jitters = torch.empty_like(keys), torch.empty_like(keys), torch.empty_like(keys, dtype=torch.float64)
+    all_keys, size = keys.cpu().numpy(), len(keys)
+    # Each unit draws a lot, and its stratum is the lot's place among all. At first, take each for a first occurrence.
+    lots, seeds, jitters = _drawn(all_keys, np.zeros(size, np.int64), seed, step)
+    lots, order = _sorted(lots)
+    strata = np.empty(size, np.int32)
+    # The hash is one to one, so units that share a key are now side by side. All but the first of them draw again.
+    repeats = np.flatnonzero(lots[1:] == lots[:-1]) + 1
+    if len(repeats):
+        occurrences = _number_repeats(order, repeats, tiebreaks.cpu().numpy())
+        units = order[repeats]
+        new_lots, seeds[units], jitters[units] = _drawn(all_keys[units], occurrences, seed, step)
+        new_lots, new_order = _sorted(new_lots)
+        slots = lots.searchsorted(new_lots)
+        # A lot moves up by the new lots before it, and down by the withdrawn ones.
+        steps = np.bincount(slots, minlength=size + 1)[:size]
+        steps[repeats] -= 1
+        steps[1:] += 1
+        strata[order] = steps.cumsum(dtype=np.int32)
+        strata[units[new_order]] = slots - repeats.searchsorted(slots) + np.arange(len(slots))
+    else:
+        strata[order] = np.arange(size, dtype=np.int32)
+    jitters += strata
+    return torch.from_numpy(seeds).to(keys.device), torch.from_numpy(jitters).div_(size).to(keys.device)
+
+
+def _drawn(keys: np.ndarray, occurrences: np.ndarray, seed: int, step: int) -> tuple[np.ndarray, ...]:
+    """Each unit's lot, the seed of its levels, and where in its stratum it falls."""
+    lots, seeds, jitters = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64), np.empty(len(keys))
+    uses = np.array([[_STRATUM], [_LEVELS], [_JITTER]], np.int64)
     for start in range(0, len(keys), _HASHED_AT_ONCE):
         part = slice(start, start + _HASHED_AT_ONCE)
-        names = key_of(_TRAINING, seed, step, keys[part], occurrences[part])
-        seeds[part], lots[part] = key_of(names, _LEVELS), key_of(names, _STRATUM)
-        jitters[part] = uniform(key_of(names, _JITTER))
-    strata = np.empty(len(keys))
-    strata[lots.numpy().argsort()] = np.arange(len(keys))
-    return seeds, jitters.add_(torch.from_numpy(strata)).div_(len(keys))
+        names = array_key_of(_TRAINING, seed, step, keys[part], occurrences[part])
+        lots[part], seeds[part], jitter = array_key_of(names, uses)
+        jitters[part] = uniform(torch.from_numpy(jitter)).numpy()
+    return lots, seeds, jitters
 
 
-def _occurrences(keys: np.ndarray, tiebreaks: np.ndarray) -> np.ndarray:
-    """For each unit, how many with its key come before it: by their tiebreaks, and then by their places."""
-    occurrences, ordered = np.zeros(len(keys), np.int64), np.sort(keys)
-    is_repeat = ordered[1:] == ordered[:-1]
-    if not is_repeat.any():
-        return occurrences
-    # Only the units that share a key need a stable sort, which is far slower.
-    shares_key = np.append(is_repeat, False) | np.append(False, is_repeat)
-    places, ordered = np.sort(keys.argsort()[shares_key]), ordered[shares_key]
-    places = places[np.lexsort((tiebreaks[places], keys[places]))]
-    occurrences[places] = np.arange(len(places)) - ordered.searchsorted(ordered)
-    return occurrences
+def _sorted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By torch, whose stable sort of integers is a radix sort."""
+    values_in_order, order = torch.from_numpy(values).sort(stable=True)
+    return values_in_order.numpy(), order.numpy()
+
+
+def _number_repeats(order: np.ndarray, repeats: np.ndarray, tiebreaks: np.ndarray) -> np.ndarray:
+    """Each repeat's occurrence, from 1. ``order`` is changed, so that each run of one key follows its tiebreaks."""
+    firsts = np.maximum.accumulate(np.where(np.diff(repeats, prepend=-1) > 1, repeats - 1, 0))
+    if (tiebreaks[order[repeats]] < tiebreaks[order[repeats - 1]]).any():  # never among true copies
+        starts = np.unique(firsts)
+        places, runs = np.concatenate([starts, repeats]), np.concatenate([starts, firsts])
+        units = order[places]
+        order[np.sort(places)] = units[np.lexsort((tiebreaks[units], runs))]
+    return repeats - firsts
 
 
 def evaluation_draw(keys: Tensor, lengths: Tensor, *, seed: int, index: int, draws: int) -> Draw:
