@@ -96,6 +96,11 @@ class Window:
         return [v.to(value.device) for v in values] if isinstance(value, Tensor) else values
 
 
+def ranks_of(window: Window) -> Ranks:
+    """For lit_loss's own objectives, whose messages are more than one sum or maximum."""
+    return window._ranks
+
+
 def _as_numbers(value: Any) -> tuple[Any, tuple[Any, ...]]:
     """What the ranks' values must have in common to be reduced, or None, and the numbers that go with the message."""
     if isinstance(value, int | float | np.number) and not isinstance(value, np.complexfloating):

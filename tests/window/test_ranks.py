@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks import many_ranks
 from lit_loss.window import wire
 from lit_loss.window.numbers import Keys, Maxima, Slots, Sums
 from lit_loss.window.prepare import Window
@@ -20,6 +21,7 @@ from lit_loss.window.replicas import may_differ, weight_of, weighted_results
 from lit_loss.window.results import RankSums
 from lit_loss.window.sums import term_sums
 from tests.harness.exactness import assert_updates
+from tests.harness.launch import launch
 from tests.harness.layouts import DDP, DDP_3
 from tests.harness.pool import on_ranks
 from tests.harness.reference import windows_of
@@ -185,3 +187,12 @@ def test_a_fit_is_exact_and_sends_objects_only_in_its_first_window(layout, few):
     outcomes = run(layout, script, accumulate_grad_batches=2, use_distributed_sampler=False)
     assert_updates(outcomes, Tokens(), windows_of(shards, 2))
     assert [outcome.result for outcome in outcomes] == [{0}] * layout.ranks
+
+
+def test_the_benchmark_finds_the_same_bytes_for_any_number_of_ranks():
+    sizes = ["--ranks", "16", "256", "--windows=2", "--repeats=1", "--documents=100"]
+    (output,) = launch([many_ranks.__file__, *sizes])
+    rows = [line.split(" | ") for line in output.splitlines() if line.startswith("| Token loss")]
+    assert [row[1] for row in rows] == ["16", "256"]
+    assert rows[0][4:] == rows[1][4:]
+    assert float(rows[0][5]) > 0

@@ -21,8 +21,9 @@ from lit_loss.mixins.grpo.rollout import DrawnRollouts, MaxOverRanks, model_inpu
 from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.network.inference import evaluating
 from lit_loss.window.batches import tensors_under
+from lit_loss.window.numbers import Keys
 from lit_loss.window.objective import runs_network, step_of
-from lit_loss.window.prepare import Window
+from lit_loss.window.prepare import Window, ranks_of
 
 _RECORDED_FLOATS = ("old_log_probs", "reference_log_probs", "advantages", "reward", "rewards")
 
@@ -44,10 +45,11 @@ class DiffusionGRPOMixin(GRPOOptions):
         prompts = [self._prompts(batch) for batch in microbatches]
         is_real = [rows.count > 0 and not is_filler for rows, is_filler in zip(prompts, window.is_filler, strict=True)]
         own = [torch.stack([rows.keys, rows.tiebreaks]) for rows, real in zip(prompts, is_real, strict=True) if real]
-        by_rank = window.gather(torch.cat([prompts[0].keys.new_zeros(2, 0), *own], 1))
+        keys = Keys(torch.cat([prompts[0].keys.new_zeros(2, 0), *own], 1).T.cpu().numpy())
+        keys = ranks_of(window).reduce("naming the prompts", lambda: {"keys": keys})["keys"]
         # Over the whole window, so that a prompt that comes twice gets two groups, wherever they are.
-        names = window_strata(*torch.cat(by_rank, 1), seed=self.seed, step=window.index)[0]
-        start, records = sum(keys.shape[1] for keys in by_rank[: window.rank]), []
+        names = window_strata(*torch.from_numpy(keys.rows).T, seed=self.seed, step=window.index)[0]
+        names, start, records = names[keys.own].to(prompts[0].keys.device), 0, []
         is_warm_start = window.index < self.warm_start_steps
         with evaluating(self):
             for rows, real in zip(prompts, is_real, strict=True):

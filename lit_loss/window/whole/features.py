@@ -2,29 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lit_loss.window.batches import tensors_in
+from lit_loss.window.numbers import Keys, Maxima, Message
 from lit_loss.window.ranks import Ranks
 
 Features = dict[str, Tensor]
 
 ROW_INDEX = "row_index"  # the optional feature that gives each row's place in the data
 
+_NEXT_RANK = -1  # comes before the sizes of a rank's microbatches
 _Form = dict[str, tuple[tuple[int, ...], torch.dtype]]  # by key: the shape of one row, and the dtype
-
-
-class _Description(NamedTuple):
-    """What one rank tells the others before the features themselves are sent."""
-
-    form: _Form | None
-    rows: list[int]  # of each real microbatch
-    has_every_row: bool  # whether each has one row of features for each row of its batch
-    differentiable: set[str]
 
 
 @dataclass
@@ -75,24 +69,35 @@ class FeatureTable:
         """
         parts = [self.parts[position] for position in sorted(self.parts)]
 
-        def describe() -> _Description:
+        def describe() -> Message:
             if self.error is not None:
                 raise self.error
-            return _Description(self._form, list(map(rows_of, parts)), self._has_every_row, self._differentiable)
+            return {
+                "forms": Maxima({} if self._form is None else {tuple(self._form.items()): ()}),
+                "differentiable": Maxima(dict.fromkeys(self._differentiable, ())),
+                "any": Maxima(lacks_rows=(not self._has_every_row,)),
+                "microbatches": Keys(np.array([_NEXT_RANK, *map(rows_of, parts)], np.int64)[:, None]),
+            }
 
-        described = ranks.gather("joining the rows' features", describe)
+        described = ranks.reduce("joining the rows' features", describe)
         form = None
-        for rank in described:
-            form = _common_form(form, rank.form)
-        counts = [sum(rank.rows) for rank in described]
+        for each in described["forms"]:
+            form = _common_form(form, dict(each))
+        rows_by_rank: list[list[int]] = []  # of each real microbatch
+        for rows in described["microbatches"].rows[:, 0].tolist():
+            if rows == _NEXT_RANK:
+                rows_by_rank.append([])
+            else:
+                rows_by_rank[-1].append(rows)
+        counts = list(map(sum, rows_by_rank))
         features = {}
         for key, (shape, dtype) in (form or {}).items():
             none = torch.empty(0, *shape, dtype=dtype, device=ranks.device)
             features[key] = ranks.join_rows(torch.cat([none, *(part[key].to(none.device) for part in parts)]), counts)
 
         # The rows of one rank are in the data's order, unless `row_features` has left some out or made more.
-        is_one_to_one = all(rank.has_every_row for rank in described)
-        is_ordered = is_one_to_one and _follow_the_data([rank.rows for rank in described], dealt_batch_size)
+        is_one_to_one = not described["any"]["lacks_rows"][0]
+        is_ordered = is_one_to_one and _follow_the_data(rows_by_rank, dealt_batch_size)
         order = None
         if ROW_INDEX in features:
             order = features[ROW_INDEX].argsort(stable=True)
@@ -102,8 +107,8 @@ class FeatureTable:
         return Joined(
             features if order is None else {key: values[order] for key, values in features.items()},
             places.split(counts)[ranks.rank],
-            differentiable=set().union(*(rank.differentiable for rank in described)),
-            ranks_with_data=sum(bool(rank.rows) for rank in described),
+            differentiable=set(described["differentiable"]),
+            ranks_with_data=sum(map(bool, rows_by_rank)),
             is_in_data_order=is_ordered or ROW_INDEX in features,
         )
 

@@ -134,7 +134,7 @@ def test_the_stored_format():
     checkpoint = torch.load("saved.ckpt", weights_only=True)
     stored = checkpoint["loops"]["fit_loop"]["lit_loss"]
     (own,) = stored["position"].pop("ranks")
-    position = {"epoch": 1, "batches": 0, "updates": 0, "total_batches": 2}
+    position = {"epoch": 1, "batches": 0, "updates": 0, "total_batches": 2, "windows": 1}
     position |= {"world_size": 1, "loader_length": 2, "accumulation": 2, "uses": 1}
     batching = {"ranks": 1, "order": "fixed", "rows": 2, "withheld": 0, "max_tokens": None, "items": 2}
     batching |= {"per_microbatch": 1, "per_update": None, "drop_last": False}
