@@ -37,6 +37,6 @@ def _gradient(module: Any, batch: Any) -> Weights:
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     with module.trainer.precision_plugin.train_step_context():
         terms = module.loss_terms(module.trainer.strategy.batch_to_device(batch))
-    total = sum(term.coefficient * term.total.sum() for term in terms.values())
-    gradients = torch.autograd.grad(total, list(trained.values()), materialize_grads=True)
+    totals = [term.coefficient * term.total.sum() for term in terms.values() if term.total.requires_grad]
+    gradients = torch.autograd.grad(totals, list(trained.values()), materialize_grads=True)
     return {name: gradient.cpu() for name, gradient in zip(trained, gradients, strict=True)}
