@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_loss.loops import callbacks, logs, optimizers, setup, tuner
+from lit_loss.loops import callbacks, logs, nodes, optimizers, setup, tuner
 from lit_loss.loops.compat.internals import locate
 from lit_loss.loops.compat.packages import package_of
 from lit_loss.loops.epochs import Epochs
@@ -55,6 +55,10 @@ def methods(run: Run) -> Iterator[Wrapped]:
     if is_spawning(run.trainer):
         # Lets spawned and forked ranks save on an exception.
         yield "_run_stage()", partial(run_spawned, run.trainer)
+    if run.trainer.num_nodes > 1:
+        # Nodes with disks of their own may not all have the same checkpoint.
+        yield "strategy.setup_environment()", partial(nodes.compare_checkpoints, run.trainer)
+        yield "_checkpoint_connector.resume_end()", partial(nodes.compare_steps, run.trainer)
     # Passes over what a broken save has left.
     restore = "_checkpoint_connector._restore_modules_and_callbacks(checkpoint_path, weights_only)"
     yield restore, partial(restore_whole_checkpoint, run)

@@ -6,6 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+
+from lit_loss.loops.nodes import SHARE_THE_FOLDER, has_index
+
 
 def save_whole(strategy: Any, path: Any, save: Callable[[Path], None]) -> None:
     """Engines overwrite a folder file by file, so a kill would leave weights and optimizer of different updates."""
@@ -26,6 +30,8 @@ def save_whole(strategy: Any, path: Any, save: Callable[[Path], None]) -> None:
             claimed.rename(final)
             _remove(old)
     strategy.barrier()
+    if strategy.num_nodes > 1 and not strategy.reduce_boolean_decision(has_index(final)):
+        rank_zero_warn(f"Each node has only its own shards of {final}, so it cannot be loaded. {SHARE_THE_FOLDER}")
 
 
 def _remove(path: Path) -> None:
