@@ -23,17 +23,22 @@ def pytest_addoption(parser, pluginmanager):
 def pytest_configure(config):
     if not config.pluginmanager.has_plugin("timeout"):
         config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
+    if _selects_only_gpu(config):
+        config.option.doctestmodules = False  # looking for them imports the command, which needs jsonargparse
 
 
 def _selects_gpu(config):
     return "gpu" in config.option.markexpr.replace("not gpu", "")
 
 
+def _selects_only_gpu(config):
+    return config.option.markexpr.split(" and ")[0] == "gpu" and " or " not in config.option.markexpr
+
+
 def pytest_ignore_collect(collection_path, config):
     """``-m gpu`` imports only the files that have such tests, since the others may need any optional package."""
-    if config.option.markexpr.split(" and ")[0] == "gpu" and " or " not in config.option.markexpr:
-        return (collection_path.suffix == ".py" and not has_gpu_tests(collection_path)) or None
-    return None
+    is_unwanted = _selects_only_gpu(config) and collection_path.suffix == ".py" and not has_gpu_tests(collection_path)
+    return is_unwanted or None
 
 
 def pytest_runtest_setup(item):

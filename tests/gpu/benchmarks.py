@@ -22,9 +22,25 @@ class Benchmark:
 
 
 _SMALL_STEP = "--pairs=6 --updates=1 --rows=1 --length=8 --width=8 --layers=1 --precision=bf16-mixed"
+_SMALL_HEAD = "--shapes=8x4x64 --compiler=eager --rounds=6"
 
 BENCHMARKS = [
     Benchmark("step_time", "An update's time over stock Lightning's", in_rehearsal=_SMALL_STEP),
-    Benchmark("step_time-fused", "The same with the fused output layer", "--fused-head", in_rehearsal=_SMALL_STEP),
-    Benchmark("step_time-ddp", "The same on two cards", "--ranks=2", in_rehearsal=_SMALL_STEP, cards=2),
+    Benchmark("output_layer", "The output layer", in_rehearsal=_SMALL_HEAD, packages=("triton",)),
+    Benchmark("long_packs", "Long packs", in_rehearsal="--tokens=300 --width=16 --layers=1 --rounds=1"),
+    Benchmark(
+        "regrouping",
+        "Regrouping a padded loader",
+        on_card="--device=cuda --model=random --also-as-given",
+        in_rehearsal="--model=tiny --paragraphs=64 --rows=4 --accumulation=2 --also-as-given",
+        packages=("transformers",),
+    ),
+    Benchmark("step_time-fused", "An update with the fused output layer", "--fused-head", in_rehearsal=_SMALL_STEP),
+    Benchmark("step_time-ddp", "An update on two cards", "--ranks=2", in_rehearsal=_SMALL_STEP, cards=2),
+    Benchmark("distillation", "The KL divergence", in_rehearsal=_SMALL_HEAD, packages=("triton",)),
+    # These two need no card.
+    Benchmark("traffic", "The output layer's memory traffic", on_card=""),
+    Benchmark(
+        "many_ranks", "Many ranks", on_card="", in_rehearsal="--ranks 8 16 --windows=2 --repeats=1 --documents=1000"
+    ),
 ]

@@ -7,17 +7,17 @@ import os
 import runpy
 import signal
 import sys
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 from tests.gpu.machine import cores
 
 SECONDS_TO_STOP = 5  # for a killed process to hand back its memory, and for the report
 _POLL_SECONDS = 0.2
 _CORES_FOR_A_TEST_FILE = 4
-_SHARED_IMPORTS = ("pytest", "lit_loss", "lit_loss.models", "torch._dynamo")
+_SHARED_IMPORTS = ("pytest", "lit_loss", "lit_loss.models", "torch._dynamo", "transformers.modeling_utils")
 
 
 @dataclass
@@ -36,24 +36,20 @@ class Jobs:
         self.at_once = 1 if is_rehearsal else max(cores() // _CORES_FOR_A_TEST_FILE, 1)
         self._context = multiprocessing.get_context("fork" if is_rehearsal else "spawn")
         logs.mkdir(parents=True, exist_ok=True)
-        if is_rehearsal:
-            gc.disable()  # imports make many objects and little garbage
-            for name in _SHARED_IMPORTS:
-                importlib.import_module(name)
-            gc.freeze()
-            gc.enable()
 
     def run(self, name, module, arguments, deadline):
         """As ``python -m module arguments``."""
-        start, ended = time.monotonic(), Ended(None, self.logs / f"{name}.out", self.logs / f"{name}.err")
+        start, ended = monotonic(), Ended(None, self.logs / f"{name}.out", self.logs / f"{name}.err")
         for log in (ended.output, ended.errors):
             log.write_text("")
         if start >= deadline or self._is_cancelled:
             return ended
+        if self._context.get_start_method() == "fork":
+            _import_what_all_share()
         process = self._context.Process(target=_run_module, args=(module, arguments, ended))
         process.start()
         try:
-            while process.exitcode is None and time.monotonic() < deadline and not self._is_cancelled:
+            while process.exitcode is None and monotonic() < deadline and not self._is_cancelled:
                 process.join(_POLL_SECONDS)
             ended.exit_code = process.exitcode
         finally:
@@ -61,11 +57,20 @@ class Jobs:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)  # its ranks
             process.join(SECONDS_TO_STOP / 2)
-        ended.seconds = time.monotonic() - start
+        ended.seconds = monotonic() - start
         return ended
 
     def cancel(self):
         self._is_cancelled = True
+
+
+def _import_what_all_share():
+    gc.disable()  # imports make many objects and little garbage
+    for name in _SHARED_IMPORTS:
+        with suppress(ImportError):  # it is optional, or else the job reports it
+            importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
 
 
 def _run_module(module, arguments, ended):
