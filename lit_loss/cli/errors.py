@@ -14,6 +14,7 @@ _ABOUT_INPUT = (
     "lit_loss.cli.",
     "lit_loss.data.",
     "lit_loss.models.optimization.",
+    "lit_loss.loops.nodes.",
     "lit_loss.loops.validation",
     "lit_loss.loops.joint.separate_states",  # a checkpoint of other optimizers
     "lit_loss.mixins.token_batch.mapping_of",  # pairs for a loss of tokens

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import yaml
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -222,6 +223,8 @@ class TrainerCLI(LightningCLI):
             )
         if isinstance(self.datamodule, TextDataModule):
             warnings.filterwarnings("ignore", ".*does not have many workers")  # the rows are tokenized already
+        if TorchElasticEnvironment.detect() and self.trainer.world_size == 1:
+            _warn_of_separate_runs()
 
     def _run_subcommand(self, subcommand: str) -> None:
         self._checkpoint.guard(self.trainer.strategy, self._patches)
@@ -251,6 +254,16 @@ class TrainerCLI(LightningCLI):
             summary.last.figures = figures_of(trainer)
         if trainer.is_global_zero:
             summary.print()
+
+
+def _warn_of_separate_runs() -> None:
+    """Lightning compares torchrun's numbers with the Trainer's only if that has several devices, and ours has one."""
+    started, devices = (int(os.getenv(name, "1")) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    if started > 1:
+        rank_zero_warn(
+            f"torchrun has started {started} processes, but the Trainer has one device, so each does the whole run by "
+            f"itself. To share the work, add --trainer.num_nodes {started // devices} --trainer.devices {devices}."
+        )
 
 
 def _joined_flags(arguments: list[str]) -> list[str]:

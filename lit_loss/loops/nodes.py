@@ -51,7 +51,7 @@ def compare_checkpoints(trainer: Trainer, connect_ranks: Callable[[], None]) -> 
 
     def explain(first: tuple[str, str], own: tuple[str, str]) -> str:
         found = f"Node 0 has {first[0]}, but node {node} has {'another' if own[0] == first[0] else own[0]}"
-        advice = "Copy node 0's checkpoint to the same path on every node, or use a file system that they share."
+        advice = "Copy one checkpoint to the same path on every node, or use a file system that they share."
         where = "" if path is None else f" at {path}"
         return f"{found}{where}. {SHARE_THE_FOLDER if 'folder' in first[0] + own[0] else advice}"
 

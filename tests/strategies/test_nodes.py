@@ -88,6 +88,12 @@ def test_two_nodes_under_torchrun_train_save_and_resume_exactly(tmp_path, nodes)
                 assert torch.equal(outcome.weights[-1], unbroken[0].weights[-1]), name
 
 
+def test_the_command_warns_if_each_of_torchruns_processes_would_train_alone(nodes):
+    os.environ.update(TORCHELASTIC_RUN_ID="run", WORLD_SIZE="6", LOCAL_WORLD_SIZE="3", RANK="0", LOCAL_RANK="0")
+    with chdir(nodes[0]), pytest.warns(UserWarning, match="add --trainer.num_nodes 2 --trainer.devices 3"):
+        lit_loss(*fit_command("alone", "--trainer.max_steps=1"))
+
+
 def fit_on_nodes(layout, nodes, data=lambda node: text(batch_size=2), *, steps=4, load=None, save=None, **arguments):
     """On the harness's ranks. A relative path is on a disk of the node's own."""
 
@@ -111,7 +117,7 @@ def assert_resumes(layout, nodes, path):
 
 def test_a_file_that_one_node_lacks_or_has_from_another_run_is_refused_until_it_is_copied(nodes):
     def assert_refused(path, *texts):
-        assert_all_raise(fit_on_nodes(DDP, nodes, load=path, may_fail=True), ValueError, *texts, "Copy node 0's")
+        assert_all_raise(fit_on_nodes(DDP, nodes, load=path, may_fail=True), ValueError, *texts, "Copy one checkpoint")
 
     fit_on_nodes(DDP, nodes, steps=2, save="run.ckpt")
     assert_refused("run.ckpt", "Node 0 has a checkpoint, but node 1 has no such file at run.ckpt")
