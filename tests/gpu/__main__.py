@@ -71,7 +71,7 @@ def run_benchmark(jobs, benchmark, deadline, report, *, cards, is_rehearsal):
     arguments = benchmark.arguments(is_rehearsal=is_rehearsal)
     if missing := machine.missing(benchmark.packages):
         outcome = Outcome(benchmark.name, SKIPPED, f"needs {', '.join(missing)}")
-    elif benchmark.cards > cards:
+    elif benchmark.needs_two_cards and cards < 2:
         outcome = Outcome(benchmark.name, SKIPPED, "needs a second card")
     else:
         outcome = outcome_of_benchmark(benchmark.name, jobs.run(benchmark.name, benchmark.module, arguments, deadline))

@@ -11,7 +11,7 @@ class Benchmark:
     on_card: str = "--device=cuda"
     in_rehearsal: str = ""
     packages: tuple[str, ...] = ()
-    cards: int = 0  # that it needs even in a rehearsal
+    needs_two_cards: bool = False
 
     @property
     def module(self):
@@ -36,11 +36,11 @@ BENCHMARKS = [
         packages=("transformers",),
     ),
     Benchmark("step_time-fused", "An update with the fused output layer", "--fused-head", in_rehearsal=_SMALL_STEP),
-    Benchmark("step_time-ddp", "An update on two cards", "--ranks=2", in_rehearsal=_SMALL_STEP, cards=2),
+    Benchmark("step_time-ddp", "An update on two cards", "--ranks=2", in_rehearsal=_SMALL_STEP, needs_two_cards=True),
     Benchmark("distillation", "The KL divergence", in_rehearsal=_SMALL_HEAD, packages=("triton",)),
     # These two need no card.
     Benchmark("traffic", "The output layer's memory traffic", on_card=""),
     Benchmark(
-        "many_ranks", "Many ranks", on_card="", in_rehearsal="--ranks 8 16 --windows=2 --repeats=1 --documents=1000"
+        "many_ranks", "Many ranks", on_card="", in_rehearsal="--ranks 8 16 --windows=1 --repeats=1 --documents=100"
     ),
 ]

@@ -57,8 +57,9 @@ def test_a_rehearsal_passes_and_names_what_it_skips(tmp_path):
     report = Path("tables/report.md").read_text("utf-8")
     assert "| deepspeed | not installed |" in report
     assert re.search(r"Skipped: needs deepspeed\n\n- `tests/strategies/test_cuda.py::\w+`: .*zero3", report)
+    assert re.search(r"Skipped: needs a second card\n\n- `tests/strategies/test_cuda.py::\w+`: .*fsdp", report)
     assert re.search(r"\| `tests/strategies/test_cuda.py` \| [1-9]\d+ \| 0 \|", report)
-    for benchmark in (benchmark for benchmark in BENCHMARKS if benchmark.cards < 2):
+    for benchmark in (benchmark for benchmark in BENCHMARKS if not benchmark.needs_two_cards):
         assert "\n|---" in report.partition(f"### {benchmark.title}\n")[2].split("\n##")[0].replace("| ---", "|---")
 
 

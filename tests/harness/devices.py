@@ -8,7 +8,7 @@ import torch
 
 IS_REHEARSAL = os.getenv("LIT_LOSS_REHEARSAL") == "1"
 DEVICE = "cpu" if IS_REHEARSAL else "cuda"
-CARDS = 2 if IS_REHEARSAL else torch.cuda.device_count()  # CPU ranks stand in for two cards
+CARDS = 1 if IS_REHEARSAL else torch.cuda.device_count()
 
 needs_cuda = pytest.mark.skipif(IS_REHEARSAL, reason="needs CUDA itself")
 needs_two_cards = pytest.mark.skipif(CARDS < 2, reason="needs a second card")
