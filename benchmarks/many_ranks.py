@@ -8,6 +8,7 @@ carry: those that lit_loss hands to its collectives, and those that it gets back
 
 import argparse
 import logging
+import os
 import pickle
 import statistics
 import sys
@@ -185,7 +186,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=5, help="rounds of fits, and of plans")
     parser.add_argument("--documents", type=int, default=1_000_000, help="in the window that diffusion plans")
     options = parser.parse_args()
-    torch.set_num_threads(1)  # as torchrun starts each rank
+    os.environ["OMP_NUM_THREADS"] = "1"  # as torchrun starts each rank; without it, Lightning would raise the number
+    torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     objects = report_windows(options)

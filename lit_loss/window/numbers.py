@@ -6,7 +6,7 @@ in which a backend adds, or on whether the numbers went through a reduction at a
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -95,22 +95,21 @@ class Slots:
         return [(slot, _combined(slot[1], values)) for slot, values in by_slot.items()]
 
 
-def reduced_message(own: Message, slots: Iterable[tuple[_Slot, Values]], rows: Sequence[Any], rank: int) -> Message:
-    """The message of all ranks, from its slots and from each rank's rows of keys."""
+def reduced_message(own: Message, slots: Iterable[tuple[_Slot, Values]], keys: np.ndarray, start: int) -> Message:
+    """The message of all ranks, from its slots and the words of its keys, of which ours begin at ``start``."""
     message = {name: type(part)() if isinstance(part, dict) else part for name, part in own.items()}
     for (part, is_sum, name, _), values in slots:
         named = message[part]  # a name has two slots if one rank gave an int and another a float
         named[name] = _combined(is_sum, [named[name], values]) if name in named else values
     for name, part in own.items():
         if isinstance(part, Keys):
-            joined = np.frombuffer(bytearray().join(rows), np.int64).reshape(-1, part.rows.shape[1])
-            start = sum(map(len, rows[:rank])) // (joined.shape[1] * joined.itemsize)
-            message[name] = Keys(joined, slice(start, start + len(part.rows)))
+            count, width = part.rows.shape
+            message[name] = Keys(keys.reshape(-1, width), slice(start // width, start // width + count))
     return message
 
 
-def key_bytes(message: Mapping[str, Any]) -> bytes:
-    return b"".join(part.rows.tobytes() for part in message.values() if isinstance(part, Keys))
+def key_words(message: Message) -> np.ndarray:
+    return next((part.rows.ravel() for part in message.values() if isinstance(part, Keys)), np.zeros(0, np.int64))
 
 
 def in_order_as_ints(bits: Any) -> Any:

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from lit_loss.window.batches import tensors_in
-from lit_loss.window.numbers import LOWEST, Maxima, Message, Slots, key_bytes, reduced_message
+from lit_loss.window.numbers import LOWEST, Maxima, Message, Slots, key_words, reduced_message
 from lit_loss.window.replicas import weight_of
 from lit_loss.window.wire import Round, all_gather, collective_device, exchange, has_few_processes
 
@@ -122,15 +122,15 @@ class Ranks:
         sent = {name: part for name, part in own.items() if self.is_first_replica or name in of_all_replicas}
         # Where every message has had new names lately, a round that only finds that out again would be wasted.
         if slots.news_in_a_row < 2:
-            found = self._send(f"{purpose} in slots", outcome, slots.encode(sent), key_bytes(sent))
+            found = self._send(f"{purpose} in slots", outcome, slots.encode(sent), key_words(sent).tobytes())
             if found is not None:
                 filled = slots.decode(found.sums.tolist(), found.maxima.tolist())
-                return reduced_message(own, filled, _unpadded(found.data)[:: self.replicas], self.rank)
+                return reduced_message(own, filled, *_joined_words(found.data[:: self.replicas], self.rank))
             messages = self._exchange_objects(purpose, outcome._replace(value=sent))
         else:
             messages = self._objects(purpose, outcome._replace(value=sent))
-        rows = [key_bytes(message) for message in messages[:: self.replicas]]
-        return reduced_message(own, slots.learn(messages), rows, self.rank)
+        keys = [key_words(message) for message in messages[:: self.replicas]]
+        return reduced_message(own, slots.learn(messages), np.concatenate(keys), sum(map(len, keys[: self.rank])))
 
     def reduce_tensor(self, values: torch.Tensor, operation: Any) -> torch.Tensor:
         """An all-reduce of float64 or int64, in place or not, after the ranks have agreed on its shape."""
@@ -283,11 +283,17 @@ def _with_length(data: bytes) -> bytes:
 
 
 def _unpadded(rows: np.ndarray) -> list[memoryview]:
-    """Each process's data, or nothing at all if none has sent any."""
+    """Each process's data, from rows that :func:`_with_length` starts."""
+    return [row[_LENGTH_BYTES:][: int(row[:_LENGTH_BYTES].view(np.int64)[0])].data for row in rows]
+
+
+def _joined_words(rows: np.ndarray, own: int) -> tuple[np.ndarray, int]:
+    """The same for data that is int64, as one array and without a loop. With it, where row ``own`` starts."""
     if not rows.size:
-        return []
-    ends = _LENGTH_BYTES + rows[:, :_LENGTH_BYTES].copy().view(np.int64)[:, 0]
-    return [row[_LENGTH_BYTES:end].data for row, end in zip(rows, ends.tolist(), strict=True)]
+        return _NO_WORDS, 0
+    words = rows.view(np.int64)
+    counts = words[:, :1] // words.itemsize
+    return words[:, 1:][np.arange(words.shape[1] - 1) < counts], int(counts[:own].sum())
 
 
 def _padded(header: list[int], words: np.ndarray, room: int, padding: int) -> np.ndarray:
