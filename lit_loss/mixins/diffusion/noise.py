@@ -106,6 +106,10 @@ class WindowNoise(Precomputation):
         keys = [torch.stack([host.source.units.keys, host.source.units.tiebreaks], 1).numpy() for host in self._own]
         self.shared = Keys(np.concatenate([np.zeros((0, 2), np.int64), *keys]))
 
+    def of_lone_batch(self, index: int) -> StepNoise:
+        """For a window that is one batch on one rank."""
+        return next(self.for_each_microbatch([self.shared], rank=0, index=index, fillers=[]))
+
     def for_each_microbatch(
         self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
     ) -> Iterator[StepNoise]:
