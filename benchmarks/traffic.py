@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lit_loss.functional import chunks, linear_cross_entropy, linear_kl_divergence, linear_log_probs
+from lit_loss.functional import chunks, divergence, linear_cross_entropy, linear_kl_divergence, linear_log_probs
 
 SHAPES = [(4096, 4096, 128_256), (8192, 1024, 151_936), (8192, 768, 50_304)]  # positions, hidden size, vocabulary
 PRODUCTS = {"mm", "addmm", "addmm_"}
@@ -58,6 +58,10 @@ def with_all_options(hidden, weight):
     return cross_entropy(hidden, weight, token_weights=torch.ones(len(hidden)), **options)
 
 
+def with_a_bias(hidden, weight):
+    return cross_entropy(hidden, weight, bias=weight.new_empty(len(weight)).requires_grad_())
+
+
 def log_probabilities(hidden, weight):
     return linear_log_probs(hidden, weight, torch.zeros(len(hidden), dtype=torch.long)).sum()
 
@@ -66,20 +70,27 @@ def kl(hidden, weight):
     return linear_kl_divergence(hidden, weight, hidden.detach(), weight.detach())
 
 
-def under_autocast(hidden, weight):
+def under_autocast(loss):
     """There is no autocast for meta tensors, so this tells the layer what it would be told on CUDA."""
-    with patch.object(chunks, "product_dtype", lambda _: torch.bfloat16):
-        return cross_entropy(hidden, weight)
+
+    def cast(hidden, weight):
+        half = {"product_dtype": lambda _: torch.bfloat16}
+        with patch.multiple(chunks, **half), patch.multiple(divergence, **half):
+            return loss(hidden, weight)
+
+    return cast
 
 
 # The loss, the dtype of its inputs, and whether it may use the kernel
 CASES = {
     "Cross-entropy": (cross_entropy, torch.bfloat16, True),
     "With padding, weights, a cap, smoothing and z-loss": (with_all_options, torch.bfloat16, True),
-    "With float32 weights under autocast": (under_autocast, torch.float32, True),
+    "With a bias": (with_a_bias, torch.bfloat16, True),
+    "With float32 weights under autocast": (under_autocast(cross_entropy), torch.float32, True),
     "In float16": (cross_entropy, torch.float16, True),
     "Log-probabilities": (log_probabilities, torch.bfloat16, True),
     "KL divergence": (kl, torch.bfloat16, True),
+    "KL divergence, with both models' float32 weights under autocast": (under_autocast(kl), torch.float32, True),
     "Cross-entropy without the kernel": (cross_entropy, torch.bfloat16, False),
     "KL divergence without the kernel": (kl, torch.bfloat16, False),
 }
@@ -101,7 +112,7 @@ def bytes_per_logit(case, shape):
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("In brackets: the bytes that the products themselves move to add a chunk to the weight's gradient.\n")
+    print("In brackets: the bytes that products move to add to a sum, such as a chunk to the weight's gradient.\n")
     print(f"| Bytes a logit | {' | '.join(' x '.join(f'{size:,}' for size in shape) for shape in SHAPES)} |")
     print("| --- " * (1 + len(SHAPES)) + "|")
     for case in CASES:

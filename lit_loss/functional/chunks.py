@@ -4,7 +4,6 @@ The layer is a sum of products, ``logits = Σ inputs @ weight.T``: its own, a bi
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from lit_loss.functional.kernel_check import kernel_works, may_use_kernel
 from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.softmax import Softmax
-from lit_loss.functional.sweep import ROWS_PER_TILE, Sweep
+from lit_loss.functional.sweep import ROWS_PER_TILE, Factors, Sweep
 
 # Each chunk reads the weight three times. A GPU needs more rows than a CPU before that stops mattering.
 _LOGITS_PER_CHUNK = {"cpu": 2**25}
@@ -73,25 +72,21 @@ def _by_kernel(
     if not kernel_works(softmax, weight, dtype):
         return _by_plain_pytorch(softmax, dtype, chunk_size, tensors, targets, weights)
     most = max(_BYTES_PER_CHUNK_OF_KERNEL // (softmax.columns(len(weight)) * dtype.itemsize), 1)
-    sweep = Sweep(softmax, dtype, chunk_size or most - most % ROWS_PER_TILE or most, uses_kernel=True)
     # With few rows, the logits take no more memory than the weight's float32 gradient. Keeping them in its place lets
-    # the backward pass make that gradient in one product, already scaled, with no further pass over it.
-    is_smaller = rows * dtype.itemsize <= weight.shape[1] * sweep.wide_dtype.itemsize and rows <= (chunk_size or rows)
-    keeps_logits = is_smaller and weight.requires_grad and _is_summed(dtype, tensors, weights)
-    return _score(replace(sweep, keeps_logits=keeps_logits), tensors, targets, weights)
+    # the backward pass make that gradient in one product, scaled and in its final dtype, with no further pass over it.
+    keeps_logits = rows * dtype.itemsize <= weight.shape[1] * torch.float32.itemsize and rows <= (chunk_size or rows)
+    chunk_size = chunk_size or most - most % ROWS_PER_TILE or most
+    sweep = Sweep(softmax, dtype, chunk_size, uses_kernel=True, keeps_logits=keeps_logits)
+    return _score(sweep, tensors, targets, weights)
 
 
 def _score(sweep: Sweep, tensors: Sequence[Tensor], targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    if _is_summed(sweep.dtype, tensors, weights):
+    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    # In float16, a gradient that is made before the loss scale is known would underflow.
+    if is_trained and weights is not None and not weights.requires_grad and sweep.dtype != torch.float16:
         return _Summed.apply(sweep, targets, weights, *tensors)
     losses, nll = _PerToken.apply(sweep, targets, *tensors)
     return losses if weights is None else (losses * weights).sum(), nll
-
-
-def _is_summed(dtype: torch.dtype, tensors: Sequence[Tensor], weights: Tensor | None) -> bool:
-    """Whether the forward pass can make the gradients. In float16 they would underflow without the loss scale."""
-    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return is_trained and weights is not None and not weights.requires_grad and dtype != torch.float16
 
 
 def rows_per_chunk(columns: int, device: torch.device) -> int:
@@ -120,7 +115,10 @@ class _PerToken(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, of_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         targets, *tensors = ctx.saved_tensors
-        return None, None, *ctx.sweep(tensors, targets, of_losses, ctx.needs_input_grad[2:])[2]
+        gradients = ctx.sweep(tensors, targets, of_losses, ctx.needs_input_grad[2:])[2]
+        if isinstance(gradients[1], Factors):
+            gradients[1] = ctx.sweep.product(gradients[1], tensors[1].dtype)
+        return None, None, *gradients
 
 
 class _Summed(torch.autograd.Function):

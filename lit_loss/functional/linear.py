@@ -50,8 +50,8 @@ def linear_cross_entropy(
         label_smoothing: The share of the target's probability that is spread over the vocabulary.
         z_loss: The coefficient of each token's squared log-normalizer, which is the logsumexp of its logits.
         shard: A ``lit_loss.VocabShard``, if ``weight`` and ``bias`` are this rank's part of the columns.
-        chunk_size: The most rows whose logits exist at once. By default 512 on a CPU and 2,048 elsewhere for 50,000
-            columns, and fewer for more.
+        chunk_size: The most rows whose logits exist at once. For 50,000 columns the default is 512 on a CPU and
+            about 8,000 on a GPU in half precision, and it is lower for more columns.
         kernel: A function to use in place of ours: ``kernel(hidden, weight, targets)`` returns the scored rows'
             negative log-likelihoods. It also gets ``bias`` and ``softcap`` by name, where there are any.
 

@@ -29,7 +29,7 @@ class Factors(NamedTuple):
 class Sweep:
     """Products are taken in ``dtype``, and all else in float32 or wider: by the kernel, or by plain PyTorch.
 
-    With ``keeps_logits``, the gradient of all rows' logits is kept, and that of the first weight is left as factors.
+    With ``keeps_logits``, the first weight's gradient is left as its factors, of which one has all rows' logits.
     """
 
     softmax: Softmax
@@ -47,14 +47,17 @@ class Sweep:
     ) -> tuple[Tensor, Tensor, list[Tensor | Factors | None]]:
         """The losses, the negative log-likelihoods, and each wanted tensor's gradient of Σ weights · losses."""
         rows, width, shard = len(targets), len(tensors[1]), self.softmax.shard
-        wanted = [is_wanted and not (index == 1 and self.keeps_logits) for index, is_wanted in enumerate(wanted)]
+        wanted = wanted or [False] * len(tensors)
+        keeps_logits = self.keeps_logits and wanted[1]
         gradients = [
-            tensor.new_empty(tensor.shape, dtype=self.wide_dtype) if is_wanted else None
-            for tensor, is_wanted in zip(tensors, wanted or [False] * len(tensors), strict=True)
+            tensor.new_empty(tensor.shape, dtype=self.wide_dtype)
+            if is_wanted and not (keeps_logits and index == 1)
+            else None
+            for index, (tensor, is_wanted) in enumerate(zip(tensors, wanted, strict=True))
         ]
         tensors = [tensor.to(self.dtype) for tensor in tensors]
         size, stride = self._equal_size(rows), width + -width % ALIGNMENT if self.uses_kernel else width
-        buffer = tensors[1].new_empty(rows if self.keeps_logits else size, stride)
+        buffer = tensors[1].new_empty(rows if keeps_logits else size, stride)
         needs_copy = self.dtype != self.wide_dtype and not self.uses_kernel
         wide_buffer = torch.empty_like(buffer, dtype=self.wide_dtype) if needs_copy else None
         scores = []
@@ -62,7 +65,7 @@ class Sweep:
         with _without_autocast(buffer.device):
             for start in range(0, max(rows, 1), max(size, 1)):  # one chunk may be empty
                 chunk = slice(start, start + size)
-                padded = buffer[chunk] if self.keeps_logits else buffer[: rows - start]
+                padded = buffer[chunk] if keeps_logits else buffer[: rows - start]
                 logits, of_losses = padded[:, :width], None if weights is None else weights[chunk]
                 for index in range(0, len(tensors), 2):
                     logits.addmm_(tensors[index][chunk], tensors[index + 1].T, beta=int(index > 0))
@@ -83,7 +86,7 @@ class Sweep:
             if shard is not None and of_inputs is not None:
                 shard._all_sum_(of_inputs)
         losses, nll = map(torch.cat, zip(*scores, strict=True))
-        if self.keeps_logits:  # with a copy of the inputs, which the caller may yet change in place
+        if keeps_logits:  # with a copy of the inputs, which the caller may yet change in place
             factors = Factors(buffer[:, :width], tensors[0].to(self.wide_dtype, copy=True))
             return losses, nll, [gradients[0], factors, *gradients[2:]]
         return losses, nll, [*gradients]
@@ -91,14 +94,19 @@ class Sweep:
     def scaled(self, gradient: Tensor | Factors, scale: Tensor, dtype: torch.dtype) -> Tensor:
         """One of the gradients times a scalar, for a tensor of this ``dtype``. The gradient is used up."""
         if isinstance(gradient, Factors):
-            left, right = gradient.of_logits.T, gradient.inputs.mul_(scale).to(self.dtype)
-            total = left.new_empty(len(left), right.shape[1], dtype=dtype if dtype == self.dtype else self.wide_dtype)
-            with _without_autocast(total.device):
-                self._put_product(total, left, right, is_first=True)
-            return total
+            gradient.inputs.mul_(scale)
+            return self.product(gradient, dtype)
         if self.uses_kernel and dtype != gradient.dtype:  # one pass, where autograd's cast would be a second
             return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
         return gradient.mul_(scale)
+
+    def product(self, factors: Factors, dtype: torch.dtype) -> Tensor:
+        """The gradient of a weight of this ``dtype``. One product sums in float32 whatever it writes."""
+        left, right = factors.of_logits.T, factors.inputs.to(self.dtype)
+        total = left.new_empty(len(left), right.shape[1], dtype=dtype if dtype == self.dtype else self.wide_dtype)
+        with _without_autocast(total.device):
+            self._put_product(total, left, right, is_first=True)
+        return total
 
     def _equal_size(self, rows: int) -> int:
         """Chunks are equal, since a short last one would read the weight for little."""

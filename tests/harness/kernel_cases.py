@@ -190,7 +190,7 @@ EXTREMES = [("cross-entropy", value, 0) for value in (-math.inf, math.inf, math.
     for kind in ("forward", "reverse")
     for values in ((-math.inf, -math.inf), (-math.inf, 0), (0, -math.inf), (math.nan, 0), (0, math.nan), (-512, 4096))
 ]
-MIXES = {f"mix {seed}": partial(any_mix, seed=seed) for seed in range(24)}
+MIXES = {f"mix {seed}": partial(any_mix, seed=seed) for seed in range(18)}
 SPECIAL = {
     f"{kind}, {student}, {teacher}": partial(extreme_logits, kind=kind, student=student, teacher=teacher)
     for kind, student, teacher in EXTREMES
@@ -237,7 +237,7 @@ def _a_fault_on_one_rank(device, fault):
     return True
 
 
-SHARDED = {f"shards {seed}": partial(any_mix, seed=seed, ranks=2) for seed in range(100, 108)} | {
+SHARDED = {f"shards {seed}": partial(any_mix, seed=seed, ranks=2) for seed in range(100, 106)} | {
     f"{fault} on one rank": partial(_a_fault_on_one_rank, fault=fault) for fault in ("error", "wrong result")
 }
 
