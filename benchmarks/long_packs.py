@@ -132,15 +132,16 @@ def main():
     torch.set_num_threads(1)
     models = MODELS | (HUGGING_FACE_MODELS if find_spec("transformers") else {})
     tokens = f"{options.tokens:,} tokens"
-    print(f"| Model | Time, {tokens} | {TIMES} times the pack | Memory, {tokens} | {TIMES} times the pack |")
-    print("|---|---|---|---|---|")
+    lines = [f"| Model | Time, {tokens} | {TIMES} times the pack | Memory, {tokens} | {TIMES} times the pack |"]
+    lines.append("|---|---|---|---|---|")
     masked = patch("lit_loss.functional.attention.visibility.LONGEST_MASKED_ROW", torch.inf)
     with tempfile.TemporaryDirectory() as options.folder, masked if options.masked else nullcontext():
         for name in (name for name in models if options.only in name):
             torch.manual_seed(0)
             seconds, longer, peak, larger = measure(models[name](options), options)
             row = f"{1000 * seconds:.1f} ms | {longer:.1f} times | {peak / 2**20:.1f} MiB | {larger:.1f} times"
-            print(f"| {name} | {row} |", flush=True)
+            lines.append(f"| {name} | {row} |")
+    print("", *lines, sep="\n")  # at once, since loading a model may print too
     if not find_spec("transformers"):
         print(f"\nLeft out, since transformers is not installed: {'; '.join(HUGGING_FACE_MODELS)}.")
 

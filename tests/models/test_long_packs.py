@@ -5,6 +5,8 @@ import gc
 import json
 import pickle
 import random
+import re
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -16,6 +18,7 @@ import torch.nn.functional as F
 import transformers
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks import long_packs
 from lit_loss.data import collate_packed, collate_padded
 from lit_loss.functional.attention.visibility import LONGEST_MASKED_ROW
 from lit_loss.models import CausalLM, DiffusionLM, PretrainedCausalLM, PretrainedDiffusionLM, PretrainedMaskedLM
@@ -259,3 +262,10 @@ def test_torch_func_can_still_map_the_shipped_transformer_over_packs():
     mapped = torch.func.vmap(net)(*(values[:, None] for values in batch.values()))[:, 0]
     kept = batch["attention_mask"].bool()
     assert relative_error(mapped[kept], net(**batch)[kept]) < 1e-5
+
+
+def test_the_benchmark_prints_a_row_for_a_model(capsys):
+    arguments = ["--tokens", "40", "--width", "8", "--layers", "1", "--rounds", "1", "--only", "BERT, in blocks"]
+    with patch("sys.argv", ["long_packs", *arguments]), warnings.catch_warnings():
+        long_packs.main()
+    assert re.search(r"\| BERT, in blocks \| .* ms \| .* times \| .* MiB \| .* times \|", capsys.readouterr().out)

@@ -44,6 +44,12 @@ def sees_block(of_query: Tensor, of_key: Tensor) -> Tensor:
 
 def is_worth_taking_apart(input_ids: Tensor) -> bool:
     """Whether the rows are long, and the code may depend on their values, which an export or ``vmap`` forbids."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if _is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
     return input_ids.shape[1] > LONGEST_MASKED_ROW
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Called rather than traced, since torch 2.11's compiler takes the answer to be always True."""
+    return torch.compiler.is_exporting()

@@ -25,14 +25,16 @@ class AttentionWithin:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         visibility = self._visibility
         if flex.can_use_flex(query):
-            self._flexible = self._flexible or flex.flexible_attention(visibility)
+            if self._flexible is None:
+                self._flexible = flex.flexible_attention(visibility)
             try:
                 return self._flexible(query, key, value)
             except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
                 flex.KERNEL.give_up(error)  # a new shape is compiled anew, which the trial could not vouch for
         if torch.compiler.is_compiling() or query.is_meta:
             return _as_one_operator(query, key, value, visibility.documents, visibility.is_causal, visibility.blocks)
-        self._by_document = self._by_document or by_document(visibility)
+        if self._by_document is None:
+            self._by_document = by_document(visibility)
         return self._by_document(query, key, value)
 
 

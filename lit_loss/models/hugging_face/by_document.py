@@ -8,6 +8,7 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -85,17 +86,18 @@ def can_attend_by_document(net: Any, *, is_causal: bool) -> bool:
     packed = {key: values[kept][None] for key, values in padded.items()}
     ids, positions = packed.values()
     pack = Pack(Visibility.of(ids, None, positions, is_causal=is_causal), None if is_causal else positions)
-    try:
-        with peeking(net.parameters()), probing(net), one_layer_of_each_kind(net):
-            # A causal model finds the documents by itself. An encoder can only be told of padding.
-            others = {"use_cache": False} if is_causal else {"attention_mask": torch.ones_like(ids)}
-            found = call_by_document(net, pack, **packed, **others).logits[0]
-            if not pack.was_attended:
-                return False
+    # A causal model finds the documents by itself. An encoder can only be told of padding.
+    others = {"use_cache": False} if is_causal else {"attention_mask": torch.ones_like(ids)}
+    # Some layers need those that are skipped, as when they share their keys. Then the whole model is tried.
+    for layers in (one_layer_of_each_kind(net), nullcontext()):
+        own = None
+        with suppress(Exception), peeking(net.parameters()), probing(net), layers:
             own = net(**packed, **others).logits[0] if is_causal else net(**padded, attention_mask=kept).logits[kept]
-            return not differ(net, found, own, is_same_shape=False)
-    except Exception:  # such as a model that reads its mask itself
-        return False
+            found = call_by_document(net, pack, **packed, **others).logits[0]
+            return pack.was_attended and not differ(net, found, own, is_same_shape=False)
+        if own is not None:  # only our way failed, as with a model that reads its mask itself
+            break
+    return False
 
 
 def warn_if_costly(name: str, pack: Pack) -> None:
