@@ -7,8 +7,7 @@ from typing import TypeVar
 from lightning.pytorch import Trainer
 
 from lit_loss.data.corpus import RowSet
-from lit_loss.loops.nodes import is_running_on_nodes, require_alike
-from lit_loss.window.ranks import Ranks
+from lit_loss.loops.nodes import is_running_on_nodes, ranks_of, require_alike
 
 T = TypeVar("T")
 
@@ -17,7 +16,7 @@ def on_every_node(trainer: Trainer | None, read: Callable[[], T]) -> T:
     """A file that is missing or broken on one node raises on all."""
     if trainer is None or not is_running_on_nodes(trainer):
         return read()
-    return Ranks(trainer.strategy).each("reading the data", read)
+    return ranks_of(trainer).each("reading the data", read)
 
 
 def compare_rows(trainer: Trainer | None, row_sets: Mapping[str, Sequence[RowSet]], seed: int) -> None:

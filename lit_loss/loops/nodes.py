@@ -7,14 +7,14 @@ import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
-from lit_loss.window.ranks import Ranks
+from lit_loss.window.ranks import Processes, Ranks
 
 T = TypeVar("T")
 
@@ -28,12 +28,16 @@ def is_running_on_nodes(trainer: Trainer) -> bool:
     return trainer.num_nodes > 1 and trainer.state.status == TrainerStatus.RUNNING and dist.is_initialized()
 
 
+def ranks_of(trainer: Trainer) -> Ranks:
+    return Ranks(cast(Processes, trainer.strategy))
+
+
 def require_alike(trainer: Trainer, purpose: str, describe: Callable[[], T], explain: Callable[[T, T], str]) -> None:
     """Raise on every rank if ``describe`` raises on any, or gives another result than on the first.
 
     ``explain`` makes the message of the first rank's result and the one that differs.
     """
-    ranks = Ranks(trainer.strategy)
+    ranks = ranks_of(trainer)
     own = ranks.each(purpose, describe)
     first = trainer.strategy.broadcast(own)
 

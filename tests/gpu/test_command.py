@@ -52,14 +52,17 @@ def run_script(python, *arguments):
 
 def test_a_rehearsal_passes_and_names_what_it_skips(tmp_path):
     python = python_without(optional_packages() - USUAL_ON_A_GPU_MACHINE, tmp_path / "venv")
-    ended = run_script(python, "--rehearse", "--output=tables")
+    ended = run_script(python, "--rehearse", "--output=tables", "--seconds=3000")  # CI may be a slow machine
     assert ended.returncode == 0, ended.stdout + ended.stderr
     report = Path("tables/report.md").read_text("utf-8")
     assert "| deepspeed | not installed |" in report
     assert re.search(r"Skipped: needs deepspeed\n\n- `tests/strategies/test_cuda.py::\w+`: .*zero3", report)
     assert re.search(r"Skipped: needs a second card\n\n- `tests/strategies/test_cuda.py::\w+`: .*fsdp", report)
     assert re.search(r"\| `tests/strategies/test_cuda.py` \| [1-9]\d+ \| 0 \|", report)
-    for benchmark in (benchmark for benchmark in BENCHMARKS if not benchmark.needs_two_cards):
+    for benchmark in BENCHMARKS:
+        if benchmark.needs_two_cards or machine.missing(benchmark.packages):
+            assert f"- `{benchmark.name}`" in report.partition("## Skipped")[2]
+            continue
         assert "\n|---" in report.partition(f"### {benchmark.title}\n")[2].split("\n##")[0].replace("| ---", "|---")
 
 

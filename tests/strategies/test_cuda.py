@@ -112,7 +112,9 @@ def test_a_balance_loss_is_exact(layout):
 @on(*UNSHARDED)
 def test_grpo_is_exact(layout):
     task = GRPO(EVERYTHING, collate=left_padded, learning_rate=0.3)
-    assert_exact_with_rollouts(layout, task, prompt_shards(layout.ranks, [3, 1]), 2)
+    first, second = prompt_shards(2, [3, 1])
+    shards = [first, second] if layout.ranks == 2 else [[*first[:2], *second, first[2]]]
+    assert_exact_with_rollouts(layout, task, shards, 4 - layout.ranks)
 
 
 @on(*LAYOUTS)

@@ -26,7 +26,7 @@ def reduce_unused_parameters(root: Any) -> None:
 
 
 def _parameter_groups(root: nn.Module) -> list[Any]:
-    groups = []
+    groups: list[Any] = []
     for state in (require(unit, "_get_fsdp_state")() for unit in root.modules() if isinstance(unit, FSDPModule)):
         # A unit has at most one group in torch 2.11.
         groups += getattr(state, "_fsdp_param_groups", None) or [require(state, "_fsdp_param_group")]
