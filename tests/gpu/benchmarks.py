@@ -27,7 +27,12 @@ _SMALL_HEAD = "--shapes=8x4x64 --compiler=eager --rounds=6"
 BENCHMARKS = [
     Benchmark("step_time", "An update's time over stock Lightning's", in_rehearsal=_SMALL_STEP),
     Benchmark("output_layer", "The output layer", in_rehearsal=_SMALL_HEAD, packages=("triton",)),
-    Benchmark("long_packs", "Long packs", in_rehearsal="--tokens=300 --width=16 --layers=1 --rounds=1"),
+    Benchmark(
+        "long_packs",
+        "Long packs",
+        on_card="--device=cuda --tokens=8192 --width=512 --rounds=3",
+        in_rehearsal="--tokens=40 --width=16 --layers=1 --rounds=1",
+    ),
     Benchmark(
         "regrouping",
         "Regrouping a padded loader",
