@@ -14,7 +14,7 @@ from torchmetrics import SumMetric
 from lit_loss import TokenLossMixin, WindowLossMixin
 from lit_loss.functional import contrastive_loss
 from tests.harness.coupled import CLIP, CaptioningCLIP, Contrastive, pair_row
-from tests.harness.exactness import SKIPPED, assert_exact, assert_updates, update_errors
+from tests.harness.exactness import FLOAT64, SKIPPED, assert_exact, assert_updates, update_errors
 from tests.harness.layouts import DDP, DDP_3, ENGINES, OFFLOAD, ONE_DEVICE, SEQUENCE, ZERO_2, ZERO_3, on
 from tests.harness.meta import step_on_meta
 from tests.harness.precision import BFLOAT16, FLOAT16, scaled_float16
@@ -77,9 +77,11 @@ class Noisy(CLIP):
 def test_both_passes_draw_the_same_random_numbers_and_no_others_do(layout):
     row = pairs(1, 1)[0][0][0]
     shards = [[[row, row] for _ in range(count)] for count in [6, 4][: layout.ranks]]
-    outcomes = fit(layout, Contrastive(Noisy), shards, accumulate_grad_batches=3)
+    # Rows that differ only by noise have gradients that nearly cancel, which for some draws is too much for float32.
+    task = Contrastive(Noisy, learning_rate=6.0)
+    outcomes = fit(layout, task, shards, accumulate_grad_batches=3, precision="64-true")
     drawn = [outcome.result for outcome in outcomes]
-    assert_updates(outcomes, Contrastive(), windows_of(drawn, 3))
+    assert_updates(outcomes, task, windows_of(drawn, 3), tolerance=FLOAT64)
     assert len({row["image"][0].item() for row in rows_of(drawn[:1])}) == 12
 
 
