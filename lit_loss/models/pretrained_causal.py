@@ -14,6 +14,7 @@ from lit_loss.functional.documents import moved_back
 from lit_loss.functional.routing import expert_loads, router_loss_total
 from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import Count, LossTerm
+from lit_loss.loops.attach import current_run
 from lit_loss.mixins import TokenLossMixin
 from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.models.hugging_face.batch_checks import (
@@ -44,7 +45,7 @@ from lit_loss.strategies.fsdp.strategy import ExactModelParallel
 from lit_loss.strategies.weights.unread import read_under_transforms
 from lit_loss.window.objective import step_of
 from lit_loss.window.prepare import Window
-from lit_loss.window.ranks import Processes, Ranks
+from lit_loss.window.ranks import Ranks
 
 _ROUTER_TERM = "router"
 
@@ -221,8 +222,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
     def _default_end_ids(self) -> list[int]:
         return end_ids_of(self.net, self._text.format_if_available(self))
 
-    def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
-        super()._agree_on_window(surveys, batches, window)
+    def _agree_on_window(self, survey: Any, batches: list[Any], window: Window) -> None:
+        super()._agree_on_window(survey, batches, window)
         self._agree_on_media(batches, window)
 
     def _agree_on_media(self, batches: list[Any], window: Window) -> None:
@@ -233,7 +234,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             self._media = agree_on_media(inputs, window)
 
     def _comparing_calls(self) -> AbstractContextManager[None]:
-        return comparing_calls(self.net, Ranks(cast(Processes, self.trainer.strategy)))
+        run = current_run(self.trainer)  # whose ranks know the message's slots already
+        return comparing_calls(self.net, run.ranks if run else Ranks(cast(Any, self.trainer.strategy)))
 
     # What is refused or warned of.
 

@@ -270,7 +270,7 @@ class MaskedDiffusionMixin(DiffusionOptions):
             return host.evaluation_noise(self.eval_draws)
         noise, index = WindowNoise([host], self), self._updates_outside_trainer
         self._updates_outside_trainer += 1
-        return next(noise.for_each_microbatch([noise.shared], rank=0, index=index, fillers=[]))
+        return noise.of_lone_batch(index)
 
     def _keep_in_step(self, batch: Mapping[str, Any]) -> Tensor:
         """Make the forward passes that the other ranks make, since sharded weights are gathered in each."""

@@ -5,6 +5,7 @@ A microbatch without media therefore borrows the rows of one that has some, and 
 Some models also call a layer once for each image. No input says so, so the ranks compare their calls as they go.
 """
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ from torch.distributed.tensor import DTensor
 
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, is_per_token
 from lit_loss.parallel.placement import is_sharded
-from lit_loss.window.prepare import Window
+from lit_loss.window.numbers import Maxima, Message
+from lit_loss.window.prepare import Window, ranks_of
 from lit_loss.window.ranks import Ranks
 
 _ADVICE = "Give the ranks' microbatches the same kinds of input, or use exact_ddp, whose ranks may differ."
@@ -41,18 +43,28 @@ class WindowMedia:
 
 def agree_on_media(microbatches: Sequence[Mapping[str, Any]], window: Window) -> WindowMedia:
     """The rows to borrow are those of the window's smallest microbatch with media. All ranks must call it."""
-    by_rank = window.gather([(media_in(one), one["input_ids"].numel(), _can_join(one)) for one in microbatches])
-    if all(len({media for media, _, _ in together}) == 1 for together in zip(*by_rank, strict=False)):
-        return WindowMedia(any(media for entries in by_rank for media, _, _ in entries))
-    everyone = [(*entry, rank, index) for rank, entries in enumerate(by_rank) for index, entry in enumerate(entries)]
-    kinds = sorted({tuple(sorted(media)) for media, *_ in everyone})
-    if len(kinds) > 2 or kinds[0] or not all(can_join for _, _, can_join, *_ in everyone):
+    ranks = ranks_of(window)
+    sizes = [(one["input_ids"].numel(), index) for index, one in enumerate(microbatches) if media_in(one)]
+
+    def describe() -> Message:
+        return {
+            "media": Maxima({(index, media_in(one)): () for index, one in enumerate(microbatches)}),
+            "any": Maxima(cannot_join=(not all(map(_can_join, microbatches)),)),
+            # One number that is largest on the first of the ranks with the smallest such microbatch.
+            "lender": Maxima({"best": (-min(sizes)[0] * ranks.size - ranks.rank,)} if sizes else {}),
+        }
+
+    found = ranks.reduce("comparing the media", describe)
+    if len({index for index, _ in found["media"]}) == len(found["media"]):  # side by side, the ranks have the same
+        return WindowMedia(bool(found["lender"]))
+    kinds = sorted({tuple(sorted(media)) for _, media in found["media"]})
+    if len(kinds) > 2 or kinds[0] or found["any"]["cannot_join"][0]:
         raise ValueError(
             f"The ranks' microbatches have the inputs {' and '.join(str(list(kind)) for kind in kinds)} beside their "
             f"tokens, so they would run different layers, which this engine does not allow. {_ADVICE}"
         )
-    _, lender, index = min((size, rank, index) for media, size, _, rank, index in everyone if media)
-    return WindowMedia(True, window.gather(dict(microbatches[index]) if window.rank == lender else None)[lender])
+    lender = -found["lender"]["best"][0] % ranks.size
+    return WindowMedia(True, ranks.lend(dict(microbatches[min(sizes)[1]]) if ranks.rank == lender else None, lender))
 
 
 def with_borrowed_rows(own: Mapping[str, Any], borrowed: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +88,10 @@ def comparing_calls(net: nn.Module, ranks: Ranks) -> Iterator[None]:
 
     @torch.compiler.disable
     def compare(name: str, *_: Any) -> None:
-        if len(names := sorted(set(ranks.gather("comparing the layers that run", lambda: name)))) > 1:
+        digest = zlib.crc32(name.encode())
+        found = ranks.reduce("comparing the layers that run", lambda: {"layer": Maxima(digests=(digest, -digest))})
+        if sum(found["layer"]["digests"]):  # the highest is not the lowest
+            names = sorted(set(ranks.gather("naming the layers that run", lambda: name)))
             raise ValueError(
                 f"One rank is about to run {names[0]} and another {names[1]}, which this engine does not allow. The "
                 "usual cause is a model that calls a layer once for each image. Give the ranks' microbatches equally "
