@@ -184,9 +184,9 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             key: batch[key] for key in batch if (key in ROW_KEYS or key in self._model_inputs) and is_given(batch[key])
         }
 
-    def _laid_out(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor | None]:
+    def _laid_out(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor | None]:
         """No token of a causal model sees the padding after it. Told of it, transformers would mask the whole rows."""
-        inputs, order = laid_out(inputs)
+        inputs, order = laid_out(given)
         is_plainly_causal = self._attends_by_document and self._faults == Faults()
         is_padded_text = inputs.keys() == {"input_ids", "attention_mask"} and inputs["attention_mask"].ndim == 2
         if is_plainly_causal and is_padded_text and is_worth_taking_apart(inputs["input_ids"]):

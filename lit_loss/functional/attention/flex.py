@@ -50,7 +50,8 @@ def tile_mask(visibility: Visibility) -> BlockMask:
 
 
 def flexible_attention(visibility: Visibility) -> Attention:
-    return partial(flex_attention if torch.compiler.is_compiling() else _run_compiled, block_mask=tile_mask(visibility))
+    run = _attention if torch.compiler.is_compiling() else _run_compiled
+    return partial(run, block_mask=tile_mask(visibility))
 
 
 def can_use_flex(query: Tensor) -> bool:
@@ -76,7 +77,7 @@ def _compiled() -> Callable[..., Tensor]:
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask) -> Tensor:
     """A function of our own, since torch counts recompilations by function and others compile its one too."""
-    return flex_attention(query, key, value, block_mask=block_mask)  # type: ignore[return-value]
+    return flex_attention(query, key, value, block_mask=block_mask)
 
 
 def _tiles(values: Tensor) -> Tensor:
