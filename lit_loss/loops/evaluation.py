@@ -15,7 +15,7 @@ from lit_loss.loops.stops import Signals
 from lit_loss.loops.stream import Stream, batch_limit
 from lit_loss.patches import Patches, not_called
 from lit_loss.window.life import OpenWindow, Share
-from lit_loss.window.results import RankSums, Totals
+from lit_loss.window.results import Totals, WindowSums
 from lit_loss.window.whole.evaluation import EvaluationSet
 from lit_loss.window.whole.features import Features
 from lit_loss.window.whole.repeating import without_side_effects
@@ -79,7 +79,7 @@ class _EvaluationReader(Reader):
         if self._whole is not None:
             if self._set is not None:
                 with without_side_effects(self._run.module):  # what it logs would be put down to the last source
-                    self._whole.update([self._set.score(self._features_by_source)])
+                    self._whole.update(self._set.score(self._features_by_source))
             self._evaluation.logs.log_evaluation(self._run.evaluation_metrics(self._whole), suffix="")
 
     def _read(
@@ -114,7 +114,7 @@ class _EvaluationReader(Reader):
                 break
 
         if self._set is not None:
-            totals.update([self._score_set(self._set, members)])
+            totals.update(self._score_set(self._set, members))
         values = run.evaluation_metrics(totals)
         is_empty = "loss" not in values and (totals.has_terms or served == 0)
         if is_empty and run.objective is not None and not trainer.sanity_checking:
@@ -123,7 +123,7 @@ class _EvaluationReader(Reader):
             )
         evaluation.logs.log_evaluation(values, suffix)
 
-    def _score_set(self, collected: EvaluationSet, members: list[Any]) -> RankSums:
+    def _score_set(self, collected: EvaluationSet, members: list[Any]) -> WindowSums:
         """The loss over all of a loader's rows at once."""
         features = collected.join(dealt_batch_size(members, self._run.ranks))
         if self._whole is not None:

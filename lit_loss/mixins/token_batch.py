@@ -231,9 +231,9 @@ class TokenBatchMixin(RegroupOption, TokenBatchOptions):
     def _survey_window(self, batches: list[Any]) -> Packs | None:
         return None if self._packing_probe is None else Packs.joined(map(Packs.of, self._readable(batches)))
 
-    def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
+    def _agree_on_window(self, survey: tuple[Any, ...], batches: list[Any], window: Window) -> None:
         if self._packing_probe is not None:
-            self._packing_probe.packs = Packs.joined(surveys)
+            self._packing_probe.packs = Packs(*survey)
 
     def _readable(self, batches: list[Any]) -> Iterator[Mapping[str, Any]]:
         """Those that are token batches already on the host. A step or a hook of the user's may take any other kind."""

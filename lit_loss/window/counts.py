@@ -29,10 +29,10 @@ def announce(objective: Objective, batch: Any) -> dict[str, TermSums]:
     return {name: term_sums(name, *to_host(count_parts(count))) for name, count in counts.items()}
 
 
-def window_scales(counts: dict[str, TermSums], real_microbatches: int, device: torch.device) -> Scales:
+def window_scales(terms: dict[str, TermSums], real_microbatches: int, device: torch.device) -> Scales:
     """The factors that make the mean over the window's real microbatches equal the objective."""
     scales = Scales(as_float64(real_microbatches), {}, {})
-    for name, term in counts.items():
+    for name, term in terms.items():
         if term.is_empty:
             continue
         if term.kind == "a mean":

@@ -52,7 +52,7 @@ from lit_loss.window.numbers import Maxima, Message, Sums
 from lit_loss.window.objective import Precomputation
 from lit_loss.window.prepare import Window
 from lit_loss.window.replicas import may_differ, weighted_results
-from lit_loss.window.results import PendingResults, RankSums
+from lit_loss.window.results import PendingResults, WindowSums
 from lit_loss.window.step import Scales, Step, attached_zero
 from lit_loss.window.sums import TermSums, terms_in
 from lit_loss.window.whole.evaluation import EvaluationSet
@@ -127,7 +127,7 @@ class OpenWindow:
         self._precomputed: Iterator[Any] = iter(())
         self._step = Step(None)
         self._losses: list[Tensor] = []
-        self._sums = RankSums()  # of all ranks, once it is closed
+        self._sums = WindowSums()  # of all ranks, once it is closed
         self._non_finite_ranks: list[int] = []
         self.gradient_norm: float | None = None  # once closed, unless the engine finds it only in its own step
         self.seconds = 0.0  # how long the slowest rank took
@@ -179,9 +179,9 @@ class OpenWindow:
         batches += [copy.deepcopy(batches[-1]) for _ in range(pad_to - len(batches))]
         self.waiting, self.length = deque(batches), len(batches)
         if worker.objective is not None:
-            worker.objective._agree_on_window([*counted["survey"].values()], batches, view)
+            worker.objective._agree_on_window(counted["survey"].get("maxima", ()), batches, view)
         self._precomputed = self._precomputation.for_each_microbatch(
-            [counted["shared"]], rank=ranks.rank, index=self.index, fillers=batches[self.local_real :]
+            counted["shared"], index=self.index, fillers=batches[self.local_real :]
         )
         if self.is_training:
             self._counts = terms_in(counted)
@@ -205,7 +205,7 @@ class OpenWindow:
             precompute = partial(objective._precompute_for_evaluation, step_name=self._step_name)
             self._precomputation = Precomputation(batches, precompute)
         survey = None if objective is None else objective._survey_window(batches)
-        surveyed = Maxima({} if survey is None else {"survey": tuple(survey)})
+        surveyed = Maxima({} if survey is None else {"maxima": tuple(survey)})
         return counts_message(self._announced) | {"shared": self._precomputation.shared, "survey": surveyed}
 
     # 2. Step: one forward and one backward pass for each microbatch. Nothing here waits for the device.
@@ -294,10 +294,10 @@ class OpenWindow:
 
     # 3. Close: read the results from the device once, share them, and decide alike on every rank whether to step.
 
-    def close(self) -> list[RankSums]:
+    def close(self) -> WindowSums:
         """The sums over the ranks. If a step on any rank has found something wrong, this raises on all."""
         engine, ranks = self._worker.engine, self._worker.ranks
-        own, report = RankSums(), (0, list[float]())
+        own, report = WindowSums(), (0, list[float]())
 
         def read() -> Message:
             nonlocal own, report
@@ -316,7 +316,7 @@ class OpenWindow:
                 message["replicas"] = weighted_results(own, report[1], weight=weight, norms_weight=norms_weight)
             return message
 
-        def compare(first: tuple[RankSums, Any], other: tuple[RankSums, Any]) -> None:
+        def compare(first: tuple[WindowSums, Any], other: tuple[WindowSums, Any]) -> None:
             first[0].check_replica(other[0])
             engine.check_replica(first[1], other[1])
 
@@ -325,10 +325,10 @@ class OpenWindow:
             ranks.gather("comparing replicas", lambda: (own, report), compare=compare)
         self.is_closed = True
         (self.seconds,), (self.gradient_norm,) = closed["measures"]["seconds"], closed["measures"].get("norm", (None,))
-        self._sums, self._non_finite_ranks = RankSums.of(closed), sorted(closed["non-finite"])
+        self._sums, self._non_finite_ranks = WindowSums.of(closed), sorted(closed["non-finite"])
         if self.is_training:
             engine.reconcile(closed["parameters"])  # such as on parameters that no rank used
-        return [self._sums]
+        return self._sums
 
     def _non_finite(self, losses: list[Any]) -> Maxima:
         """Names this rank, if any of its losses is NaN or infinite."""
@@ -341,7 +341,7 @@ class OpenWindow:
         """Compute the closed window's ``values``."""
         totals = self._worker.window_totals
         totals.reset()
-        totals.update([self._sums])
+        totals.update(self._sums)
         self.values = totals.values()
 
     def should_step(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from lit_loss.functional.terms import Count
+from lit_loss.window.numbers import Keys, Maxima, Sums, Values
 from lit_loss.window.prepare import Window
 from lit_loss.window.step import Statistics, Step
 
@@ -42,17 +43,15 @@ class Precomputation:
     """What an objective works out on the host for each step, such as its noise. The batches stay as they are.
 
     This one calls ``compute`` on each microbatch by itself. A subclass that needs to know of the whole window puts its
-    rank's part in ``shared``, which travels to the other ranks with the counts.
+    rank's part in ``shared``, which is reduced over the ranks with the counts. `for_each_microbatch` gets the result.
     """
 
-    shared: Any = None
+    shared: Sums | Maxima | Keys | None = None
 
     def __init__(self, batches: list[Any], compute: Callable[[Any], Any] = lambda batch: None) -> None:
         self._batches, self._compute = batches, compute
 
-    def for_each_microbatch(
-        self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
-    ) -> Iterator[Any]:
+    def for_each_microbatch(self, shared: Any, *, index: int, fillers: list[Any]) -> Iterator[Any]:
         """Each ``Step.precomputed``, the fillers' last. Lazily, so that the device is busy with the step before."""
         return map(self._compute, [*self._batches, *fillers])
 
@@ -97,11 +96,11 @@ class Objective:
         """For this rank's real microbatches of a training window, after they were counted."""
         return Precomputation(batches)
 
-    def _survey_window(self, batches: list[Any]) -> Any:
-        """What all ranks must know of this rank's real microbatches before any step. It travels with the counts."""
+    def _survey_window(self, batches: list[Any]) -> Values | None:
+        """Numbers that describe this rank's real microbatches. They travel with the counts, before any step."""
 
-    def _agree_on_window(self, surveys: list[Any], batches: list[Any], window: Window) -> None:
-        """Agree on what the window's steps will run, given every rank's survey. It must raise on all ranks or none."""
+    def _agree_on_window(self, survey: Values, batches: list[Any], window: Window) -> None:
+        """Agree on what the window's steps will run, given the surveys' maxima. It must raise on all ranks or none."""
 
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         """Check a batch on the host, where an error can still reach the other ranks."""

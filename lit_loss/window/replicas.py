@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 
 from lit_loss.window.numbers import Sums
-from lit_loss.window.results import REPLICA_TOLERANCE, RankSums
+from lit_loss.window.results import REPLICA_TOLERANCE, WindowSums
 
 _LEAST_WEIGHT = 1024
 _UNITS = 2**16  # in a difference of 100%
@@ -22,7 +22,7 @@ def weight_of(process: int, group_size: int) -> int:
     return -sum(weight_of(process + offset, group_size) for offset in range(1, group_size))
 
 
-def weighted_results(sums: RankSums, norms: Sequence[float], *, weight: int, norms_weight: int) -> Sums:
+def weighted_results(sums: WindowSums, norms: Sequence[float], *, weight: int, norms_weight: int) -> Sums:
     """A process's totals and gradient norms, on a scale where a step is the same share of a value of any size."""
     weighted = Sums({name: (weight * _level(term.total, REPLICA_TOLERANCE),) for name, term in sums.terms.items()})
     if largest := max(norms, default=0):  # far below it, a gradient may be all rounding

@@ -27,7 +27,7 @@ REPLICA_TOLERANCE = 1e-2  # a GPU's sums are not repeatable, and a missing part 
 
 
 @dataclass
-class RankSums:
+class WindowSums:
     """A window's results on the host: one rank's, or the sums over all."""
 
     terms: dict[str, TermSums] = field(default_factory=dict)
@@ -43,13 +43,13 @@ class RankSums:
         return terms_message(self.terms) | {"statistics": statistics}
 
     @classmethod
-    def of(cls, message: Message) -> "RankSums":
+    def of(cls, message: Message) -> "WindowSums":
         sums = cls(terms_in(message))
         for (name, shape), values in message["statistics"].items():
             _add_statistic(sums.statistics, name, as_float64(values).view(shape) if shape else values[0])
         return sums
 
-    def check_replica(self, other: "RankSums") -> None:
+    def check_replica(self, other: "WindowSums") -> None:
         """Only one replica's sums are used, so each must have found those of the whole microbatches."""
         for name in sorted(self.terms.keys() | other.terms.keys()):
             first, second = (sums.terms[name].total if name in sums.terms else 0.0 for sums in (self, other))
@@ -67,7 +67,7 @@ class PendingResults:
         self._calls: list[tuple[Callable[..., None], int]] = []  # each with its number of arguments
         self._arguments: list[Any] = []
         self.errors: list[Exception] = []  # `read` raises the first
-        self._sums = RankSums()
+        self._sums = WindowSums()
         self._terms_by_microbatch: list[dict[str, TermSums]] = []
 
     def call_later(self, function: Callable[..., None], *arguments: Any) -> None:
@@ -90,7 +90,7 @@ class PendingResults:
             self.call_later(_note_term, found, name, *count_parts(term.count), term.total, term.coefficient)
         self.call_later(self._end_microbatch, found, announced)
 
-    def read(self, *others: Any) -> tuple[RankSums, list[Any]]:
+    def read(self, *others: Any) -> tuple[WindowSums, list[Any]]:
         """Check and add up what was noted. ``others`` are moved to the host in the same transfer."""
         if self.errors:
             raise self.errors[0]
@@ -130,10 +130,10 @@ class Totals:
             metric.reset()
         self._filled, self.has_terms, self.statistics = set(), False, {}
 
-    def update(self, ranks: list[RankSums]) -> None:
-        for name, value in (item for rank in ranks for item in rank.statistics.items()):
+    def update(self, sums: WindowSums) -> None:
+        for name, value in sums.statistics.items():
             _add_statistic(self.statistics, name, value)
-        for name, term in add_terms(rank.terms for rank in ranks).items():
+        for name, term in sums.terms.items():
             self.has_terms = True
             metric = self._metric(name, term)
             if isinstance(metric, KeyedTermMetric):

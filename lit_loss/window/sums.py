@@ -139,7 +139,7 @@ def terms_in(message: Message) -> dict[str, TermSums]:
         if kind != "a keyed mean":
             term.entries[key] = Entry(*sums)
         elif (weights := message["key weights"].get((name, key))) is not None:
-            term.entries[key] = Entry(*sums, -weights[2], -weights[3])
+            term.entries[key] = Entry(*sums)._replace(weight=-weights[2], log_weight=-weights[3])
             _check_one_weight(name, key, term.entries[key], Entry(0, 0, 0, *weights[:2]))
     return add_terms({name: term} for (name, _), term in found.items())
 

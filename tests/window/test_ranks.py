@@ -18,7 +18,7 @@ from lit_loss.window.numbers import Keys, Maxima, Slots, Sums
 from lit_loss.window.prepare import Window
 from lit_loss.window.ranks import Ranks
 from lit_loss.window.replicas import may_differ, weight_of, weighted_results
-from lit_loss.window.results import RankSums
+from lit_loss.window.results import WindowSums
 from lit_loss.window.sums import term_sums
 from tests.harness.exactness import assert_updates
 from tests.harness.launch import launch
@@ -157,7 +157,7 @@ def test_one_replica_that_differs_is_noticed_among_thousands_and_rounding_is_not
         for process in range(2048):
             value = (-1) ** (process // replicas) * (1 + process // replicas) * rng.gauss(1, 1e-6)
             total, norm = change(process, value)
-            sums = RankSums({"loss": term_sums("loss", None, 1, None, None, total)})
+            sums = WindowSums({"loss": term_sums("loss", None, 1, None, None, total)})
             weight = weight_of(process, replicas)
             for name, values in weighted_results(sums, [abs(norm)], weight=weight, norms_weight=weight).items():
                 added[name] = added.get(name, 0) + np.array(values)

@@ -108,13 +108,11 @@ class WindowNoise(Precomputation):
 
     def of_lone_batch(self, index: int) -> StepNoise:
         """For a window that is one batch on one rank."""
-        return next(self.for_each_microbatch([self.shared], rank=0, index=index, fillers=[]))
+        return next(self.for_each_microbatch(self.shared, index=index, fillers=[]))
 
-    def for_each_microbatch(
-        self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
-    ) -> Iterator[StepNoise]:
+    def for_each_microbatch(self, shared: Any, *, index: int, fillers: list[Any]) -> Iterator[StepNoise]:
         options, estimator = self._options, self._options._training_estimator()
-        rows, own = shared_by_rank[0]
+        rows, own = shared
         seeds, uniforms = window_strata(*torch.from_numpy(rows).T, seed=options.seed, step=index)
         end = own.start or 0
         for host in self._own:

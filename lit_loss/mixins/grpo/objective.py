@@ -102,11 +102,9 @@ class EqualPasses(Precomputation):
         self._records = records
         self.shared = Maxima({place: (passes_of(record),) for place, record in enumerate(records)})
 
-    def for_each_microbatch(
-        self, shared_by_rank: list[Any], *, rank: int, index: int, fillers: list[Any]
-    ) -> Iterator[StepRecord]:
+    def for_each_microbatch(self, shared: Any, *, index: int, fillers: list[Any]) -> Iterator[StepRecord]:
         for place, record in enumerate([*self._records, *fillers]):
-            yield StepRecord(record, *shared_by_rank[0].get(place, (1,)))
+            yield StepRecord(record, *shared.get(place, (1,)))
 
 
 def statistics(record: Mapping[str, Any], dtype: torch.dtype, *, is_objective: bool = False) -> dict[str, LossTerm]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lit_loss.window.objective import WHOLE_TERM, WholeLoss
-from lit_loss.window.results import RankSums
+from lit_loss.window.results import WindowSums
 from lit_loss.window.sums import term_sums
 from lit_loss.window.whole.features import ROW_INDEX, Features, FeatureTable, checked_loss, rows_of
 from lit_loss.window.worker import Worker
@@ -44,15 +44,15 @@ class EvaluationSet:
             raise ValueError(f"Two rows have the same {ROW_INDEX!r}, so their groups would depend on the split.")
         return joined.features
 
-    def score(self, sets: Sequence[Features]) -> RankSums:
+    def score(self, sets: Sequence[Features]) -> WindowSums:
         """The loss of these sets as one. Each group counts by its number of rows, since the last may be short."""
         sets = [features for features in sets if rows_of(features)]
         if not sets:
-            return RankSums()
+            return WindowSums()
         features = sets[0] if len(sets) == 1 else {key: torch.cat([part[key] for part in sets]) for key in sets[0]}
         rows = rows_of(features)
         size = self._loss.group_size or rows
         groups = [{key: values[i : i + size] for key, values in features.items()} for i in range(0, rows, size)]
         losses = self._worker.engine.call_inside(lambda: [checked_loss(self._worker.window_loss(g)) for g in groups])
         total = sum(loss * rows_of(group) for loss, group in zip(torch.stack(losses).tolist(), groups, strict=True))
-        return RankSums({WHOLE_TERM: term_sums(WHOLE_TERM, None, rows, None, None, total)})
+        return WindowSums({WHOLE_TERM: term_sums(WHOLE_TERM, None, rows, None, None, total)})
