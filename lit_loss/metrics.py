@@ -21,23 +21,24 @@ class _SummedMetric(Metric):
 class TermMetric(_SummedMetric):
     """A term's value, and what it adds to the objective: Σtotal / Σcount, or Σtotal for a plain sum."""
 
-    totals: Tensor
-    count: Tensor
+    sums: Tensor  # the total, the contribution and the count
 
     def __init__(self, *, is_plain_sum: bool = False) -> None:
         super().__init__()
         self.is_plain_sum = is_plain_sum
-        self.add_state("totals", as_float64([0, 0]), dist_reduce_fx="sum")
-        self.add_state("count", as_float64(0), dist_reduce_fx="sum")
+        self.add_state("sums", as_float64([0, 0, 0]), dist_reduce_fx="sum")
 
     def update(self, total: float, contribution: float, count: float) -> None:
         """``contribution`` is the total times the term's coefficient."""
-        self.totals = self.totals + as_float64([total, contribution])
-        self.count = self.count + count
+        self.sums.add_(as_float64([total, contribution, count]))
+
+    def reset(self) -> None:
+        """In place, since this happens in every window, and setting a module's attributes is slow."""
+        self.sums.zero_()
 
     def compute(self) -> Tensor:
         """``[2]``: the value, and the value with its coefficient."""
-        return self.totals if self.is_plain_sum else self.totals / self.count
+        return self.sums[:2] / (1 if self.is_plain_sum else self.sums[2])
 
 
 class KeyedTermMetric(_SummedMetric):

@@ -5,6 +5,7 @@ in which a backend adds, or on whether the numbers went through a reduction at a
 """
 
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ _FLOAT_SHIFTS = range(0, 5 * _WORD_BITS, _WORD_BITS)
 _FLOAT_SCALE = 2**150  # with five words, that holds every float32 below 1e21, and every float64 from 1e-29 to there
 _FLOAT_LIMIT = 2 ** (len(_FLOAT_SHIFTS) * _WORD_BITS) // _FLOAT_SCALE
 _KEPT_SLOTS = 4096
+_INT, _FLOAT = struct.Struct("q"), struct.Struct("d")
 
 
 class Sums(dict[Hashable, Values]):
@@ -161,11 +163,11 @@ def _read_sums(types: tuple[type, ...], words: list[int], start: int) -> Iterato
 
 def _max_words(value: Any) -> list[int]:
     if type(value) is float:  # a NaN without a sign comes after infinity, so it wins, as in `torch.maximum`
-        return [in_order_as_ints(int(np.float64(math.nan if math.isnan(value) else value).view(np.int64)))]
+        return [in_order_as_ints(_INT.unpack(_FLOAT.pack(math.nan if math.isnan(value) else value))[0])]
     if type(value) in (int, bool) and LOWEST <= value < -LOWEST:
         return [value]
     raise OverflowError
 
 
 def _read_maximum(kind: type, word: int) -> Any:
-    return float(np.int64(in_order_as_ints(word)).view(np.float64)) if kind is float else kind(word)
+    return _FLOAT.unpack(_INT.pack(in_order_as_ints(word)))[0] if kind is float else kind(word)

@@ -119,7 +119,7 @@ class Ranks:
             return produce()
         slots, outcome = self._slots[purpose], self._attempt(produce, replicated)
         own = outcome.value or {}
-        sent = {name: part for name, part in own.items() if self.is_first_replica or name in of_all_replicas}
+        sent = own if self.is_first_replica else {name: own[name] for name in of_all_replicas if name in own}
         # Where every message has had new names lately, a round that only finds that out again would be wasted.
         if slots.news_in_a_row < 2:
             found = self._send(f"{purpose} in slots", outcome, slots.encode(sent), key_words(sent).tobytes())
@@ -208,7 +208,7 @@ class Ranks:
         point = zlib.crc32(f"{purpose} {len(sums)} {len(maxima)}".encode())
         data, room = _with_length(data) if data else b"", _DATA_BYTES if has_few_processes() else 0
         header = [words is None or outcome.error is not None, point, -point, len(data)]
-        balance = self.replica_weight() * outcome.digest
+        balance = outcome.digest and self.replica_weight() * outcome.digest
         first = exchange(
             _padded([balance], sums, _SUM_WORDS, 0),
             _padded(header, maxima, _MAX_WORDS, LOWEST),
