@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_loss.functional.cross_entropy import IGNORE_INDEX
-from lit_loss.functional.targets import TOKEN_KEYS, Targets, label_key
+from lit_loss.functional.targets import TOKEN_KEYS, Targets
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.wrapped import is_used_by, is_wrapped_argument, share_option
 from lit_loss.window.objective import PaddedPart
-from lit_loss.window.regroup.rows import spans_of
+from lit_loss.window.regroup.rows import Spans
 
 _MAY_BE_SHARED = ("position_ids", "token_type_ids")  # by all rows, as [length] or [1, length]
 
@@ -88,9 +87,7 @@ def padded_part(given: Any, batch: Mapping[str, Any], targets: Targets, lengths:
             )
     # Labels that are aligned with the logits are scored even where the mask is 0.
     used = ((torch.as_tensor(mask, device=targets.ids.device) != 0) | targets.scored).cpu()
-    labels = batch[label_key(batch)]
-    fills = [] if labels is batch.get("input_ids") or not labels.dtype.is_signed else [(labels, IGNORE_INDEX)]
     known = [batch[key] for key in TOKEN_KEYS if isinstance(batch.get(key), Tensor)]
     width = shape[1] if lengths is None else max([1, *lengths.tolist()])
-    lengths = torch.from_numpy(spans_of(used)[1]) if lengths is None else lengths.cpu()
-    return PaddedPart(given, used, lengths, targets.scored.sum(1).cpu(), len(used) * width, known, shared, fills)
+    lengths = torch.from_numpy(Spans.of(used).lengths) if lengths is None else lengths.cpu()
+    return PaddedPart(given, used, lengths, targets.scored.sum(1).cpu(), len(used) * width, known, shared)

@@ -39,6 +39,11 @@ def plan_microbatches(lengths: np.ndarray, given: Plan, limit: int) -> Plan:
     return min((_dealt(grouping, lengths, counts) for grouping in groupings), key=lambda dealt: dealt[0])[1]
 
 
+def deal_microbatches(lengths: np.ndarray, given: Plan) -> Plan:
+    """Even out the ranks' work, but leave the rows of each microbatch together."""
+    return _dealt([rows for microbatches in given for rows in microbatches], lengths, list(map(len, given)))[1]
+
+
 def size_of(lengths: np.ndarray) -> int:
     """That of a microbatch with these ``[rows, parts]`` lengths."""
     return len(lengths) * int(lengths.max(0).sum())

@@ -15,7 +15,11 @@ from lit_loss.window.objective import PaddedPart
 
 Path = tuple[Any, ...]  # the keys, field names or positions that lead to an entry
 
-ADVICE = "Give it one value for each row or each token, take it out of the batch, or leave regroup off."
+_ADVICE = "Give it one value for each row or each token, take it out of the batch, or leave regroup off."
+_LIST_ADVICE = (
+    "Each tensor in a list counts as an entry of its own, with the rows first. If the list has a tensor for each row, "
+    "pad them into one or make them lists. Otherwise take it out of the batch, or leave regroup off."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +28,6 @@ class Entry:
 
     values: Tensor | list[Any]
     part: int | None  # the padded part whose width its second dimension has; None if it has no such dimension
-    fill: Any = 0  # what to pad it with if no padding of its own is seen
     is_known: bool = False  # whether its values at padding are sure not to matter
 
 
@@ -35,14 +38,15 @@ def entries_by_path(batch: Any, parts: Sequence[PaddedPart]) -> dict[Path, Entry
         if isinstance(value, Tensor) and value.layout == torch.strided:
             entries[path] = entry = Entry(value.cpu(), None) if index is None else _entry_in(parts[index], index, value)
             if isinstance(entry.values, Tensor) and entry.values.shape[:1] != (rows,):
-                raise uncuttable(path, f"has shape {tuple(value.shape)} in a microbatch of {rows} rows")
+                advice = _LIST_ADVICE if path[1:] and isinstance(path[-1], int) else _ADVICE
+                raise uncuttable(path, f"has shape {tuple(value.shape)} in a microbatch of {rows} rows", advice)
         elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
             if len(value) != rows:
                 raise uncuttable(path, f"has {len(value)} items in a microbatch of {rows} rows")
             entries[path] = Entry(list(value), None)
         elif value is not None:
             raise uncuttable(
-                path, f"is a {type(value).__name__}, and no dense tensor or list with an item for each row"
+                path, f"is of type {type(value).__name__}, not a dense tensor or a list with an item for each row"
             )
     return entries
 
@@ -70,7 +74,7 @@ def shaped_like(model: Any, entries: Mapping[Path, Tensor | list[Any]], path: Pa
     return kind(**inner) if hasattr(model, "_asdict") else kind(inner.values())
 
 
-def uncuttable(path: Path, finding: str, advice: str = ADVICE) -> ValueError:
+def uncuttable(path: Path, finding: str, advice: str = _ADVICE) -> ValueError:
     name = "batch" + "".join(f"[{key!r}]" for key in path)
     return ValueError(f"regroup=True moves rows between microbatches, but `{name}` {finding}. {advice}")
 
@@ -79,8 +83,7 @@ def _entry_in(part: PaddedPart, index: int, given: Tensor) -> Entry:
     values = given.expand_as(part.used) if any(given is shared for shared in part.shared) else given
     if values.shape[:2] != part.used.shape:
         return Entry(values.cpu(), None)
-    fill = next((fill for entry, fill in part.fills if entry is given), 0)
-    return Entry(values.cpu(), index, fill, is_known=any(given is known for known in part.known))
+    return Entry(values.cpu(), index, is_known=any(given is known for known in part.known))
 
 
 def _leaves(

@@ -24,16 +24,19 @@ _groups: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
 class Neighbours:
     """This rank's group. Under tensor or sequence parallelism, each replica meets the same replica of the others.
 
-    Every process must build it at the same time, since creating a process group is a collective.
+    Every process must build it at the same time, since creating a process group is a collective. Without ``ranks``,
+    it is a group of this process alone.
     """
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Ranks | None) -> None:
         self._error: Exception | None = None
-        groups = groups_of(ranks.size)
-        own = next(group for group in groups if ranks.rank in group)
-        self.size, self.place = len(own), own.index(ranks.rank)
-        self._group = None if len(groups) == 1 and 1 in (ranks.size, ranks.replicas) else _group_of(groups, ranks)
+        self.size, self.place = 1, 0
+        if ranks is not None and ranks.size > 1:
+            groups = groups_of(ranks.size)
+            own = next(group for group in groups if ranks.rank in group)
+            self.size, self.place = len(own), own.index(ranks.rank)
+            self._group = None if len(groups) == ranks.replicas == 1 else _group_of(groups, ranks)
+            self._device = collective_device(dist.get_backend(), ranks.device)
 
     def swap(self, produce: Callable[[], Sequence[T | None]]) -> list[T] | None:
         """Send each neighbour its entry of what ``produce`` returns, and return the entry that each has for this rank.
@@ -60,7 +63,7 @@ class Neighbours:
     def _all_to_all(self, messages: list[bytes]) -> Sequence[bytes | memoryview]:
         if self.size == 1:
             return messages
-        device, sizes = collective_device(dist.get_backend(), self._ranks.device), list(map(len, messages))
+        device, sizes = self._device, list(map(len, messages))
         coming = torch.empty(self.size, dtype=torch.long, device=device)
         dist.all_to_all_single(coming, torch.tensor(sizes, device=device), group=self._group)
         coming_sizes = coming.tolist()

@@ -6,21 +6,26 @@
 4. Each rank pads its new microbatches as the loader would have.
 
 A rank keeps its number of microbatches, so whatever counts batches, such as a checkpoint's position, is unaffected.
+Microbatches with other entries, such as weights that only some have, form a pool of their own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
-from itertools import accumulate, islice, pairwise
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from lit_loss.window.objective import Objective, PaddedPart
-from lit_loss.window.regroup.cuts import plan_microbatches, size_of
-from lit_loss.window.regroup.entries import Path, shaped_like
+from lit_loss.window.regroup.cuts import size_of
+from lit_loss.window.regroup.entries import Path
 from lit_loss.window.regroup.neighbours import Neighbours
-from lit_loss.window.regroup.rows import NARROWEST, Rows
-from lit_loss.window.regroup.survey import Microbatch, Survey, can_regroup, forms_of, scored_in
+from lit_loss.window.regroup.pool import Pool
+from lit_loss.window.regroup.rows import NARROWEST, Rows, Selection
+from lit_loss.window.regroup.survey import Microbatch, Survey, can_regroup, lengths_in, scored_in
+
+Paths = frozenset[Path]  # of all the entries of a microbatch
 
 
 @dataclass(frozen=True)
@@ -33,38 +38,6 @@ class TokenCounts:
 
     def __add__(self, other: "TokenCounts") -> "TokenCounts":
         return TokenCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-
-
-class Pool:
-    """The rows of a group of ranks, numbered one rank after another, and the plan for them."""
-
-    def __init__(self, surveys: Sequence[Survey], known_per_row: set[Path]) -> None:
-        self.forms = forms_of(surveys, known_per_row)
-        by_microbatch = [lengths for survey in surveys for lengths in survey.lengths]
-        self.lengths = np.concatenate(by_microbatch).clip(min=NARROWEST)
-        self.scored = np.concatenate([scored for survey in surveys for scored in survey.scored])
-        self.starts = list(accumulate((sum(map(len, survey.lengths)) for survey in surveys), initial=0))
-        numbers = (np.arange(*ends) for ends in pairwise(accumulate(map(len, by_microbatch), initial=0)))
-        given = [list(islice(numbers, len(survey.lengths))) for survey in surveys]
-        self.plan = plan_microbatches(self.lengths, given, max(size for survey in surveys for size in survey.sizes))
-        self.fills = {path: fill for survey in reversed(surveys) for path, fill in survey.fills.items()}
-        on_left = {part for survey in surveys for part in survey.padded_on_left}
-        on_left -= {part for survey in surveys for part in survey.padded_on_right}
-        self.on_left = [part in on_left for part in range(self.lengths.shape[1])]
-
-    def taken_by(self, place: int) -> np.ndarray:
-        """The numbers of a rank's new rows, in rising order, which is the order in which they reach it."""
-        return np.sort(np.concatenate([np.zeros(0, int), *self.plan[place]]))
-
-    def sent(self, source: int, target: int) -> np.ndarray:
-        """The rows that one rank sends to another, by their place among the sender's."""
-        taken, (start, end) = self.taken_by(target), self.starts[source : source + 2]
-        return taken[(taken >= start) & (taken < end)] - start
-
-    def padded(self, rows: Rows, widths: Sequence[int], model: Microbatch) -> Any:
-        """A microbatch in the form of the model, padded on the side and with the values that the loader uses."""
-        fills = {path: entry.fill for path, entry in model.entries.items()} | self.fills
-        return shaped_like(model.batch, rows.padded(widths, self.on_left, fills))
 
 
 class Regrouper:
@@ -83,76 +56,77 @@ class Regrouper:
         """
         neighbours, self.counts = self._neighbours, TokenCounts()
         fetched: list[Any] = []
-        own: list[Microbatch] = []
         untouched: list[Any] = []
-        pool: Pool | None = None
+        own: dict[Paths, list[Microbatch]] = {}
+        pools: dict[Paths, Pool] = {}
 
-        def survey() -> list[Survey]:
+        def survey() -> list[dict[Paths, Survey]]:
             fetched.extend(fetch())
             for batch in fetched:
                 if can_regroup(parts := self._objective._padded_parts(batch)):
-                    own.append(Microbatch(batch, parts))
+                    microbatch = Microbatch(batch, parts)
+                    own.setdefault(frozenset(microbatch.entries), []).append(microbatch)
                 else:
                     untouched.append(batch)
-            return [Survey.of(own)] * neighbours.size
+            return [{paths: Survey.of(microbatches) for paths, microbatches in own.items()}] * neighbours.size
 
-        def rows_for_each() -> Sequence[list[Rows] | None]:
-            nonlocal pool
-            if surveys is None or not any(survey.sizes for survey in surveys):
+        def rows_for_each() -> Sequence[dict[Paths, Rows] | None]:
+            if surveys is None:
                 return [None] * neighbours.size
-            pool = Pool(surveys, self._per_row)
-            self._per_row |= {path for path, part in pool.forms.items() if part is None}
-            if not own:
-                return [[]] * neighbours.size
-            rows = Rows.joined([batch.rows(pool.forms, pool.fills) for batch in own])
-            sent = (pool.sent(neighbours.place, target) for target in range(neighbours.size))
-            return [[rows.take(indices)] if len(indices) else [] for indices in sent]
+            for paths in dict.fromkeys(chain(*surveys)):
+                pools[paths] = Pool([of_rank.get(paths) or Survey.of([]) for of_rank in surveys], self._per_row)
+                self._per_row |= {path for path, part in pools[paths].forms.items() if part is None}
+            sent: list[dict[Paths, Rows]] = [{} for _ in range(neighbours.size)]
+            for paths, microbatches in own.items():
+                rows = pools[paths].rows_of(microbatches)
+                for target, for_target in enumerate(sent):
+                    if len(indices := pools[paths].sent(neighbours.place, target)):
+                        for_target[paths] = rows.take(indices)
+            return sent
 
         surveys = neighbours.swap(survey)
         received = neighbours.swap(rows_for_each)
         neighbours.raise_own_error()
-        if received is None or pool is None or not own:
+        if received is None:
             return fetched
-        rows, numbers = Rows.joined([rows for sent in received for rows in sent]), pool.taken_by(neighbours.place)
-        plan = pool.plan[neighbours.place]
+        sized: list[tuple[int, Any]] = []
+        for paths, microbatches in own.items():
+            rows = Rows.joined([sent[paths] for sent in received if paths in sent])
+            sized += self._new_microbatches(pools[paths], rows, microbatches[0])
         self.counts = TokenCounts(
-            real=sum(int(batch.lengths.sum()) for batch in own),
-            given=sum(part.size for batch in own for part in batch.parts),
-            regrouped=sum(size_of(pool.lengths[taken]) for taken in plan),
+            real=sum(int(batch.lengths.sum()) for batch in chain(*own.values())),
+            given=sum(part.size for batch in chain(*own.values()) for part in batch.parts),
+            regrouped=sum(size for size, _ in sized),
         )
-        return [self._padded(rows.take(numbers.searchsorted(taken)), taken, pool, own[0]) for taken in plan] + untouched
+        return [batch for _, batch in sorted(sized, key=itemgetter(0), reverse=True)] + untouched
 
-    def _padded(self, rows: Rows, numbers: np.ndarray, pool: Pool, model: Microbatch) -> Any:
-        batch = pool.padded(rows, widths := rows.widths, model)
-        _check_same_rows(self._objective._padded_parts(batch), widths, pool.lengths[numbers], pool.scored[numbers])
-        return batch
-
-
-def saving_of(objective: Objective, batches: Sequence[Any]) -> float:
-    """How many times fewer tokens these microbatches would have, regrouped by one rank. It raises what that would."""
-    parted = [(batch, objective._padded_parts(batch)) for batch in batches]
-    given = [Microbatch(batch, parts) for batch, parts in parted if can_regroup(parts)]
-    pool = Pool([survey := Survey.of(given)], set())
-    for microbatch in given:
-        microbatch.rows(pool.forms, pool.fills)
-    return sum(survey.sizes) / sum(size_of(pool.lengths[taken]) for taken in pool.plan[0])
+    def _new_microbatches(self, pool: Pool, rows: Rows, model: Microbatch) -> Iterator[tuple[int, Any]]:
+        """Those that this rank makes of the rows that it has received, each after its size."""
+        numbers, plan = pool.taken_by(self._neighbours.place), pool.plan[self._neighbours.place]
+        selections = [rows.trimmed(numbers.searchsorted(taken)) for taken in plan]
+        must_check = model.has_derived_tokens()
+        for taken, selection, batch in zip(plan, selections, pool.padded(rows, selections, model), strict=True):
+            if must_check:
+                parts = self._objective._padded_parts(batch)
+                _check_same_rows(parts, selection.widths, pool.lengths[taken], pool.scored[taken])
+            yield size_of(pool.lengths[taken]), batch
 
 
-def padded_and_trimmed(objective: Objective, batch: Any, count: int) -> Iterator[tuple[Any, Any]]:
+def padded_and_trimmed(objective: Objective, batch: Any, count: int) -> Iterator[tuple[Any, ...]]:
     """Each of the shortest scored rows as two microbatches of its own: at the batch's width, and trimmed."""
     given = Microbatch(batch, objective._padded_parts(batch))
-    pool = Pool([Survey.of([given])], set())
-    rows, widths = given.rows(pool.forms, pool.fills), [part.used.shape[1] for part in given.parts]
+    pool = Pool([Survey.of([given])])
+    rows, widths = pool.rows_of([given]), [part.used.shape[1] for part in given.parts]
     for number in sorted(np.flatnonzero(pool.scored), key=lambda number: pool.lengths[number].sum())[:count]:
-        row = rows.take(np.array([number]))
-        yield pool.padded(row, widths, given), pool.padded(row, row.widths, given)
+        row = np.array([number])
+        yield tuple(pool.padded(rows, [Selection(row, widths), rows.trimmed(row)], given))
 
 
 def _check_same_rows(parts: Sequence[PaddedPart], widths: list[int], lengths: np.ndarray, scored: np.ndarray) -> None:
     """A module may derive its mask or its targets from the batch, in a way that trimming changes."""
     if not (
         [part.used.shape for part in parts] == [(len(lengths), width) for width in widths]
-        and np.array_equal(np.stack([part.lengths.numpy() for part in parts], 1).clip(min=NARROWEST), lengths)
+        and np.array_equal(lengths_in(parts).clip(min=NARROWEST), lengths)
         and np.array_equal(scored_in(parts), scored)
     ):
         raise ValueError(

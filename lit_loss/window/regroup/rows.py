@@ -1,15 +1,14 @@
 """Rows without their padding: the form in which they are cut out of microbatches, sent, and padded again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_loss.window.objective import PaddedPart
 from lit_loss.window.regroup.entries import Entry, Path
 
 Forms = Mapping[Path, int | None]  # for each entry, the part whose columns it has; None for one value a row
@@ -19,18 +18,32 @@ Forms = Mapping[Path, int | None]  # for each entry, the part whose columns it h
 NARROWEST = 2
 
 
-def spans_of(is_used: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's first used column, and the number of columns up to its last. Gaps inside a row stay in it."""
-    used = is_used.numpy()
-    if not used.shape[1]:
-        return np.zeros(len(used), int), np.zeros(len(used), int)
-    firsts = used.argmax(1)
-    return firsts, (used.shape[1] - used[:, ::-1].argmax(1) - firsts) * used.any(1)
+class Spans(NamedTuple):
+    """Where a padded part's rows are: from each one's first used column to its last. Gaps inside a row stay in it."""
+
+    firsts: np.ndarray
+    lengths: np.ndarray
+    width: int
+
+    @classmethod
+    def of(cls, is_used: Tensor) -> "Spans":
+        used = is_used.numpy()
+        if not (width := used.shape[1]):
+            return cls(np.zeros(len(used), int), np.zeros(len(used), int), width)
+        firsts = used.argmax(1)
+        return cls(firsts, (width - used[:, ::-1].argmax(1) - firsts) * used.any(1), width)
+
+    def inside(self) -> np.ndarray:
+        """``[rows, width]``: False at the padding before and after each row."""
+        columns = np.arange(self.width)
+        return (columns >= self.firsts[:, None]) & (columns < (self.firsts + self.lengths)[:, None])
 
 
-def inside_rows(part: PaddedPart) -> np.ndarray:
-    """``[rows, width]``: False at the padding before and after each row."""
-    return _inside(*spans_of(part.used), part.used.shape[1])
+class Selection(NamedTuple):
+    """The rows of a new microbatch."""
+
+    indices: np.ndarray
+    widths: list[int]  # of its parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +55,14 @@ class Rows:
     entries: dict[Path, Any]
 
     @classmethod
-    def of(cls, entries: Mapping[Path, Entry], parts: Sequence[PaddedPart], forms: Forms) -> "Rows":
-        places = [tuple(map(torch.from_numpy, inside_rows(part).nonzero())) for part in parts]
-        values: dict[Path, Any] = {path: entry.values for path, entry in entries.items()}
-        trimmed = {path: values[path] if part is None else values[path][places[part]] for path, part in forms.items()}
-        return cls(forms, np.stack([spans_of(part.used)[1] for part in parts], 1), trimmed)
+    def of(cls, entries: Mapping[Path, Entry], spans: Sequence[Spans], forms: Forms) -> "Rows":
+        places = [torch.from_numpy(np.flatnonzero(own.inside())) for own in spans]
+
+        def trimmed(values: Any, part: int | None) -> Any:
+            return values if part is None else values.flatten(0, 1)[places[part]]
+
+        lengths = np.stack([own.lengths for own in spans], 1)
+        return cls(forms, lengths, {path: trimmed(entries[path].values, part) for path, part in forms.items()})
 
     @classmethod
     def joined(cls, many: Sequence["Rows"]) -> "Rows":
@@ -56,38 +72,43 @@ class Rows:
         entries = {path: join([rows.entries[path] for rows in many]) for path in many[0].forms}
         return cls(many[0].forms, np.concatenate([rows.lengths for rows in many]), entries)
 
-    @property
-    def widths(self) -> list[int]:
-        """The least that each part needs."""
-        return self.lengths.max(0).clip(min=NARROWEST).tolist()
-
     def take(self, indices: np.ndarray) -> "Rows":
-        lengths, starts = self.lengths[indices], (self.lengths.cumsum(0) - self.lengths)[indices]
+        lengths, starts = self.lengths[indices], self._starts()[indices]
         moves = starts - (lengths.cumsum(0) - lengths)
         places = [move.repeat(own) + np.arange(own.sum()) for move, own in zip(moves.T, lengths.T, strict=True)]
+        return Rows(self.forms, lengths, self._picked(self.entries, indices, places))
 
-        def taken(values: Any, part: int | None) -> Any:
-            if not isinstance(values, Tensor):
-                return [values[index] for index in indices]
-            return values[torch.from_numpy(indices if part is None else places[part])]
+    def trimmed(self, indices: np.ndarray) -> Selection:
+        """These rows, at the least widths that they need."""
+        return Selection(indices, self.lengths[indices].max(0).clip(min=NARROWEST).tolist())
 
-        return Rows(self.forms, lengths, {path: taken(self.entries[path], part) for path, part in self.forms.items()})
+    def padded(
+        self, selections: Sequence[Selection], on_left: Sequence[bool], fills: Mapping[Path, Tensor]
+    ) -> Iterator[dict[Path, Any]]:
+        """The entries of each microbatch. An entry needs no fill if none of them pads it."""
+        entries = self.entries | {
+            path: torch.cat([self.entries[path], fills[path][None]])
+            for path, part in self.forms.items()
+            if part is not None and path in fills
+        }
+        starts, place_of_fill = self._starts(), self.lengths.sum(0)
+        for indices, widths in selections:
+            places = []
+            for part, width in enumerate(widths):
+                lengths = self.lengths[indices, part]
+                spans = Spans((width - lengths) * on_left[part], lengths, width)
+                in_rows = (starts[indices, part] - spans.firsts)[:, None] + np.arange(width)
+                places.append(np.where(spans.inside(), in_rows, place_of_fill[part]))
+            yield self._picked(entries, indices, places)
 
-    def padded(self, widths: Sequence[int], on_left: Sequence[bool], fills: Mapping[Path, Any]) -> dict[Path, Any]:
-        """The entries of one microbatch, with each part padded to its width."""
-        sources = []  # for each part and column, its place among the flat values; the fill comes after those
-        for lengths, width, is_left in zip(self.lengths.T, widths, on_left, strict=True):
-            inside = _inside((width - lengths) * is_left, lengths, width)
-            sources.append(torch.from_numpy(np.where(inside, inside.cumsum().reshape(inside.shape) - 1, lengths.sum())))
+    def _starts(self) -> np.ndarray:
+        """``[rows, parts]``: each row's place among the flat values."""
+        return self.lengths.cumsum(0) - self.lengths
 
-        def pad(path: Path, part: int) -> Tensor:
-            values = self.entries[path]
-            fill = torch.as_tensor(fills[path], device="cpu").to(values.dtype).expand(1, *values.shape[1:])
-            return torch.cat([values, fill])[sources[part]]
+    def _picked(self, entries: Mapping[Path, Any], rows: np.ndarray, places: Sequence[np.ndarray]) -> dict[Path, Any]:
+        """Flat entries at their part's places, and the others at the rows."""
 
-        return {path: self.entries[path] if part is None else pad(path, part) for path, part in self.forms.items()}
+        def pick(values: Any, at: np.ndarray) -> Any:
+            return values[torch.from_numpy(at)] if isinstance(values, Tensor) else [values[index] for index in at]
 
-
-def _inside(firsts: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
-    columns = np.arange(width) - firsts[:, None]
-    return (columns >= 0) & (columns < lengths[:, None])
+        return {path: pick(entries[path], rows if part is None else places[part]) for path, part in self.forms.items()}

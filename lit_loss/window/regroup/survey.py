@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_loss.window.batches import tensors_in
 from lit_loss.window.objective import PaddedPart
 from lit_loss.window.regroup.entries import Entry, Path, entries_by_path, uncuttable
-from lit_loss.window.regroup.rows import NARROWEST, Forms, Rows, inside_rows, spans_of
+from lit_loss.window.regroup.rows import NARROWEST, Forms, Rows, Spans
 
 
 class Kind(NamedTuple):
@@ -27,7 +28,12 @@ class Microbatch:
     def __init__(self, batch: Any, parts: Sequence[PaddedPart]) -> None:
         self.batch, self.parts = batch, parts
         self.entries = entries_by_path(batch, parts)
-        self.lengths = np.stack([part.lengths.numpy() for part in parts], 1)
+        self.lengths, self.spans = lengths_in(parts), [Spans.of(part.used) for part in parts]
+
+    def has_derived_tokens(self) -> bool:
+        """Whether the module computes a part's ids, mask or labels, rather than finding them in the batch."""
+        held = set(map(id, tensors_in(self.batch)))
+        return any(id(tensor) not in held for part in self.parts for tensor in part.known)
 
     def rows(self, forms: Forms, fills: Mapping[Path, Any]) -> Rows:
         """Refuses to trim what may not be padding, such as a second text that was padded to the same length."""
@@ -35,19 +41,19 @@ class Microbatch:
             entry = self.entries[path]
             if part is None or entry.is_known or path not in fills or not isinstance(entry.values, Tensor):
                 continue
-            dropped = entry.values[torch.from_numpy(~inside_rows(self.parts[part]))]
+            dropped = entry.values[torch.from_numpy(~self.spans[part].inside())]
             if not ((dropped == fills[path]) | (dropped.isnan() & fills[path].isnan())).all():
                 raise uncuttable(
                     path,
                     "holds varying values where `attention_mask` has padding, so trimming it could lose something",
                     "If they mean nothing, fill them with one value. Otherwise leave regroup off.",
                 )
-        return Rows.of(self.entries, self.parts, forms)
+        return Rows.of(self.entries, self.spans, forms)
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """One rank's microbatches, without their contents."""
+    """One rank's microbatches that have the same entries, without their contents."""
 
     lengths: list[np.ndarray]  # for each, [rows, parts]
     sizes: list[int]  # with their padding
@@ -65,24 +71,29 @@ class Survey:
             survey.sizes.append(sum(part.size for part in microbatch.parts))
             survey.scored.append(scored_in(microbatch.parts))
             survey.kinds.append({path: _kind_of(entry) for path, entry in microbatch.entries.items()})
-            for index, part in enumerate(microbatch.parts):
-                survey._note_padding(microbatch, index, part)
+            for index, spans in enumerate(microbatch.spans):
+                survey._note_padding(microbatch, index, spans)
         return survey
 
-    def _note_padding(self, microbatch: Microbatch, index: int, part: PaddedPart) -> None:
-        firsts, lengths = spans_of(part.used)
+    def _note_padding(self, microbatch: Microbatch, index: int, spans: Spans) -> None:
+        firsts, lengths, width = spans
         if firsts.any():
             self.padded_on_left.add(index)
-        if ((lengths > 0) & (firsts + lengths < part.used.shape[1])).any():
+        if ((lengths > 0) & (firsts + lengths < width)).any():
             self.padded_on_right.add(index)
         for path, entry in microbatch.entries.items():
             if entry.part == index and path not in self.fills and isinstance(entry.values, Tensor):
-                for row, column in np.argwhere(~inside_rows(part))[:1].tolist():
+                for row, column in np.argwhere(~spans.inside())[:1].tolist():
                     self.fills[path] = entry.values[row, column].clone()
 
 
 def can_regroup(parts: Sequence[PaddedPart]) -> bool:
     return all(len(part.used) and part.used.shape[1] >= NARROWEST for part in parts)
+
+
+def lengths_in(parts: Sequence[PaddedPart]) -> np.ndarray:
+    """``[rows, parts]``."""
+    return np.stack([part.lengths.numpy() for part in parts], 1)
 
 
 def scored_in(parts: Sequence[PaddedPart]) -> np.ndarray:
@@ -96,11 +107,7 @@ def forms_of(surveys: Iterable[Survey], known_per_row: Collection[Path]) -> Form
     """
     microbatches = [kinds for survey in surveys for kinds in survey.kinds]
     forms: dict[Path, int | None] = {}
-    for path in dict.fromkeys(path for kinds in microbatches for path in kinds):
-        if not all(path in kinds for kinds in microbatches):
-            raise uncuttable(
-                path, "is in only some of them", "Give all of them the same entries, or leave regroup off."
-            )
+    for path in microbatches[0]:
         kinds = [kinds[path] for kinds in microbatches]
         is_per_row = path in known_per_row or any(kind.part is None or kind.part != kinds[0].part for kind in kinds)
         forms[path] = None if is_per_row else kinds[0].part

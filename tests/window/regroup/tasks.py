@@ -20,6 +20,14 @@ class NotingLM(LM):
         return self.net(input_ids, attention_mask, position_ids)
 
 
+class ShiftsByItself(NotingLM):
+    """Each row's last target is the padding after it, as with a padding id that is the end token."""
+
+    def token_batch(self, batch):
+        following = F.pad(batch["input_ids"][:, 1:], (0, 1), value=-100)
+        return batch | {"labels": following.masked_fill(batch["attention_mask"] == 0, -100)}
+
+
 @dataclass
 class BothWays(Tokens):
     """The reference runs each row by itself, without padding."""

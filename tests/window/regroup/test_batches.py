@@ -14,11 +14,11 @@ from lit_loss import DiffusionGRPOMixin, TokenLossMixin, WindowLossMixin
 from lit_loss.data import collate_packed
 from tests.harness.diffusion import packed, right_padded
 from tests.harness.exactness import assert_exact
-from tests.harness.layouts import ONE_DEVICE
+from tests.harness.layouts import DDP, ONE_DEVICE
 from tests.harness.preferences import Preferences, collate_pairs, uneven_pairs
 from tests.harness.runs import QUIET, assert_all_raise, fit, loader_of
 from tests.harness.tasks import VOCAB, TaskModule, ragged_shards, row_of
-from tests.window.regroup.tasks import ON, BothWays, NotingLM, on_left, tokens_in
+from tests.window.regroup.tasks import ON, BothWays, NotingLM, ShiftsByItself, on_left, tokens_in
 
 KEYS = ("input_ids", "attention_mask", "labels")
 Named = namedtuple("Named", KEYS)
@@ -119,9 +119,34 @@ def test_every_entry_follows_its_row_and_is_padded_as_the_loader_pads(collate):
         assert (batch["input_ids"][batch["attention_mask"] == 0] == 7).all()
 
 
-def test_labels_are_padded_with_the_ignored_id_even_if_the_loader_never_pads():
+class HidesPadId(NotingLM):
+    def token_batch(self, batch):
+        return batch | {"attention_mask": batch["input_ids"] != VOCAB}
+
+
+@pytest.mark.parametrize("task", [BothWays(shift=False), BothWays(HidesPadId)], ids=["labels", "pad_id"])
+def test_a_window_without_padding_gets_none_since_no_one_knows_what_to_pad_with(task):
+    """Cut anew, the ranks would finish sooner with 2 rows of 12 and 11 against 2 of 11."""
+    shards = [[rows_with_lengths(12)], [rows_with_lengths(11, 11, 11)]]
+    assert {outcome.result[0] for outcome in assert_exact(DDP, task, shards, 1)} == {(1, 12), (3, 11)}
+
+
+def test_labels_are_exact_if_the_loader_never_pads():
     shards = [[rows_with_lengths(*lengths) for lengths in ((12,) * 2, (3,) * 8, (2,) * 1)]]
     assert_exact(ONE_DEVICE, BothWays(shift=False), shards, 3)
+
+
+def test_microbatches_with_other_entries_are_regrouped_among_themselves():
+    """A stream gives `loss_weights` only to a microbatch in which some record has them."""
+
+    def weighted(*lengths):
+        return [row | {"loss_weights": torch.rand(len(row["labels"]))} for row in rows_with_lengths(*lengths)]
+
+    torch.manual_seed(0)
+    shards = [[weighted(9, 2), rows_with_lengths(7, 3), weighted(2, 9)], [rows_with_lengths(3, 7)]]
+    first, second = assert_exact(DDP, BothWays(), shards, 3)
+    assert tokens_in(first.result + second.result) < 2 * (9 + 7 + 9 + 7)
+    assert (len(first.result), len(second.result)) == (3, 1)
 
 
 def with_entry(make):
@@ -130,12 +155,12 @@ def with_entry(make):
 
 REFUSED = {
     "scalar": (with_entry(lambda _, n: {"total": torch.tensor(n)}), "`batch['total']` has shape ()"),
-    "number": (with_entry(lambda _, n: {"about": {"rows": n}}), "`batch['about']['rows']` is a int"),
+    "number": (with_entry(lambda _, n: {"about": {"rows": n}}), "`batch['about']['rows']` is of type int"),
     "short_list": (with_entry(lambda _, n: {"texts": ["a"] * (n + 1)}), "`batch['texts']` has 3 items"),
     "patches": (with_entry(lambda _, n: {"pixel_values": torch.zeros(7, 4)}), "has shape (7, 4) in a microbatch of 2"),
     "images": (with_entry(lambda _, n: {"pixel_values": torch.zeros(n, 3, 4, 4)}), "as an image does"),
     "other_width": (with_entry(lambda _, n: {"answer": torch.zeros(n, n)}), "(2,) in one of them"),
-    "sometimes": (with_entry(lambda _, n: {"loss_weights": torch.ones(n)} if n == 2 else {}), "only some of them"),
+    "tensor_for_each_row": (with_entry(lambda _, n: {"spans": [torch.zeros(5)] * n}), "or make them lists"),
     "square_mask": (
         with_entry(lambda batch, _: {"attention_mask": batch["attention_mask"][:, None, None].bool()}),
         "`attention_mask` must have the labels' shape",
@@ -159,13 +184,6 @@ def test_what_cannot_be_cut_by_row_is_refused_by_name(name):
 
 
 def test_targets_that_a_module_takes_from_the_padding_are_refused():
-    class ShiftsByItself(NotingLM):
-        """Each row's last target is the padding after it, as with a padding id that is the end token."""
-
-        def token_batch(self, batch):
-            following = torch.nn.functional.pad(batch["input_ids"][:, 1:], (0, 1), value=-100)
-            return batch | {"labels": following.masked_fill(batch["attention_mask"] == 0, -100)}
-
     outcomes = fit(ONE_DEVICE, BothWays(ShiftsByItself, shift=False), SHARDS, accumulate_grad_batches=2, may_fail=True)
     assert_all_raise(outcomes, ValueError, "`token_batch` now reads other tokens")
 

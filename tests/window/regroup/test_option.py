@@ -13,6 +13,7 @@ from torch import nn
 
 import lit_loss
 from lit_loss import TokenLossMixin
+from lit_loss.window.regroup.hint import PaddingHint
 from tests.harness.command import ON_CPU, printed
 from tests.harness.command import lit_loss as command
 from tests.harness.diffusion import Diffusion, right_padded
@@ -20,7 +21,7 @@ from tests.harness.exactness import assert_exact
 from tests.harness.layouts import DDP, ONE_DEVICE
 from tests.harness.runs import loader_of, run
 from tests.harness.tasks import LM, TaskModule, Tokens, ragged_row, ragged_shards, row_of
-from tests.window.regroup.tasks import ON, BothWays, NotingLM, on_left, tokens_in
+from tests.window.regroup.tasks import ON, BothWays, NotingLM, ShiftsByItself, on_left, tokens_in
 
 
 class TakesIt(TaskModule):
@@ -156,6 +157,37 @@ def test_without_the_option_a_run_says_once_that_most_is_padding(collate, accumu
     [((hint,), _)] = said(ONE_DEVICE, BothWays(options={}, collate=collate), mostly_padding(1), **arguments)
     assert "79% of the training tokens are padding" in hint
     assert advice in hint
+
+
+def test_the_hint_counts_on_the_rows_of_neighbouring_ranks():
+    ((hint,), _), (others, _) = said(DDP, BothWays(options={}), mostly_padding(2, 4))
+    assert "regroup=True" in hint
+    assert not others
+
+
+def test_the_hint_does_not_advise_what_would_change_the_targets():
+    task = BothWays(ShiftsByItself, options={}, shift=False)
+    [((hint,), _)] = said(ONE_DEVICE, task, mostly_padding(1, 4), accumulate_grad_batches=2)
+    assert "Packing the rows" in hint
+
+
+class Watched:
+    """An objective that notes each look at a batch."""
+
+    def __init__(self, padded_parts):
+        self.looks, self._parts = 0, padded_parts
+
+    def _padded_parts(self, batch):
+        self.looks += 1
+        return self._parts(batch)
+
+
+def test_the_hint_looks_ever_more_rarely_and_gives_up_after_any_error():
+    batch = right_padded([row_of(9, random.Random(0))] * 32)
+    for padded_parts, looks in (BothWays().module()._padded_parts, 11), (lambda _: 1 / 0, 1):
+        hint = PaddingHint(objective := Watched(padded_parts), pooled_ranks=1)
+        assert {hint.after([batch]) for _ in range(1024)} == {None}
+        assert objective.looks == looks
 
 
 def test_little_padding_gets_no_hint():
