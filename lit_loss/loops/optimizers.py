@@ -48,7 +48,7 @@ def set_up_jointly(trainer: Any, original: Callable[..., None], *args: Any) -> N
         trainer.strategy.lr_scheduler_configs = configs
 
 
-def regrouped(saved: dict[str, Any], before: list[dict[str, Any]], after: list[dict[str, Any]]) -> dict[str, Any]:
+def for_new_groups(saved: dict[str, Any], before: list[dict[str, Any]], after: list[dict[str, Any]]) -> dict[str, Any]:
     """A saved state for other groups. An optimizer matches saved keys to parameters by order, so only the keys move."""
     keys = {
         id(parameter): key

@@ -36,7 +36,6 @@ class PaddedPart(NamedTuple):
     size: int  # the tokens that the network would run on, padding included
     known: Sequence[Tensor] = ()  # the entries whose values at padding are sure not to matter
     shared: Sequence[Tensor] = ()  # the entries that hold one row for all
-    fills: Sequence[tuple[Tensor, int]] = ()  # the entries that 0 is no padding for, each with what is
 
 
 class Precomputation:

@@ -140,10 +140,10 @@ def test_in_half_precision_the_master_weights_move_too(layout, tmp_path):
 
 
 @on(deepspeed_config({"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype": "fp32"}}))
-def test_a_state_that_cannot_be_regrouped_goes_on_in_its_saved_groups(layout, tmp_path):
+def test_a_state_that_cannot_be_moved_goes_on_in_its_saved_groups(layout, tmp_path):
     fit(layout, AsReleased, stop=2, save=tmp_path / "saved.ckpt", precision="bf16-true")
     resumed = fit(layout, Model, load=tmp_path / "saved.ckpt", precision="bf16-true")
-    assert resumed.warned("cannot be regrouped")
+    assert resumed.warned("cannot be moved")
     assert torch.equal(resumed.weights[-1], fit(layout, AsReleased, precision="bf16-true").weights[-1])
 
 

@@ -11,11 +11,11 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
 from lit_loss.loops.joint import separate, separate_states
-from lit_loss.loops.optimizers import regrouped
+from lit_loss.loops.optimizers import for_new_groups
 from lit_loss.models.optimization.building import learned_lengths
 from lit_loss.models.optimization.groups import Groups, decay_groups, released_groups
 from lit_loss.models.optimization.recipe import Recipe
-from lit_loss.strategies.deepspeed.regrouping import regroup_on_load, saved_group_sizes
+from lit_loss.strategies.deepspeed.parameter_groups import move_state_on_load, saved_group_sizes
 
 # The keys of a group that come and go with torch's version, or with DeepSpeed's Adam.
 _SWITCHES = {"amsgrad", "capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused", "maximize"}
@@ -30,11 +30,11 @@ def groups_for(module: LightningModule) -> Groups:
         return groups
     if saved != _sizes(released := released_groups(module)):
         return _one_group(module, saved) or groups
-    if regroup_on_load(strategy, path, released, groups):
-        _say_regrouped(module)
+    if move_state_on_load(strategy, path, released, groups):
+        _say_moved(module)
         return groups
     rank_zero_warn(
-        f"{_NOW_DECAYED} The state of this DeepSpeed optimizer cannot be regrouped, so the run goes on without that "
+        f"{_NOW_DECAYED} The state of this DeepSpeed optimizer cannot be moved, so the run goes on without that "
         "decay. To get it, start a new run from the checkpoint's weights."
     )
     return released
@@ -67,7 +67,7 @@ def take_up(module: LightningModule, checkpoint: dict[str, Any], schedule: Recip
     if is_by_updates and saved.get("last_epoch", math.inf) <= checkpoint["epoch"] + 1 < checkpoint["global_step"]:
         rank_zero_warn(f"{schedule.name} was stepped once an epoch in the saved run, and now steps with each update.")
     count = len(scheduler.optimizer.param_groups)
-    if isinstance(scheduler, LambdaLR) and len(saved["base_lrs"]) != count:  # regrouping has added or emptied a group
+    if isinstance(scheduler, LambdaLR) and len(saved["base_lrs"]) != count:  # a group was added or emptied
         saved.update({name: saved[name][:1] * count for name in ("base_lrs", "_last_lr", "lr_lambdas")})
     for name in learned_lengths(schedule):
         if name in saved and saved[name] != getattr(scheduler, name):
@@ -83,8 +83,8 @@ def _take_up_groups(module: LightningModule, optimizer: Optimizer, checkpoint: d
     if sizes == _sizes(optimizer.param_groups):
         return
     if sizes == _sizes(released):
-        checkpoint["optimizer_states"] = [regrouped(saved, released, optimizer.param_groups), *others]
-        _say_regrouped(module)
+        checkpoint["optimizer_states"] = [for_new_groups(saved, released, optimizer.param_groups), *others]
+        _say_moved(module)
     elif one := _one_group(module, sizes):
         optimizer.param_groups[:] = [optimizer.param_groups[0] | one[0]]
 
@@ -110,7 +110,7 @@ def _compare_settings(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             rank_zero_warn(f"A resumed optimizer keeps its saved {name} of {saved[key]}, so {own[key]} is not used.")
 
 
-def _say_regrouped(module: LightningModule) -> None:
+def _say_moved(module: LightningModule) -> None:
     if getattr(module, "weight_decay", 0):
         rank_zero_warn(f"{_NOW_DECAYED} They keep their optimizer state, and are decayed from here on.")
 

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.deepspeed import ds_checkpoint_dir
 from torch import Tensor
 
 from lit_loss.loops.attach import current_run
-from lit_loss.loops.optimizers import regrouped, with_keys
+from lit_loss.loops.optimizers import for_new_groups, with_keys
 from lit_loss.patches import Patches, require, unexpected
 from lit_loss.strategies.deepspeed.checkpoints import pickled_classes
 
@@ -38,7 +38,7 @@ def saved_group_sizes(strategy: Any, path: Any) -> list[int] | None:
     return None if groups is None or "fp32_groups_flat" in state else [len(group["params"]) for group in groups]
 
 
-def regroup_on_load(strategy: Any, path: Any, before: Groups, after: Groups) -> bool:
+def move_state_on_load(strategy: Any, path: Any, before: Groups, after: Groups) -> bool:
     """Have the state moved from ``before`` to ``after`` when the checkpoint is loaded. False if it cannot be."""
     run, zero = current_run(strategy.lightning_module.trainer), strategy.config.get("zero_optimization", {})
     state = _peek(path, "*optim_states.pt").get("optimizer_state_dict") or {}
@@ -78,7 +78,7 @@ def _load_whole(
     """ZeRO-0 keeps parameters apart. In half precision it also has a float32 copy of each."""
     after = [own | group for own, group in zip(engine.basic_optimizer.param_groups, after, strict=True)]
     if "fp32_groups" not in saved:
-        original(regrouped(saved, before, after), **options)
+        original(for_new_groups(saved, before, after), **options)
         return
     copies = {
         id(parameter): copy
@@ -86,7 +86,7 @@ def _load_whole(
         for parameter, copy in zip(group["params"], of_group, strict=True)
     }
     moved = {
-        "optimizer_state_dict": regrouped(saved["optimizer_state_dict"], before, after),
+        "optimizer_state_dict": for_new_groups(saved["optimizer_state_dict"], before, after),
         "fp32_groups": [[copies[id(parameter)] for parameter in group["params"]] for group in after],
     }
     original(saved | moved, **options)
@@ -99,15 +99,15 @@ def _read_partitions(engine: Any, before: Groups, original: Callable[..., Any], 
         return states
     rank = torch.distributed.get_rank()
     if engine.zero_optimization_stage() == 3:
-        states[rank] = _regroup_stage_3(engine, before, states[rank])
+        states[rank] = _move_stage_3(engine, before, states[rank])
         return states
     files = sorted(Path(folder, tag).glob("*optim_states.pt"), key=lambda file: (len(file.name), file.name))
     of_ranks = [torch.load(file, "cpu", weights_only=False, mmap=True)["optimizer_state_dict"] for file in files]
-    states[rank] = _regroup_stage_1_and_2(engine, of_ranks, states[rank])
+    states[rank] = _move_stage_1_and_2(engine, of_ranks, states[rank])
     return states
 
 
-def _regroup_stage_3(engine: Any, before: Groups, saved: State) -> State:
+def _move_stage_3(engine: Any, before: Groups, saved: State) -> State:
     """A rank has its own slice of every parameter. A large group takes several flat tensors, with no slice in two."""
     zero, inner = engine.optimizer, saved["optimizer_state_dict"]
     waiting, slices = [p for group in reversed(before) for p in reversed(group["params"])], {}
@@ -129,7 +129,7 @@ def _regroup_stage_3(engine: Any, before: Groups, saved: State) -> State:
     return saved | {"fp32_flat_groups": weights, "optimizer_state_dict": _inner_state(engine, inner, flats, keys)}
 
 
-def _regroup_stage_1_and_2(engine: Any, of_ranks: list[State], saved: State) -> State:
+def _move_stage_1_and_2(engine: Any, of_ranks: list[State], saved: State) -> State:
     """A group's flat tensor is cut into one run for each rank, so a parameter may lie on several, in their order."""
     zero, pieces = engine.optimizer, defaultdict(list)
     for state in of_ranks:
