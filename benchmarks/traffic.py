@@ -1,7 +1,8 @@
 """The bytes that the output layer moves for each logit outside its matrix products, forward and backward.
 
 They are counted on meta tensors, which take the path that CUDA takes, so this needs no GPU and no Triton. Each operator
-counts what it reads and what it writes, as if no cache held any of it. The kernel counts each of its passes.
+counts what it reads and what it writes, as if no cache held any of it. The kernel counts each of its passes. A
+product with a single row or column, such as a bias's, is only a pass over the logits, and counts as one.
 """
 
 import argparse
@@ -34,7 +35,11 @@ class Traffic(TorchDispatchMode):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         result = op(*args, **kwargs)
         if name in PRODUCTS:
-            self.accumulated += 2 * size_of(result) if name != "mm" and kwargs.get("beta", 1) else 0
+            (left, right), adds = args[name != "mm" :][:2], name != "mm" and bool(kwargs.get("beta", 1))
+            if 1 in (*left.shape, *right.shape):
+                self.outside += size_of(left, right) + (1 + adds) * size_of(result)
+            else:
+                self.accumulated += 2 * adds * size_of(result)
         elif op.namespace == "lit_loss":
             logits, teacher, ids, weights, statistics = args[:5]
             reads = (statistics is None) + (weights is not None)  # for the statistics, and for the gradient
@@ -70,11 +75,16 @@ def kl(hidden, weight):
     return linear_kl_divergence(hidden, weight, hidden.detach(), weight.detach())
 
 
-def under_autocast(loss):
+def kl_from_a_half_teacher(hidden, weight):
+    teacher = (torch.empty_like(part, dtype=torch.bfloat16) for part in (hidden, weight))
+    return linear_kl_divergence(hidden, weight, *teacher)
+
+
+def under_autocast(loss, dtype=torch.bfloat16):
     """There is no autocast for meta tensors, so this tells the layer what it would be told on CUDA."""
 
     def cast(hidden, weight):
-        half = {"product_dtype": lambda _: torch.bfloat16}
+        half = {"product_dtype": lambda _: dtype}
         with patch.multiple(chunks, **half), patch.multiple(divergence, **half):
             return loss(hidden, weight)
 
@@ -88,8 +98,16 @@ CASES = {
     "With a bias": (with_a_bias, torch.bfloat16, True),
     "With float32 weights under autocast": (under_autocast(cross_entropy), torch.float32, True),
     "In float16": (cross_entropy, torch.float16, True),
+    "With float32 weights under float16 autocast": (under_autocast(cross_entropy, torch.float16), torch.float32, True),
+    "In float32": (cross_entropy, torch.float32, True),
     "Log-probabilities": (log_probabilities, torch.bfloat16, True),
+    "Log-probabilities, with float32 weights under autocast": (under_autocast(log_probabilities), torch.float32, True),
     "KL divergence": (kl, torch.bfloat16, True),
+    "KL divergence, with the student's float32 weights under autocast": (
+        under_autocast(kl_from_a_half_teacher),
+        torch.float32,
+        True,
+    ),
     "KL divergence, with both models' float32 weights under autocast": (under_autocast(kl), torch.float32, True),
     "Cross-entropy without the kernel": (cross_entropy, torch.bfloat16, False),
     "KL divergence without the kernel": (kl, torch.bfloat16, False),
@@ -112,7 +130,7 @@ def bytes_per_logit(case, shape):
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("In brackets: the bytes that products move to add to a sum, such as a chunk to the weight's gradient.\n")
+    print("In brackets: the bytes that products move to add a chunk to the weight's gradient.\n")
     print(f"| Bytes a logit | {' | '.join(' x '.join(f'{size:,}' for size in shape) for shape in SHAPES)} |")
     print("| --- " * (1 + len(SHAPES)) + "|")
     for case in CASES:

@@ -105,9 +105,11 @@ class _PerToken(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, sweep: Sweep, targets: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        losses, nll, _ = sweep(tensors, targets)
-        ctx.sweep = sweep
-        ctx.save_for_backward(targets, *tensors)
+        # Under autocast the backward pass gets the cast tensors, as in plain PyTorch, and need not cast them again.
+        cast = [tensor.to(sweep.dtype) for tensor in tensors]
+        losses, nll, _ = sweep(cast, targets)
+        ctx.sweep, ctx.weight_dtype = sweep, tensors[1].dtype
+        ctx.save_for_backward(targets, *cast)
         ctx.mark_non_differentiable(nll)
         return losses, nll
 
@@ -117,7 +119,7 @@ class _PerToken(torch.autograd.Function):
         targets, *tensors = ctx.saved_tensors
         gradients = ctx.sweep(tensors, targets, of_losses, ctx.needs_input_grad[2:])[2]
         if isinstance(gradients[1], Factors):
-            gradients[1] = ctx.sweep.product(gradients[1], tensors[1].dtype)
+            gradients[1] = ctx.sweep.product(gradients[1], ctx.weight_dtype)
         return None, None, *gradients
 
 

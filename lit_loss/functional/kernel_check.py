@@ -14,7 +14,8 @@ from lit_loss.functional.kernel_op import BLOCK
 from lit_loss.functional.softmax import Softmax
 from lit_loss.functional.sweep import Sweep, has_no_values
 
-_ROWS, _COLUMNS = 2, BLOCK + 101  # more than one block, and no multiple of anything
+_ROWS, _CHUNK_SIZE = 3, 2  # a launch with more than one row, and a shorter one whose gradient is added
+_COLUMNS = BLOCK + 101  # more than one block, and no multiple of anything
 _verdicts: dict[Hashable, bool] = {}
 
 
@@ -31,6 +32,8 @@ def kernel_works(softmax: Softmax, weight: Tensor, dtype: torch.dtype) -> bool:
     device, shard = weight.device, softmax.shard
     key = device, dtype, softmax.kernel_variant(), None if shard is None else (shard.columns, shard.start, shard.width)
     if key not in _verdicts:
+        if weight.is_cuda and torch.cuda.is_current_stream_capturing():  # waiting would break the CUDA graph
+            return False
         with _waiting_allowed(device):
             fault = _fault(softmax, device, dtype)
             # The two paths send different messages, so all shards of a vocabulary must take the same one.
@@ -68,14 +71,16 @@ def _trial(softmax: Softmax, device: torch.device, dtype: torch.dtype, uses_kern
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(2, _ROWS, _COLUMNS, generator=generator, dtype=torch.float32, device="cpu")
     logits, other = (2 * noise).bfloat16().float().to(device)  # exact in every precision, TF32 included
-    ids, weights = torch.tensor([3, BLOCK + 9], device=device), torch.tensor([1.0, -0.5], device=device).float()
+    ids = torch.tensor([3, BLOCK + 9, 0], device=device)
+    weights = torch.tensor([1.0, -0.5, 0.75], dtype=torch.float32, device=device)
     shard = None if softmax.shard is None else _OnlyShard()
     softmax, targets = replace(softmax, vocab_size=_COLUMNS - 7, without=5, shard=shard).for_trial(ids, other)
-    sweep = Sweep(softmax, dtype, 1, uses_kernel)
+    sweep = Sweep(softmax, dtype, _CHUNK_SIZE, uses_kernel)
     tensors = torch.eye(_ROWS, device=device), logits.T.contiguous()
     results: Any = sweep(tensors, targets, weights, (True, True))
     losses, parts, (of_inputs, of_weight) = results
-    return [torch.cat([losses, parts.flatten(), sweep(tensors, targets)[0]]), of_weight, of_inputs]
+    evaluated = sweep((tensors[0][:_CHUNK_SIZE], tensors[1]), targets[:_CHUNK_SIZE])[0]
+    return [torch.cat([losses, parts.flatten(), evaluated]), of_weight, of_inputs]
 
 
 @dataclass

@@ -62,13 +62,15 @@ def _over_shards(statistics: Tensor, options: KernelOptions, shard: Shard) -> Te
     own = statistics[:, :2]
     normalizer, student_sum, teacher_sum, gap_sum, at_target, logit_sum = statistics[:, 2:].unbind(1)
     highest = shard._all_max_(own.clone(memory_format=torch.contiguous_format))
-    student_decay, teacher_decay = ((own - highest) / options.temperature).exp().unbind(1)
-    student_shift, teacher_shift = ((own.masked_fill(own == -math.inf, 0) - highest) / options.temperature).unbind(1)
+    # Without a teacher, its highest logit is -inf. Subtracting that gives NaN, which TORCH_NCCL_NAN_CHECK stops at.
+    base = highest.masked_fill(highest == -math.inf, 0)
+    student_decay, teacher_decay = ((own - base) / options.temperature).exp().unbind(1)
+    student_shift, teacher_shift = ((own.masked_fill(own == -math.inf, 0) - base) / options.temperature).unbind(1)
     if options.reverse:
         decay, gap_sum = student_decay, gap_sum + student_sum * (student_shift - teacher_shift)
     else:
         decay, gap_sum = teacher_decay, gap_sum + teacher_sum * (teacher_shift - student_shift)
-    sums = [normalizer * (own - highest)[:, 0].exp(), student_sum * student_decay, teacher_sum * teacher_decay]
+    sums = [normalizer * (own - base)[:, 0].exp(), student_sum * student_decay, teacher_sum * teacher_decay]
     sums += [torch.where(decay > 0, decay * gap_sum, 0), at_target, logit_sum]
     return torch.cat([highest, shard._all_sum_(torch.stack(sums, 1))], 1)
 

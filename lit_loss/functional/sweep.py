@@ -120,17 +120,28 @@ class Sweep:
             total.copy_(product) if is_first else total.add_(product)
         elif total.dtype == left.dtype:
             total.addmm_(left, right, beta=int(not is_first))
-        elif self.uses_kernel and not left.is_cpu:  # a CPU's product has no `out_dtype`
-            torch.mm(left, right, out_dtype=total.dtype, out=total) if is_first else _add_wider(total, left, right)
-        elif is_first:
-            total.copy_(left @ right)
-        else:
-            total.add_(left @ right)
+        elif not (self.uses_kernel and _put_wider(total, left, right, is_first=is_first)):
+            total.copy_(left @ right) if is_first else total.add_(left @ right)
 
 
 def has_no_values(tensor: Tensor) -> bool:
     """Whether it is a meta tensor, or a fake one that stands for another device's."""
     return tensor.untyped_storage().device.type == "meta"
+
+
+def _put_wider(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> bool:
+    """Have a product of half-precision matrices write float32. False, with ``total`` untouched, if torch refuses.
+
+    It does on a CPU, on some ROCm builds, for bfloat16 before sm_80, and for float16 with ``allow_fp16_accumulation``.
+    The last can be set at any time, so the answer is not remembered.
+    """
+    try:
+        torch.mm(left, right, out_dtype=total.dtype, out=total) if is_first else _add_wider(total, left, right)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
 
 
 def _add_wider(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The output layer's kernel without a GPU: in Triton's interpreter, in its compiler, and on meta tensors."""
 
 import json
+import math
 import sys
 from functools import partial
 
@@ -9,7 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import distillation, output_layer, traffic
-from lit_loss.functional import kernel_check, linear_cross_entropy, linear_kl_divergence
+from lit_loss.functional import kernel_check, kernel_op, linear_cross_entropy, linear_kl_divergence
 from tests.harness import kernel_cases
 from tests.harness.command import rows_of_table
 from tests.harness.devices import needs
@@ -24,7 +25,7 @@ def test_in_the_interpreter_the_kernel_gives_what_the_plain_path_gives(monkeypat
     """One test for all cases, so that its two ranks start once however the workers share the tests."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     files = [tmp_path / f"{rank}.json" for rank in range(2)]
-    launch(*(["-m", kernel_cases.__name__, rank, file] for rank, file in enumerate(files)))
+    launch(["-m", kernel_cases.__name__, *files])
     outcomes = [outcome for file in files for outcome in json.loads(file.read_text()).items()]
     assert {name for name, _ in outcomes} == {*kernel_cases.MIXES, *kernel_cases.SPECIAL, *kernel_cases.SHARDED}
     failures = [f"{name}: {failure}" for name, failure in outcomes if failure]
@@ -86,6 +87,28 @@ def test_meta_tensors_launch_once_a_chunk_without_triton():
     assert launches.count == 3 + 2
 
 
+class WithoutWiderProducts(Launches):
+    """What torch does for bfloat16 on a card before sm_80."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and torch.float32 in args[2:]:
+            raise RuntimeError("gemm input type at::BFloat16 and output type float is only supported for ...")
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+def test_a_device_whose_products_cannot_write_float32_keeps_the_kernel():
+    hidden, weight = on_meta((10, 2), (50, 2))
+    with WithoutWiderProducts() as launches:
+        linear_cross_entropy(hidden, weight, torch.arange(10), chunk_size=4).backward()
+    assert launches.count == 3
+
+
+def test_shards_send_no_nan_for_an_absent_teacher():
+    statistics = torch.tensor([[1.0, -math.inf, 2.0, 0.0, 0.0, 0.0, 0.5, 0.0]])
+    options = kernel_op.KernelOptions(0, 4, -1, 4, None, None, 0.0)
+    assert torch.equal(kernel_op._over_shards(statistics, options, kernel_check._OnlyShard()), statistics)
+
+
 def test_torchs_flop_counter_can_watch_the_layer():
     hidden, weight = on_meta((10, 2), (50, 2))
     with FlopCounterMode(display=False) as counter:
@@ -106,9 +129,13 @@ def test_a_compiled_function_calls_the_kernel_between_its_graphs():
 
 @pytest.mark.parametrize("shape", traffic.SHAPES, ids=str)
 def test_the_layer_moves_at_most_16_bytes_a_logit(shape):
+    """The KL needs 10, and casting a float32 weight 6 for each element. Where these alone reach 16, it adds little."""
+    positions, width, _ = shape
+    cast_weights = {"the student's float32": 1, "both models' float32": 2}
     for case, (_, _, has_kernel) in traffic.CASES.items():
-        if has_kernel and "both models' float32" not in case:  # casting two weights alone takes up to 12
-            assert 6 <= traffic.bytes_per_logit(case, shape)[0] <= 16, case
+        needed = 10 + 6 * width / positions * sum(count for words, count in cast_weights.items() if words in case)
+        if has_kernel:
+            assert 6 <= traffic.bytes_per_logit(case, shape)[0] <= (16 if needed < 16 else needed + 1.5), case
 
 
 def test_the_traffic_of_simple_operators_is_what_they_read_and_write():
@@ -116,7 +143,8 @@ def test_the_traffic_of_simple_operators_is_what_they_read_and_write():
     with traffic.Traffic() as counted:
         wide.copy_(half.T).exp_().sum(1)
         wide.addmm_(wide, wide)
-    assert (counted.outside, counted.accumulated) == (600 + 800 + 440, 800)
+        wide.addmm_(wide[:, :1], wide[:1])  # as a bias is added
+    assert (counted.outside, counted.accumulated) == (600 + 800 + 440 + 880, 800)
 
 
 def test_the_traffic_benchmark_prints_each_case(monkeypatch, capsys):

@@ -1,10 +1,12 @@
 """The output layer's kernel on a card, where it is compiled and its threads run side by side."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from lit_loss.functional import linear_cross_entropy, linear_kl_divergence
+from lit_loss.functional import kernel_check, linear_cross_entropy, linear_kl_divergence
 from tests.harness.devices import IS_REHEARSAL, needs, needs_cuda
 from tests.harness.kernel_cases import MIXES, SPECIAL, Launches, any_mix, assert_near, quarters
 from tests.harness.pool import on_ranks
@@ -67,6 +69,31 @@ def test_a_chunk_of_more_than_2_to_the_31_logits(device):
     )
     assert_near(whole[0], chunked[0].double(), 1e-5)
     assert_near(whole[1][-128:], chunked[1][-128:].double(), 1e-2)
+
+
+@needs_cuda
+def test_float16_accumulation_may_be_switched_on_after_the_first_use(device, monkeypatch):
+    hidden, weight, targets = layer(device, 300, 1000, torch.float16)
+    expected = value_and_gradients(linear_cross_entropy(hidden, weight, targets), weight)[1]
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_near(value_and_gradients(linear_cross_entropy(hidden, weight, targets), weight)[1], expected.double(), 1e-2)
+
+
+@needs_cuda
+def test_a_first_use_inside_a_cuda_graph_leaves_the_check_for_later(device, monkeypatch):
+    hidden, weight = (part.detach() for part in layer(device, 300, 1000)[:2])
+    total = partial(
+        linear_kl_divergence, hidden, weight, hidden.flip(0), weight, token_weights=torch.ones(300, device=device)
+    )
+    expected, graph = total(), torch.cuda.CUDAGraph()
+    monkeypatch.setattr(kernel_check, "_verdicts", {})
+    with torch.cuda.graph(graph):
+        found = total()
+    graph.replay()
+    assert_near(found, expected.double(), 1e-4)
+    with Launches() as launches:
+        total()
+    assert launches.count
 
 
 @needs_cuda

@@ -1,7 +1,8 @@
 """Cases that hold the output layer's kernel to the plain path, on a GPU or in Triton's interpreter.
 
 The reference is the same call in float64, which never takes the kernel. As a program, this runs all cases on the CPU
-and writes what failed to a file. Triton reads ``TRITON_INTERPRET`` when it is imported, so that takes a fresh process.
+on two ranks, and writes what failed to a file for each. Triton reads ``TRITON_INTERPRET`` when it is imported, so that
+takes a fresh process.
 """
 
 import json
@@ -12,13 +13,14 @@ import traceback
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_loss import VocabShard
-from lit_loss.functional import kernel_op, linear_cross_entropy, linear_kl_divergence, linear_log_probs
+from lit_loss.functional import kernel_check, kernel_op, linear_cross_entropy, linear_kl_divergence, linear_log_probs
 from lit_loss.functional.divergence import Divergence, Teacher
 from lit_loss.functional.linear import products_of, score_rows
 from lit_loss.functional.softmax import Softmax
@@ -185,6 +187,44 @@ def adapters(device):
     return _against_float64(device, total, [*_layer(0, 16), *_layer(1, 16)])
 
 
+def strided_inputs(device):
+    def total(hidden, weight, factors):
+        targets = torch.tensor([1, 0, 7, 0])[::2]
+        return linear_cross_entropy(hidden[::2], weight.T.contiguous().T[::2], targets, token_weights=factors[::2, 0])
+
+    hidden, weight = _layer(0, 32, rows=4)
+    return _against_float64(device, total, [hidden, weight, hidden + 2])
+
+
+def a_first_use_in_inference_mode(device):
+    """As in a sanity check under Lightning's mixed precision."""
+    hidden, weight = _layer(0, 16)
+    loss = partial(linear_cross_entropy, targets=torch.tensor([1, 7]))
+    with (
+        patch.object(kernel_check, "_verdicts", {}),
+        torch.inference_mode(),
+        torch.autocast(device.type, torch.bfloat16),
+        Launches() as launches,
+    ):
+        found = loss(hidden.to(device), weight.to(device))
+    assert_near(found, loss(hidden.double(), weight.double()), 1e-5)
+    return launches.count
+
+
+def a_kernel_that_is_wrong_after_its_first_row(device):
+    """The check at first use must see it."""
+    sound = kernel_op._score_rows_
+
+    def faulty(logits, *arguments):
+        results = sound(logits, *arguments)
+        logits[1:] = logits[0]
+        return results
+
+    with patch.object(kernel_op, "_score_rows_", faulty):
+        assert "differs" in kernel_check._fault(Softmax(), device, torch.bfloat16)
+    return True
+
+
 EXTREMES = [("cross-entropy", value, 0) for value in (-math.inf, math.inf, math.nan, 4096)] + [
     (kind, *values)
     for kind in ("forward", "reverse")
@@ -203,6 +243,9 @@ SPECIAL = {
         log_probabilities,
         a_student_that_equals_its_teacher,
         adapters,
+        strided_inputs,
+        a_first_use_in_inference_mode,
+        a_kernel_that_is_wrong_after_its_first_row,
     )
 }
 
@@ -242,7 +285,7 @@ SHARDED = {f"shards {seed}": partial(any_mix, seed=seed, ranks=2) for seed in ra
 }
 
 
-def main(rank):
+def main(rank, files):
     warnings.simplefilter("error", UserWarning)
     warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, about the lanes that the kernel discards
     dist.init_process_group("gloo", rank=rank, world_size=2)
@@ -252,8 +295,8 @@ def main(rank):
             failures[name] = "" if case(torch.device("cpu")) else "The kernel was not used."
         except Exception:
             failures[name] = traceback.format_exc()
-    Path(sys.argv[2]).write_text(json.dumps(failures))
+    Path(files[rank]).write_text(json.dumps(failures))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    torch.multiprocessing.start_processes(main, [sys.argv[1:]], nprocs=2, start_method="fork")  # to import only once
