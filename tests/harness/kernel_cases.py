@@ -220,9 +220,14 @@ def a_kernel_that_is_wrong_after_its_first_row(device):
         logits[1:] = logits[0]
         return results
 
-    with patch.object(kernel_op, "_score_rows_", faulty):
-        assert "differs" in kernel_check._fault(Softmax(), device, torch.bfloat16)
-    return True
+    hidden, weight = (part.to(device, torch.bfloat16) for part in _layer(0, 16))
+    with (
+        patch.object(kernel_check, "_verdicts", {}),
+        patch.object(kernel_op, "_score_rows_", faulty),
+        warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
+    ):
+        linear_cross_entropy(hidden, weight, torch.tensor([1, 7]))
+    return any("differs from plain" in str(warning.message) for warning in caught)
 
 
 EXTREMES = [("cross-entropy", value, 0) for value in (-math.inf, math.inf, math.nan, 4096)] + [
