@@ -1,5 +1,6 @@
 """Running a Python module in a process of its own, which is stopped at a deadline with all that it has started."""
 
+import atexit
 import gc
 import importlib
 import multiprocessing
@@ -70,6 +71,7 @@ def _import_what_all_share():
         with suppress(ImportError):  # it is optional, or else the job reports it
             importlib.import_module(name)
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton would list its frozen objects as leaks, after the summary
     gc.enable()
 
 
