@@ -30,7 +30,8 @@ def kernel_works(softmax: Softmax, weight: Tensor, dtype: torch.dtype) -> bool:
     if has_no_values(weight):
         return True
     device, shard = weight.device, softmax.shard
-    key = device, dtype, softmax.kernel_variant(), None if shard is None else (shard.columns, shard.start, shard.width)
+    # A verdict belongs to one group of shards. In another, some ranks would wait for those that think they know it.
+    key = device, dtype, softmax.kernel_variant(), None if shard is None else (shard._group_name(), shard.columns)
     if key not in _verdicts:
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():  # waiting would break the CUDA graph
             return False
@@ -90,6 +91,9 @@ class _OnlyShard:
     columns: int = _COLUMNS
     start: int = 0
     width: int = _COLUMNS
+
+    def _group_name(self) -> str | None:
+        return None
 
     def _all_sum_(self, values: Tensor) -> Tensor:
         return values

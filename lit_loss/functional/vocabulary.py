@@ -14,6 +14,9 @@ class Shard(Protocol):
     start: int
     width: int
 
+    def _group_name(self) -> str | None:
+        """What tells the ranks that hold the parts from any other such group."""
+
     def _all_sum_(self, values: Tensor) -> Tensor:
         """Replace the values by their sum over all parts."""
 

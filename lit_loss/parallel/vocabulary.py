@@ -39,6 +39,9 @@ class VocabShard:
         self.columns, self.start, self.width = columns, rank * widest, min(widest, columns - rank * widest)
         self._group = group
 
+    def _group_name(self) -> str | None:
+        return None if self._group is None else self._group.group_name
+
     def _all_sum_(self, values: Tensor) -> Tensor:
         dist.all_reduce(values, dist.ReduceOp.SUM, self._group)
         return values

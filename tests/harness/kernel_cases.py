@@ -285,9 +285,23 @@ def _a_fault_on_one_rank(device, fault):
     return True
 
 
+def _a_group_after_another(device):
+    """Only rank 0 has checked the kernel for these columns, in another group. Both must check it in this one."""
+    hidden, weight = _layer(0, 18)
+    loss, rank = partial(linear_cross_entropy, targets=torch.tensor([1, 17])), dist.get_rank()
+    alone = [dist.new_group([member]) for member in range(2)][rank]
+    with Launches() as launches:
+        if rank == 0:
+            loss(hidden, weight, shard=VocabShard(18, alone))
+        found = loss(hidden, weight.chunk(2)[rank], shard=VocabShard(18))
+    assert_near(found, loss(hidden.double(), weight.double()), 1e-5)
+    return launches.count
+
+
 SHARDED = {f"shards {seed}": partial(any_mix, seed=seed, ranks=2) for seed in range(100, 106)} | {
     f"{fault} on one rank": partial(_a_fault_on_one_rank, fault=fault) for fault in ("error", "wrong result")
 }
+SHARDED["a group after another"] = _a_group_after_another
 
 
 def main(rank, files):
