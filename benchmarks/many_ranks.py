@@ -4,6 +4,9 @@ One process runs a real Trainer as the first of many ranks, in PyTorch's fake pr
 an all-gather repeats this rank's data, and an all-reduce returns it, which we then scale as if all ranks had sent the
 same. So the times are a rank's own CPU time, without the network, and the bytes say what the network would
 carry: those that lit_loss hands to its collectives, and those that it gets back. They leave out the gradients.
+
+So all ranks seem to have the same rows. The keyed term has the same four keys on every rank and in every window, which
+is its best case, and diffusion plans for as many copies of each document as there are ranks.
 """
 
 import argparse
@@ -62,7 +65,7 @@ class Diffusion(MaskedDiffusionMixin, Toy):
 
 MODULES = {
     "Token loss": lambda: Tokens(shift=True),
-    "A keyed term": lambda: Tokens(shift=True, reduction="group_mean"),
+    "A term with four keys": lambda: Tokens(shift=True, reduction="group_mean"),
     "`window.sum` and `max`": lambda: Prepared(shift=True),
     "Diffusion": lambda: Diffusion(mask_token_id=VOCAB_SIZE - 1),
 }

@@ -76,7 +76,8 @@ class Window:
             larger = torch.maximum if isinstance(value, Tensor) else max
             return reduce(operator.add if is_sum else larger, self._gather(purpose, value))
         if not isinstance(value, Tensor):
-            return found[form][0]
+            (number,) = found[form]
+            return np.array(number).astype(value.dtype)[()] if isinstance(value, np.number) else number
         wide = torch.float64 if value.is_floating_point() else torch.int64
         if value.numel() <= _SMALL_TENSOR:
             result = torch.tensor(found[form], dtype=wide, device="cpu").view(value.shape)
@@ -103,8 +104,10 @@ def ranks_of(window: Window) -> Ranks:
 
 def _as_numbers(value: Any) -> tuple[Any, tuple[Any, ...]]:
     """What the ranks' values must have in common to be reduced, or None, and the numbers that go with the message."""
-    if isinstance(value, int | float | np.number) and not isinstance(value, np.complexfloating):
-        return "number", (value.item() if isinstance(value, np.number) else value,)
+    if isinstance(value, np.signedinteger | np.floating):
+        return type(value), (value.item(),)
+    if isinstance(value, int | float):
+        return "number", (value,)
     if type(value) is not Tensor or value.is_complex() or value.layout != torch.strided:
         return None, ()
     return (value.dtype, tuple(value.shape)), tuple(value.flatten().tolist()) if value.numel() <= _SMALL_TENSOR else ()

@@ -87,7 +87,8 @@ def test_keys_that_never_return_do_not_pile_up():
 def window_values(rank):
     ramp = torch.arange(1000.0) * (rank - 1)
     with_nan = ramp.masked_fill(ramp == 7, -math.nan)
-    numbers = [rank + 0.5, 2**53 + rank, np.float32(rank), [1, 2.5, 3][rank]]
+    numbers = [rank + 0.5, 2**53 + rank, np.float32(rank), np.int64(rank), [np.int64(1), 2.5, 3][rank]]
+    numbers += [[1, 2.5, 3][rank]]
     tensors = [ramp, with_nan, ramp.long(), ramp > 5, ramp.bfloat16() % 8, ramp[:0], ramp[3]]
     return [*numbers, *tensors, *(values[:10].view(2, 5) for values in tensors[:4]), ramp[: 1 if rank else 4]]
 
@@ -105,6 +106,7 @@ def test_window_sum_and_max_are_those_of_python_and_torch(few):
     for with_news, without in with_ranks(few, reduce_twice):
         for found in (with_news, without):
             torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+            assert [type(total) for total, _ in found] == [type(total) for total, _ in expected]
 
 
 @both_ways

@@ -117,6 +117,11 @@ class ExactDeepSpeed(ExactStrategy, _Base):
         super().teardown()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if "://" in str(filepath):
+            Ranks(self).warn(
+                f"DeepSpeed cannot write to a URL, so {filepath} is saved to the local folder {Path(filepath)}. "
+                "Save to a local path, and copy the folder from there."
+            )
         save_stock = partial(super().save_checkpoint, storage_options=storage_options)
 
         def save(folder: Any) -> None:

@@ -83,7 +83,7 @@ def write_folder(checkpoint: dict[str, Any], module: nn.Module, optimizers: Sequ
     """Each rank writes its own shards."""
     import torch.distributed.checkpoint as dcp
 
-    rest = dict(write_rank_files(checkpoint, path, _ranks_of(module)))
+    rest = dict(write_rank_files(checkpoint, path, Ranks(_strategy_of(module))))
     names = {id(parameter): name for name, parameter in module.named_parameters()}
     shards = {"state_dict": rest.pop("state_dict")}
     for index, (saved, optimizer) in enumerate(zip(rest.pop("optimizer_states", []), optimizers, strict=False)):
@@ -120,7 +120,10 @@ def read_folder(path: Path, module: nn.Module | None, *, with_optimizers: bool, 
     sections = unflatten_state_dict(flat, metadata.planner_data)
     checkpoint = torch.load(path / META_FILE, map_location="cpu", weights_only=weights_only)
     if module is not None and with_optimizers:
-        read_rank_files(checkpoint, path, _ranks_of(module), weights_only=weights_only)
+        strategy = _strategy_of(module)
+        read_rank_files(
+            checkpoint, path, Ranks(strategy), weights_only=weights_only, saves_shards=strategy._saves_shards
+        )
     checkpoint["state_dict"] = sections.pop("state_dict")
     others = checkpoint.pop(_OTHERS_KEY, {})
     if sections:
@@ -142,8 +145,8 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is no part of an index of shards")
 
 
-def _ranks_of(module: Any) -> Ranks:
-    return Ranks(module.trainer.strategy)
+def _strategy_of(module: Any) -> Any:
+    return module.trainer.strategy
 
 
 def _tensor_for(entry: Any, parameter: Any, *, may_overwrite: bool) -> Tensor | None:

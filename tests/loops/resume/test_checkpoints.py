@@ -1,5 +1,7 @@
 """What lit_loss keeps in a checkpoint, and carrying on from one."""
 
+from contextlib import chdir
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -48,10 +50,36 @@ def test_in_a_folder_of_shards_each_rank_writes_only_its_own_position(layout, tm
     own = sorted(folder.glob("lit_loss/*"))
     assert [file.name for file in own if "random" in torch.load(file)] == ["rank_0.pt", "rank_1.pt"]
 
+    def save_again(trainer, rank):
+        """The run is over already, so it still has the position as it was read."""
+        trainer.fit(Tokens().module(), loader_of(map(pad, shards[rank])), ckpt_path=folder)
+        trainer.save_checkpoint(tmp_path / "again.ckpt")
+        return ["random" in part for part in trainer.fit_loop.state_dict()["lit_loss"]["position"]["ranks"]]
+
+    outcomes = run(layout, save_again, accumulate_grad_batches=2, use_distributed_sampler=False)
+    assert [outcome.result for outcome in outcomes] == [[True, False], [False, True]]
+    for file in own:
+        assert torch.load(tmp_path / "again.ckpt" / "lit_loss" / file.name).keys() == torch.load(file).keys()
+
+    own[1].write_bytes(own[1].read_bytes()[:100])
+    for outcome in train(layout, shards, load=folder, max_epochs=2, may_fail=True):
+        assert f"{own[1]} cannot be read" in str(outcome.error)
+
     own[1].unlink()
     resumed = train(layout, shards, load=folder, max_epochs=2)
     assert resumed[0].warned("lacks some of the files")
     assert_updates(resumed, Tokens(), windows_of(shards, 2))
+
+
+@on(ZERO_2)
+def test_deepspeed_says_where_a_checkpoint_for_a_url_goes(layout, tmp_path):
+    def script(trainer, rank):
+        trainer.fit(Tokens().module(), loader_of(map(pad, shards_with([3], [1])[rank])))
+        with chdir(tmp_path):
+            trainer.save_checkpoint("memory://saved.ckpt")
+
+    assert run(layout, script, use_distributed_sampler=False)[0].warned("to the local folder memory:/saved.ckpt")
+    assert (tmp_path / "memory:/saved.ckpt/latest").is_file()
 
 
 @on(*ENGINES)
