@@ -312,8 +312,8 @@ class OpenWindow:
             }
             if ranks.replicas > 1:
                 report = engine.report() if self.is_training else report
-                weight, norms_weight = ranks.replica_weight(), ranks.replica_weight(tensor_parallel_only=True)
-                message["replicas"] = weighted_results(own, report[1], weight=weight, norms_weight=norms_weight)
+                weights, norms_weight = ranks.spread_replica_weights(), ranks.replica_weight(tensor_parallel_only=True)
+                message["replicas"] = weighted_results(own, report[1], weights=weights, norms_weight=norms_weight)
             return message
 
         def compare(first: tuple[WindowSums, Any], other: tuple[WindowSums, Any]) -> None:

@@ -80,7 +80,9 @@ class Window:
             return np.array(number).astype(value.dtype)[()] if isinstance(value, np.number) else number
         wide = torch.float64 if value.is_floating_point() else torch.int64
         if value.numel() <= _SMALL_TENSOR:
-            result = torch.tensor(found[form], dtype=wide, device="cpu").view(value.shape)
+            # An int64 wraps around, as it does in torch and in a larger tensor.
+            numbers = found[form] if value.is_floating_point() else [(n + 2**63) % 2**64 - 2**63 for n in found[form]]
+            result = torch.tensor(numbers, dtype=wide, device="cpu").view(value.shape)
         elif is_sum or wide == torch.int64:
             operation = dist.ReduceOp.SUM if is_sum else dist.ReduceOp.MAX
             result = ranks.reduce_tensor(value.detach().to(wide, copy=True), operation)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from lit_loss.window.batches import tensors_in
 from lit_loss.window.numbers import LOWEST, Maxima, Message, Slots, key_words, reduced_message
-from lit_loss.window.replicas import weight_of
+from lit_loss.window.replicas import spread_weights, weight_of
 from lit_loss.window.wire import Round, all_gather, collective_device, exchange, has_few_processes
 
 T = TypeVar("T")
@@ -97,6 +97,9 @@ class Ranks:
         """This process's weight in a sum that compares replicas, as ``replicas.py`` explains."""
         size = getattr(self._processes, "tensor_parallel_size", 1) if tensor_parallel_only else self.replicas
         return weight_of(self._processes.global_rank, size)
+
+    def spread_replica_weights(self) -> dict[int, int]:
+        return spread_weights(self._processes.global_rank, self.replicas)
 
     @property
     def is_first_replica(self) -> bool:

@@ -2,16 +2,20 @@
 
 Each process multiplies its value by a weight, and the weights of a rank's replicas add up to 0. So do the products, if
 the replicas agree. The weights look random, so that one rank's difference does not cancel another's.
+Totals can still cancel by chance, since they are compared within a tolerance. So they are spread over several sums:
+among a few processes no two differences share one, and among many, all of the sums would have to cancel at once.
 """
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from lit_loss.window.numbers import Sums
 from lit_loss.window.results import REPLICA_TOLERANCE, WindowSums
 
 _LEAST_WEIGHT = 1024
+_SUMS_OF_A_TOTAL = 8
 _UNITS = 2**16  # in a difference of 100%
 
 
@@ -22,9 +26,24 @@ def weight_of(process: int, group_size: int) -> int:
     return -sum(weight_of(process + offset, group_size) for offset in range(1, group_size))
 
 
-def weighted_results(sums: WindowSums, norms: Sequence[float], *, weight: int, norms_weight: int) -> Sums:
+def spread_weights(process: int, group_size: int) -> dict[int, int]:
+    """:func:`weight_of`, by the sum that it goes into. A first replica has a part in the sum of each other one."""
+    if process % group_size:
+        return {process % _SUMS_OF_A_TOTAL: weight_of(process, group_size)}
+    weights: Counter[int] = Counter()
+    for other in range(process + 1, process + group_size):
+        weights.subtract(spread_weights(other, group_size))
+    return weights
+
+
+def weighted_results(
+    sums: WindowSums, norms: Sequence[float], *, weights: Mapping[int, int], norms_weight: int
+) -> Sums:
     """A process's totals and gradient norms, on a scale where a step is the same share of a value of any size."""
-    weighted = Sums({name: (weight * _level(term.total, REPLICA_TOLERANCE),) for name, term in sums.terms.items()})
+    weighted = Sums()
+    for name, term in sums.terms.items():
+        total = _level(term.total, REPLICA_TOLERANCE)
+        weighted[name] = tuple(weights.get(index, 0) * total for index in range(_SUMS_OF_A_TOTAL))
     if largest := max(norms, default=0):  # far below it, a gradient may be all rounding
         levels = [_level(largest, 1e-30), *(_level(norm, REPLICA_TOLERANCE * largest) for norm in norms)]
         weighted[None] = tuple(norms_weight * level for level in levels)

@@ -17,7 +17,7 @@ from lit_loss.window import wire
 from lit_loss.window.numbers import Keys, Maxima, Slots, Sums
 from lit_loss.window.prepare import Window
 from lit_loss.window.ranks import Ranks
-from lit_loss.window.replicas import may_differ, weight_of, weighted_results
+from lit_loss.window.replicas import may_differ, spread_weights, weight_of, weighted_results
 from lit_loss.window.results import WindowSums
 from lit_loss.window.sums import term_sums
 from tests.harness.exactness import assert_updates
@@ -90,6 +90,7 @@ def window_values(rank):
     numbers = [rank + 0.5, 2**53 + rank, np.float32(rank), np.int64(rank), [np.int64(1), 2.5, 3][rank]]
     numbers += [[1, 2.5, 3][rank]]
     tensors = [ramp, with_nan, ramp.long(), ramp > 5, ramp.bfloat16() % 8, ramp[:0], ramp[3]]
+    tensors += [torch.tensor([2**62 + rank])]
     return [*numbers, *tensors, *(values[:10].view(2, 5) for values in tensors[:4]), ramp[: 1 if rank else 4]]
 
 
@@ -160,8 +161,8 @@ def test_one_replica_that_differs_is_noticed_among_thousands_and_rounding_is_not
             value = (-1) ** (process // replicas) * (1 + process // replicas) * rng.gauss(1, 1e-6)
             total, norm = change(process, value)
             sums = WindowSums({"loss": term_sums("loss", None, 1, None, None, total)})
-            weight = weight_of(process, replicas)
-            for name, values in weighted_results(sums, [abs(norm)], weight=weight, norms_weight=weight).items():
+            weights, weight = spread_weights(process, replicas), weight_of(process, replicas)
+            for name, values in weighted_results(sums, [abs(norm)], weights=weights, norms_weight=weight).items():
                 added[name] = added.get(name, 0) + np.array(values)
         return may_differ(added)
 
@@ -169,6 +170,20 @@ def test_one_replica_that_differs_is_noticed_among_thousands_and_rounding_is_not
     for odd in (0, 1, 2047):
         assert is_noticed(lambda process, value, odd=odd: (value * (1.011 if process == odd else 1), value))
         assert is_noticed(lambda process, value, odd=odd: (value, value * (1.011 if process == odd else 1)))
+
+
+@pytest.mark.parametrize(("processes", "replicas"), [(4, 2), (4, 4), (8, 2), (8, 8), (32, 4)])
+def test_the_differences_of_several_replicas_do_not_cancel(processes, replicas):
+    """As when each has the total of its own slice alone. In one sum, a few of these windows in a hundred would pass."""
+    rng = random.Random(0)
+    for _ in range(200):
+        totals, added = [rng.uniform(95, 105) for _ in range(processes)], 0
+        for process, total in enumerate(totals):
+            sums = WindowSums({"loss": term_sums("loss", None, 1, None, None, total)})
+            weighted = weighted_results(sums, [], weights=spread_weights(process, replicas), norms_weight=0)
+            added += np.array(weighted["loss"])
+        if any(abs(total / totals[process - process % replicas] - 1) > 0.01 for process, total in enumerate(totals)):
+            assert may_differ({"loss": added})
 
 
 @pytest.mark.parametrize(("layout", "few"), [(DDP, 8), (DDP_3, 0)], ids=["all_gather", "all_reduce"])
