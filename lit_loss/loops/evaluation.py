@@ -10,7 +10,7 @@ from lit_loss.loops.loaders import batches_of, without_fetching
 from lit_loss.loops.logs import NUMBERED, Logs
 from lit_loss.loops.reader import Reader
 from lit_loss.loops.run import Run
-from lit_loss.loops.samplers import dealt_batch_size, order_digests
+from lit_loss.loops.samplers import dealt_batch_size, shared_orders
 from lit_loss.loops.stops import Signals
 from lit_loss.loops.stream import Stream, batch_limit
 from lit_loss.patches import Patches, not_called
@@ -92,7 +92,7 @@ class _EvaluationReader(Reader):
 
         def fetch() -> Share:
             own = [fetched.batch for fetched in self._take(stream, _BATCHES_PER_WINDOW)]
-            return Share(own, stream.has_more, order_digests(members))
+            return Share(own, stream.has_more, shared_orders(members))
 
         totals, served, signals = Totals(), 0, evaluation.signals
         new_window = partial(

@@ -119,6 +119,16 @@ def order_digests(loaders: list[Any]) -> list[int | None]:
     return [getattr(sampler, "_order_digest", None) for sampler in samplers]
 
 
+def shared_orders(loaders: list[Any]) -> list[int | None]:
+    """For each loader, a fingerprint that the ranks must have in common for their shares to fit together.
+
+    Our own samplers and streams cover more with it than with the digest that checkpoints hold, such as their packs.
+    """
+    dealers = [getattr(loader, "batch_sampler", loader) for loader in loaders]
+    pairs = zip(dealers, order_digests(loaders), strict=True)
+    return [getattr(dealer, "_shared_order", digest) for dealer, digest in pairs]
+
+
 def dealt_batch_size(loaders: list[Any], ranks: Ranks) -> int | None:
     """The batch size, if there is one loader, and its rows go to the ranks in turn and are batched as they come."""
     if len(loaders) != 1 or type(getattr(loaders[0], "batch_sampler", None)) is not BatchSampler:

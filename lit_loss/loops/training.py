@@ -13,7 +13,7 @@ from lit_loss.loops.reader import Reader
 from lit_loss.loops.resume.bookmark import Bookmark
 from lit_loss.loops.reuse import Reuse
 from lit_loss.loops.run import Run
-from lit_loss.loops.samplers import dealt_batch_size, order_digests
+from lit_loss.loops.samplers import dealt_batch_size, shared_orders
 from lit_loss.loops.stops import Stops
 from lit_loss.loops.stream import Stream
 from lit_loss.window.life import OpenWindow, Share
@@ -90,7 +90,7 @@ class WindowReader(Reader):
     def _share(self, stream: Stream, count: int, held: dict[str, Any] | None, is_first: bool) -> Share:
         fetched = self._take(stream, count) if held is None else []
         self.loader_states = fetched[-1].loader_state if fetched else None
-        order = order_digests(self._loaders.flattened) if is_first else []
+        order = shared_orders(self._loaders.flattened) if is_first else []
         batches, fillers = [item.batch for item in fetched], None
         if held is not None:
             batches, fillers = held["batches"][: held["real"]], held["batches"][held["real"] :]

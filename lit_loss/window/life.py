@@ -381,6 +381,7 @@ def _check_same_order(orders: Maxima) -> None:
     if any(highest != -minus_lowest for highest, minus_lowest in orders.values()):
         raise ValueError(
             "The loader's sampler gives other indices on each rank, so sharding it would repeat and lose rows. "
-            "Give every rank the same dataset and sampler seed or, if each rank has its own data already, "
+            "Give every rank the same dataset and sampler seed. A TextDataModule takes that of `seed_everything`, "
+            "unless it has a `seed` of its own. If each rank has its own data already, in a loader of your own, "
             "set Trainer(use_distributed_sampler=False)."
         )
