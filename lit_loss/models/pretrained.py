@@ -106,6 +106,7 @@ class PretrainedModule(Splittable, OptimizedModule):
         mark_float32(net)
         if gradient_checkpointing:
             net.gradient_checkpointing_enable({"use_reentrant": False})
+            net.disable_input_require_grads()  # only the reentrant kind needs these hooks, and they can't be pickled
         if source.base is not None:
             if ids := added_ids(net, source.base.tokenizer(), source.tokenizer().get_vocab()):
                 grow(net, max(ids) + 1, stored)
@@ -113,6 +114,8 @@ class PretrainedModule(Splittable, OptimizedModule):
             net = with_saved_adapter(net, source, adapters)
         elif adapters is not None:
             net = adapted(net, adapters)
+        if gradient_checkpointing:  # PEFT has added them again
+            net.disable_input_require_grads()
         self.net: Any = net.train()
         if not dropout:
             silence_layers(self.net)

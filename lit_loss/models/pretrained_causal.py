@@ -103,9 +103,10 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         if media.borrowed_rows is not None and not media_in(inputs):
             borrowed = self.trainer.precision_plugin.convert_input(media.borrowed_rows)
             inputs = with_borrowed_rows(inputs, move_data_to_device(borrowed, input_ids.device))
+        given_mask = inputs.get("attention_mask")
         inputs, order = self._laid_out(inputs)
         with self._comparing_calls() if media.has_any else nullcontext():
-            output, shape = self._run(inputs, with_routers=is_collecting), inputs["input_ids"].shape
+            output, shape = self._run(inputs, given_mask, with_routers=is_collecting), inputs["input_ids"].shape
 
         def as_given(values: Tensor) -> Tensor:
             if values.shape[:-1] != shape:
@@ -193,12 +194,14 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             inputs["attention_mask"] = torch.ones_like(inputs["attention_mask"])
         return inputs, order
 
-    def _run(self, inputs: dict[str, Any], *, with_routers: bool = False) -> Any:
+    def _run(self, inputs: dict[str, Any], given_mask: Tensor | None = None, *, with_routers: bool = False) -> Any:
         if (positions := inputs.pop("position_ids", None)) is not None and "position_ids" in self._model_inputs:
             inputs["position_ids"] = positions + self._first_position
         routers = {} if self._routers is None else {"output_router_logits": with_routers}
         options = routers | {"use_cache": False}  # a cache would let packed documents see each other
-        return call_causal_model(self.net, self.model_name, inputs, is_tried=self._attends_by_document, **options)
+        return call_causal_model(
+            self.net, self.model_name, inputs, given_mask=given_mask, is_tried=self._attends_by_document, **options
+        )
 
     def _logits_of_slice(self, inputs: Mapping[str, Any], part: SequenceSlice) -> Tensor:
         check_only_text(inputs)
@@ -209,7 +212,8 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
             "position_ids": whole.get("position_ids", columns) + self._first_position,
         }
         routers = {} if self._routers is None else {"output_router_logits": self._router_logits is not None}
-        pack = None if "attention_mask" in whole else causal_pack(self.net, whole["position_ids"])
+        given_mask = self._given(part.whole).get("attention_mask")
+        pack = None if "attention_mask" in whole else causal_pack(self.net, whole["position_ids"], given_mask)
         output = call_on_slice(self.net, part, order, pack, **whole, **routers, use_cache=False)
         if self._router_logits is not None and self._routers is not None:
             layers = self._routers.logits_in(output, inputs["input_ids"])

@@ -68,6 +68,21 @@ def test_flexible_attention_takes_the_tiles():
     torch.testing.assert_close(found, plain_attention(visible, *parts))
 
 
+def test_flexible_attention_never_runs_uncompiled_which_would_make_all_scores():
+    def counting(graph, _):
+        return lambda *inputs: calls.append(1) or graph(*inputs)
+
+    visibility, visible = random_rows("causal", random.Random(0), length=20, longest=9)
+    attention, parts, calls = flex.flexible_attention(visibility), [part.detach() for part in vectors(visible)], []
+    compiled = torch.compile(flex._attention, fullgraph=True, backend=counting)  # Inductor would take a minute
+    with patch.object(flex, "_compiled", lambda: compiled), torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(attention(*parts), plain_attention(visible, *parts))
+    assert calls == [1]
+    # This is what torch.compile returns under TORCHDYNAMO_DISABLE=1.
+    with patch.object(flex, "_compiled", lambda: flex._attention), pytest.raises(RuntimeError, match="switched off"):
+        attention(*parts)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_tiles_are_found_without_reading_the_device(kind):
     visibility, visible = random_rows(kind, random.Random(0), length=300, longest=30, device="meta")
@@ -110,7 +125,13 @@ def _has_wrong_gradient(visibility):
     return lambda query, key, value: by_document(visibility)(query, 2 * key - key.detach(), value)
 
 
-@pytest.mark.parametrize("faulty", [_leaks, _has_wrong_gradient, flex.flexible_attention])
+def _leaks_once_the_length_changes(visibility):
+    return (by_document if visibility.documents.shape[1] < 4 * flex.TILE else _leaks)(visibility)
+
+
+@pytest.mark.parametrize(
+    "faulty", [_leaks, _has_wrong_gradient, _leaks_once_the_length_changes, flex.flexible_attention]
+)
 def test_a_kernel_that_fails_its_trial_is_given_up_with_one_warning(faulty):
     query = torch.zeros(1, 2, 1, 16, dtype=torch.bfloat16)
     with torch.inference_mode():

@@ -7,6 +7,7 @@ import pickle
 import random
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import long_packs
 from lit_loss.data import collate_packed, collate_padded
+from lit_loss.functional.attention.ragged import Documents
 from lit_loss.functional.attention.visibility import LONGEST_MASKED_ROW
 from lit_loss.models import CausalLM, DiffusionLM, PretrainedCausalLM, PretrainedDiffusionLM, PretrainedMaskedLM
 from lit_loss.network import FrozenReference
@@ -187,6 +189,50 @@ def test_the_model_keeps_its_own_attention_for_exports_copies_and_generation(tmp
     assert "by_document" not in json.dumps(json.loads((tmp_path / "export" / "config.json").read_text()))
 
 
+@pytest.mark.parametrize("lora", [None, LORA], ids=["all_weights", "lora"])
+def test_a_checkpointed_module_can_be_pickled_as_ddp_spawn_does(lora, tmp_path):
+    module = PretrainedCausalLM(save_decoder(tmp_path), gradient_checkpointing=True, lora=lora)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        assert_as_alone(pickle.loads(pickle.dumps(module)))
+
+
+def test_another_thread_can_call_the_model_during_a_pass(tmp_path):
+    module, found = PretrainedCausalLM(save_decoder(tmp_path)), []
+    prompts = collate_padded(long_documents([7, 3]))
+    call = partial(module.net, prompts["input_ids"], prompts["attention_mask"].flip(1))
+
+    def call_in_thread(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as pool:
+            found.append(pool.submit(call).result().logits)
+
+    hook = module.net.model.norm.register_forward_hook(call_in_thread)
+    module(**long_pack()[0])
+    assert torch.equal(found[0], call().logits)
+
+
+def test_gpt2_still_casts_its_scores_up_in_half_precision(tmp_path):
+    settings = {"attn_implementation": "eager", "from_pretrained_kwargs": {"reorder_and_upcast_attn": True}}
+    module, batch = PretrainedCausalLM(save_decoder(tmp_path, "gpt2"), **settings).half(), long_pack()[0]
+    with torch.no_grad():
+        attention = module.net.transformer.h[0].attn.c_attn
+        attention.weight[:, : 2 * attention.nx] *= 300  # the queries and keys, whose products then overflow
+        del batch["attention_mask"]
+        assert torch.equal(module(**batch), module.net(**batch, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("has_offset", [False, True], ids=["packs", "one_document_a_row"])
+def test_the_padding_of_a_pack_is_not_attended_as_many_documents(has_offset, tmp_path):
+    module, batch = PretrainedCausalLM(save_decoder(tmp_path)), collate_padded(long_documents([LENGTH, 30]))
+    positions = torch.arange(LENGTH).expand(2, -1)
+    batch["position_ids"] = positions + 1 if has_offset else positions % 20
+    batch = {key: torch.stack([rows[0], rows[1].roll(5)]) for key, rows in batch.items() if key != "labels"}
+    with patch.object(Documents, "in_groups", autospec=True, side_effect=Documents.in_groups) as in_groups:
+        module(**batch)
+    assert in_groups.call_args.args[0].lengths.tolist() == ([LENGTH, 30] if has_offset else [20] * 21 + [10])
+
+
 @pytest.mark.parametrize("is_causal", [True, False])
 def test_flash_attention_gets_the_documents_lengths(is_causal, tmp_path):
     """Its kernels need a GPU, so this attention does on a CPU what they do with those lengths."""
@@ -196,6 +242,7 @@ def test_flash_attention_gets_the_documents_lengths(is_causal, tmp_path):
             return stock(layer, query, key, value, None if mask is None else mask[:, None, None] != 0, scaling=scaling)
         lengths = cu_seq_lens_q.diff().tolist()
         assert mask is None
+        assert lengths.count(1) < 30  # the padding is not a document for each token
         assert torch.equal(options["cu_seq_lens_k"], cu_seq_lens_q)
         assert options["max_length_q"] == options["max_length_k"] == max(lengths)
         split = (part.transpose(0, 1).flatten(1, 2)[None].split(lengths, 2) for part in (query, key, value))

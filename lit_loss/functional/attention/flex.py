@@ -50,8 +50,7 @@ def tile_mask(visibility: Visibility) -> BlockMask:
 
 
 def flexible_attention(visibility: Visibility) -> Attention:
-    run = _attention if torch.compiler.is_compiling() else _run_compiled
-    return partial(run, block_mask=tile_mask(visibility))
+    return partial(_run, block_mask=tile_mask(visibility))
 
 
 def can_use_flex(query: Tensor) -> bool:
@@ -63,9 +62,16 @@ def can_use_flex(query: Tensor) -> bool:
     return KERNEL.works_on(query, query, is_causal=True)
 
 
+def _run(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask) -> Tensor:
+    """Decided for each call, since some layers of a pass may be compiled and others not."""
+    return (_attention if torch.compiler.is_compiling() else _run_compiled)(query, key, value, block_mask)
+
+
+@torch.compiler.disable
 def _run_compiled(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask) -> Tensor:
+    """Also where the caller has switched compiling off for the model's layers, as the pass of a reference does."""
     # Training and evaluation, one row and several, and each model's heads need a kernel each. torch allows only 8.
-    with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
+    with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS), torch.compiler.set_stance("default"):
         return _compiled()(query, key, value, block_mask)
 
 
@@ -77,6 +83,8 @@ def _compiled() -> Callable[..., Tensor]:
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask) -> Tensor:
     """A function of our own, since torch counts recompilations by function and others compile its one too."""
+    if not torch.compiler.is_compiling():
+        raise torch._dynamo.exc.TorchDynamoException("torch.compile is switched off")
     return flex_attention(query, key, value, block_mask=block_mask)
 
 

@@ -12,7 +12,7 @@ from lit_loss.functional.attention.visibility import PADDING, Visibility
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _LENGTHS = (3, 300, 1, 70)  # one document fills whole tiles, and others share one
-_PADDED = 11
+_PADDED = (11, 150)  # a second length makes a compiler build the kernel that serves all lengths
 _TOLERANCE = 0.03  # above bfloat16's rounding, and far below what one wrongly seen document changes
 
 
@@ -34,7 +34,8 @@ class TriedKernel:
         kind = (query.device, query.dtype, query.shape[1], key.shape[1], query.shape[3], is_causal)
         if not self.has_failed and kind not in self._tried:
             try:
-                self._try(*kind)
+                for padded in _PADDED:
+                    self._try(padded, *kind)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -51,12 +52,19 @@ class TriedKernel:
         )
 
     def _try(
-        self, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int, is_causal: bool
+        self,
+        padded: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        heads: int,
+        key_heads: int,
+        width: int,
+        is_causal: bool,
     ) -> None:
         # The caller may be evaluating, or inside a checkpointed layer, which must not count what is saved here.
         own_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_saving:
-            numbers = [number for number, length in enumerate(_LENGTHS) for _ in range(length)] + [PADDING] * _PADDED
+            numbers = [number for number, length in enumerate(_LENGTHS) for _ in range(length)] + [PADDING] * padded
             documents, generator = torch.tensor([numbers], device=device), torch.Generator(device).manual_seed(0)
             *parts, upstream = (
                 torch.randn(1, len(numbers), count, width, generator=generator, device=device).to(dtype).transpose(1, 2)

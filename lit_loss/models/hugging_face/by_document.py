@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_loss.functional.attention.visibility import Visibility, is_worth_taking_apart
+from lit_loss.functional.attention.visibility import PADDING, Visibility, is_worth_taking_apart
 from lit_loss.models.hugging_face.attention_interface import (
     DeferredMask,
     attention_of,
@@ -25,9 +25,9 @@ from lit_loss.models.hugging_face.attention_interface import (
     registered,
     set_attention,
 )
-from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, unwrapped
+from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_per_token, unwrapped
 from lit_loss.models.hugging_face.loading import one_layer_of_each_kind
-from lit_loss.models.hugging_face.pack_attention import Pack, attend_in_pack, is_flash
+from lit_loss.models.hugging_face.pack_attention import Pack, attend_in_pack, is_flash, with_padding_as
 from lit_loss.network.probing import differ, probing
 from lit_loss.patches import Patches, require
 from lit_loss.strategies.weights.unread import peeking
@@ -38,7 +38,7 @@ _CHECKPOINTER = "_gradient_checkpointing_func"  # where transformers' layers kee
 _TRIED_LENGTHS = (5, 2, 3)  # the last two share a group
 _COSTLY_LENGTH, _COSTLY_RATIO = 2048, 4
 
-_current_pack: ContextVar[Pack] = ContextVar("pack")
+_current_pack: ContextVar[Pack | None] = ContextVar("pack", default=None)
 
 
 def implementation_of(net: Any) -> str:
@@ -64,13 +64,20 @@ def call_by_document(net: Any, pack: Pack, /, **inputs: Any) -> Any:
     return output
 
 
-def call_causal_model(net: Any, name: str, inputs: Mapping[str, Any], *, is_tried: bool, **options: Any) -> Any:
-    """The output for inputs that are laid out. ``is_tried`` is what :func:`can_attend_by_document` found."""
-    if (pack := _causal_pack(net, inputs)) is None:
+def call_causal_model(
+    net: Any, name: str, inputs: Mapping[str, Any], *, given_mask: Tensor | None, is_tried: bool, **options: Any
+) -> Any:
+    """The output for inputs that are laid out.
+
+    ``given_mask`` is the batch's ``attention_mask`` from before that, and ``is_tried`` is what
+    :func:`can_attend_by_document` found.
+    """
+    if (pack := _causal_pack(net, inputs, given_mask)) is None:
         return net(**inputs, **options)
     if is_flash(implementation_of(net)):
         return net(**inputs, **options, **pack.flash_options())
-    if is_tried and not any(inputs[key].any() for key in inputs if key not in ROW_KEYS):
+    others = ((key, value) for key, value in inputs.items() if key not in ROW_KEYS)  # which the trial did not have
+    if is_tried and all(is_per_token(key, value, inputs["input_ids"]) and not value.any() for key, value in others):
         return call_by_document(net, pack, **inputs, **options)
     warn_if_costly(name, pack)
     return net(**inputs, **options)
@@ -80,6 +87,8 @@ def can_attend_by_document(net: Any, *, is_causal: bool) -> bool:
     """Whether the model gives a pack the same outputs that way. That is tried rather than looked up."""
     if implementation_of(net) not in _MASKED or "position_ids" not in inputs_of(net) or net.config.output_attentions:
         return False
+    if implementation_of(net) == "eager" and getattr(net.config, "reorder_and_upcast_attn", False):
+        return False  # GPT-2 would stop casting its scores up, which shows only once they overflow in half precision
     columns = torch.arange(max(_TRIED_LENGTHS), device=net.device).expand(len(_TRIED_LENGTHS), -1)
     kept = columns < columns.new_tensor(_TRIED_LENGTHS)[:, None]
     padded = {"input_ids": 4 + (columns + kept.sum(1, keepdim=True)) % 7, "position_ids": columns}
@@ -112,7 +121,7 @@ def warn_if_costly(name: str, pack: Pack) -> None:
 
 
 @torch.compiler.disable
-def _causal_pack(net: Any, inputs: Mapping[str, Any]) -> Pack | None:
+def _causal_pack(net: Any, inputs: Mapping[str, Any], given_mask: Tensor | None) -> Pack | None:
     """The rows' documents, if the model's attention has a use for them."""
     ids, positions, own = inputs["input_ids"], inputs.get("position_ids"), implementation_of(net)
     if positions is None or positions.ndim != 2 or "attention_mask" in inputs or ids.is_meta:
@@ -120,8 +129,10 @@ def _causal_pack(net: Any, inputs: Mapping[str, Any]) -> Pack | None:
     takes_lengths = is_flash(own) and inspect.getfullargspec(inspect.unwrap(type(unwrapped(net)).forward)).varkw
     if not (takes_lengths or (takes_whole_masks(own) and is_worth_taking_apart(ids))):
         return None
-    pack = Pack(Visibility.of(ids, None, positions, is_causal=True))
-    return pack if len(pack.documents.lengths) > len(ids) else None
+    documents, length = Visibility.of(ids, None, positions, is_causal=True).documents, ids.shape[1]
+    # The lengths that flash attention is handed must cover the whole rows, so there the padding is one last document.
+    pack = Pack(Visibility(with_padding_as(length - 1 if takes_lengths else PADDING, documents, given_mask)))
+    return pack if (pack.documents.lengths == length).sum() < len(ids) else None
 
 
 @torch.compiler.disable
@@ -169,13 +180,16 @@ def _switch_in_backward(net: Any, logits: Tensor) -> None:
         weakref.finalize(at_end, patches.close)  # a backward pass that fails drops its callbacks
         require(torch.autograd.Variable, "_execution_engine").queue_callback(at_end)
 
-    if logits.requires_grad and not (net.is_gradient_checkpointing and net.training):
+    is_checkpointed = net.training and any(vars(layer).get("gradient_checkpointing") for layer in net.modules())
+    if logits.requires_grad and not is_checkpointed:
         logits.register_hook(switch)
 
 
 @torch.compiler.disable
-def _deferred_mask(own: str, /, **arguments: Any) -> DeferredMask:
-    return DeferredMask(own, arguments, _current_pack.get())
+def _deferred_mask(own: str, /, **arguments: Any) -> Any:
+    """A call from another thread or a backward pass may find our attention in place. It gets the usual mask."""
+    mask = DeferredMask(own, arguments, _current_pack.get())
+    return mask.build(**arguments) if mask.pack is None else mask
 
 
 @torch.compiler.disable

@@ -43,6 +43,18 @@ def is_flash(implementation: str) -> bool:
     return "flash" in implementation
 
 
+def with_padding_as(number: int, documents: Tensor, given_mask: Tensor | None) -> Tensor:
+    """The documents of rows whose padding has been moved to the end, with this number at the padding.
+
+    By its positions, each token of padding would be a document, and the backward pass of flash attention sets aside
+    memory for 128 further tokens for each document.
+    """
+    if given_mask is None:
+        return documents
+    columns = torch.arange(documents.shape[1], device=documents.device)
+    return documents.masked_fill(columns >= (given_mask.expand_as(documents) != 0).sum(1, keepdim=True), number)
+
+
 def attend_in_pack(
     own: str,
     attend: Callable[..., Any],

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_loss.data.extras import import_extra
-from lit_loss.functional.attention.visibility import Visibility, is_worth_taking_apart
+from lit_loss.functional.attention.visibility import PADDING, Visibility, is_worth_taking_apart
 from lit_loss.models.hugging_face.attention_interface import (
     DeferredMask,
     attention_of,
@@ -27,7 +27,7 @@ from lit_loss.models.hugging_face.attention_interface import (
 )
 from lit_loss.models.hugging_face.by_document import implementation_of, takes_whole_masks
 from lit_loss.models.hugging_face.inputs import ROW_KEYS
-from lit_loss.models.hugging_face.pack_attention import Pack, attend_in_pack, is_flash
+from lit_loss.models.hugging_face.pack_attention import Pack, attend_in_pack, is_flash, with_padding_as
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.patches import Patches
 
@@ -61,13 +61,13 @@ def check_only_text(inputs: Mapping[str, Any]) -> None:
 
 
 @torch.compiler.disable
-def causal_pack(net: Any, positions: Tensor) -> Pack | None:
+def causal_pack(net: Any, positions: Tensor, given_mask: Tensor | None) -> Pack | None:
     """The documents of a causal model's whole rows, if its attention should go by them."""
     own = implementation_of(net)
     if not (is_flash(own) or (takes_whole_masks(own) and is_worth_taking_apart(positions))):
         return None
     documents = import_extra("transformers").masking_utils.find_packed_sequence_indices(positions)
-    return None if documents is None else Pack(Visibility(documents), positions)
+    return None if documents is None else Pack(Visibility(with_padding_as(PADDING, documents, given_mask)), positions)
 
 
 def call_on_slice(
