@@ -124,6 +124,17 @@ def test_a_model_with_attention_code_of_its_own_stays_exact_and_warns_of_long_pa
         module.token_logits(collate_packed(long_documents([100] * 21)))
 
 
+def test_sparse_attention_stays_sparse(tmp_path):
+    """The trial's few tokens fit into the blocks that this model chooses, so it can't see them being ignored."""
+    sparse = {"layer_types": ["full_attention", "indexed_attention"], "index_block_size": 8, "index_topk_blocks": 2}
+    module = PretrainedCausalLM(save_tiny(tmp_path, "minimax_m3_vl_text", num_hidden_layers=2, **sparse))
+    batch = collate_padded(long_documents([LENGTH, 100]))
+    ids, positions = batch["input_ids"], torch.arange(1, LENGTH + 1)[None]
+    with torch.no_grad():
+        found, expected = module(ids, batch["attention_mask"], positions), module.net(ids[:1], position_ids=positions)
+    assert relative_error(found[0], expected.logits[0]) < 1e-4
+
+
 def test_attention_dropout_still_applies(tmp_path):
     settings = {"attention_dropout": 0.5}
     module = PretrainedCausalLM(saved(tmp_path, "tied"), dropout=True, from_pretrained_kwargs=settings)

@@ -35,6 +35,9 @@ from lit_loss.strategies.weights.unread import peeking
 _SUFFIX = "_by_document"  # after the name of the model's own implementation
 _MASKED = ("sdpa", "eager")  # the implementations that take a mask over all pairs of tokens
 _CHECKPOINTER = "_gradient_checkpointing_func"  # where transformers' layers keep the function that checkpoints them
+# Any other tensor is meant for a special kernel, such as the keys that a sparse layer has chosen. A model passes
+# those in place of a mask under an implementation that it doesn't know. The trial is too short for the choice to show.
+_KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 _TRIED_LENGTHS = (5, 2, 3)  # the last two share a group
 _COSTLY_LENGTH, _COSTLY_RATIO = 2048, 4
 
@@ -103,7 +106,8 @@ def can_attend_by_document(net: Any, *, is_causal: bool) -> bool:
         with suppress(Exception), peeking(net.parameters()), probing(net), layers:
             own = net(**packed, **others).logits[0] if is_causal else net(**padded, attention_mask=kept).logits[kept]
             found = call_by_document(net, pack, **packed, **others).logits[0]
-            return pack.was_attended and not differ(net, found, own, is_same_shape=False)
+            is_understood = pack.was_attended and pack.tensor_options <= _KNOWN_TENSORS
+            return is_understood and not differ(net, found, own, is_same_shape=False)
         if own is not None:  # only our way failed, as with a model that reads its mask itself
             break
     return False
@@ -197,6 +201,8 @@ def _attention(
     own: str, layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, Any]:
     attend = own_attention(own, layer)
+    if (pack := _current_pack.get()) is not None:
+        pack.tensor_options.update(name for name, value in options.items() if isinstance(value, Tensor))
     if not isinstance(attention_mask, DeferredMask):
         return attend(query, key, value, attention_mask, **options)
     attended = attend_in_pack(own, attend, attention_mask, attention_mask.pack, options, query, key, value)

@@ -32,6 +32,7 @@ class Pack:
     def __init__(self, visibility: Visibility, positions: Tensor | None = None) -> None:
         self.documents, self.blocks, self.positions = Documents(visibility.documents), visibility.blocks, positions
         self.was_attended = False
+        self.tensor_options: set[str] = set()  # the keywords under which layers have handed tensors to their attention
 
     def flash_options(self) -> dict[str, Any]:
         """The documents' lengths, by the keywords that transformers hands to flash attention."""
