@@ -1,6 +1,7 @@
 """Batch samplers that shard themselves. Every rank works out the same epoch, and takes its part, with no collective."""
 
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,7 @@ class WindowSampler(Sampler[list[int]]):
     """
 
     _trainer_ranks: tuple[int, int] | None = None  # set by the Trainer's window for the length of a run
+    _shared_order: int | None = None  # which the window compares between the ranks
     _may_have_global_batch = True
 
     def __init__(
@@ -117,7 +119,10 @@ class WindowSampler(Sampler[list[int]]):
         """Those of all ranks, in turn."""
         batching, order = self._batching(), self._order_after(self._legs, self.epoch)
         if self.num_replicas is None:  # otherwise each rank may have data of its own
-            self._order_digest = order.digest
+            self._order_digest = self._shared_order = order.digest
+            for packing in (order.packed_rows, order.starts):  # the seed decides these even without a shuffle
+                if packing is not None:
+                    self._shared_order = zlib.crc32(np.ascontiguousarray(packing).data, self._shared_order)
         for start in range(0, len(order.items), batching.per_window):
             window = order.items[start : start + batching.per_window]
             yield from self._spread(window, order, batching.ranks * batching.rounds_for(len(window)))

@@ -22,9 +22,9 @@ from lit_loss.data.collate import collate_packed, collate_padded
 from lit_loss.data.corpus import HELD_OUT, Corpus, RowSet
 from lit_loss.data.documents import Encoder
 from lit_loss.data.mix import DATA_KEYS, Ingredient, as_plain_values, as_strings, ingredients_of
-from lit_loss.data.nodes import compare_rows, on_every_node
 from lit_loss.data.pairs import check_one_kind, collate_pairs
 from lit_loss.data.preview import LEGEND, shown
+from lit_loss.data.ranks import compare_rows, is_on_all_ranks, on_every_rank
 from lit_loss.data.records import RecordReader
 from lit_loss.data.rows import Overlong
 from lit_loss.data.samplers import PackedWindowSampler, WindowSampler
@@ -86,7 +86,7 @@ class TextDataModule(LightningDataModule):
         global_batch_size: The rows in one update, over all ranks. The Trainer's accumulation is derived from it.
         global_batch_tokens: With ``packing``, the most tokens in one update, in place of ``global_batch_size``. It must
             be a multiple of ``max_tokens``.
-        seed: Decides the order of the rows. By default, that of ``seed_everything``, or 0.
+        seed: Decides the order of the rows. By default, that of ``seed_everything``, or 0. All ranks need the same.
         cache_dir: Where tokens are kept. By default ``$LIT_LOSS_CACHE``, or ``~/.cache/lit_loss``.
         num_workers: The worker processes of each loader.
     """
@@ -166,8 +166,11 @@ class TextDataModule(LightningDataModule):
         for split in splits if stage != "fit" else ():
             if not has_split(self, split):
                 raise ValueError(f"There is no {split} data, since {split}_fraction is 0. Give {split}_path.")
-        self._read(splits, partial(on_every_node, self.trainer))
-        compare_rows(self.trainer, {split: self._row_sets[split] for split in splits}, self._seed())
+        if self.trainer is not None and is_on_all_ranks(self.trainer, stage):
+            self._read(splits, partial(on_every_rank, self.trainer))
+            compare_rows(self.trainer, {split: self._row_sets[split] for split in splits})
+        else:
+            self._read(splits)
         if stage == "fit" and self.trainer is not None:
             self._derive_accumulation(self.trainer)
             rank_zero_info(self._summary())

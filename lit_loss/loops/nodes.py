@@ -9,9 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerStatus
 
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
 from lit_loss.window.ranks import Processes, Ranks
@@ -22,10 +20,6 @@ _INDEX_FILES = (".metadata", "meta.pt", "latest")  # of FSDP2's folders and of D
 _TAIL_BYTES = 2**22  # a checkpoint is a zip file, which ends with a checksum of each of its entries
 
 SHARE_THE_FOLDER = "Save to a file system that all nodes share, or merge the nodes' folders into one on every node."
-
-
-def is_running_on_nodes(trainer: Trainer) -> bool:
-    return trainer.num_nodes > 1 and trainer.state.status == TrainerStatus.RUNNING and dist.is_initialized()
 
 
 def ranks_of(trainer: Trainer) -> Ranks:

@@ -1,4 +1,4 @@
-"""The ways that ranks are started, each for real."""
+"""The ways that ranks are started, each for real. torchrun is in test_nodes.py."""
 
 from pathlib import Path
 
@@ -8,21 +8,9 @@ from lightning.pytorch.strategies import StrategyRegistry
 
 from lit_loss import ExactDDPStrategy, ExactDeepSpeedStrategy
 from tests.harness.launch import launch
-from tests.harness.pool import free_port
 from tests.harness.tasks import Tokens
 from tests.scripts import late_threads, own_cli, train
 from tests.scripts.common import assert_both_ranks_are_exact
-
-
-def test_two_nodes_under_torchrun_are_exact():
-    strategies = ["exact_ddp", "exact_fsdp", "zero_0", *(f"exact_deepspeed_stage_{stage}" for stage in (1, 2, 3))]
-    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
-    torchrun += [f"--master-port={free_port()}"]
-    launch(*([*torchrun, f"--node-rank={node}", train.__file__, 2, *strategies] for node in range(2)))
-    for strategy in strategies:
-        for clip in (None, 0.1):
-            outcomes = assert_both_ranks_are_exact(f"{strategy}_{clip}", Tokens(), clip=clip)
-            assert [outcome.result["node"] for outcome in outcomes] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from contextlib import chdir
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -18,12 +19,13 @@ from tests.harness.launch import launch
 from tests.harness.layouts import DDP, FSDP, ZERO_2, on
 from tests.harness.pool import free_port
 from tests.harness.runs import assert_all_raise, flat_weights, run
-from tests.harness.tasks import Attending
+from tests.harness.tasks import Attending, Tokens
 from tests.harness.unbroken import ROWS, Scheduled, text
-from tests.scripts import on_a_node
-from tests.scripts.common import saved_outcomes
+from tests.scripts import on_a_node, train
+from tests.scripts.common import assert_both_ranks_are_exact, saved_outcomes
 
 STRATEGIES = ("exact_ddp", "exact_fsdp")
+ALL_STRATEGIES = (*STRATEGIES, "zero_0", *(f"exact_deepspeed_stage_{stage}" for stage in (1, 2, 3)))
 
 
 @pytest.fixture(autouse=True)
@@ -50,25 +52,37 @@ def fit_command(name, *flags):
     ]
 
 
-def launch_on_two_nodes(cache, runs):
-    """``runs`` gives each run's checkpoint by its name. All are made with each strategy, in one launch."""
+def commands_on_two_nodes(cache, runs):
+    """``runs`` gives each run's checkpoint by its name. All are made with each strategy."""
     commands = []
     for strategy in STRATEGIES:
         for name, checkpoint in runs.items():
             flags = [f"--trainer.strategy={strategy}", "--trainer.num_nodes=2", f"--data.cache_dir={cache}"]
             flags += [f"--ckpt_path={Path(f'{strategy}_{checkpoint}').absolute()}"] if checkpoint else []
-            commands.append(fit_command(f"{strategy}_{name}", *flags))
-    Path("commands.json").write_text(json.dumps(commands))
+            commands.append(["lit_loss", *fit_command(f"{strategy}_{name}", *flags)])
+    return commands
+
+
+def launch_on_two_nodes(*jobs):
+    Path("jobs.json").write_text(json.dumps([{"port": free_port(), "commands": commands} for commands in jobs]))
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    launch(*([*torchrun, f"--node-rank={node}", on_a_node.__file__, "commands.json"] for node in range(2)))
+    launch(*([*torchrun, f"--node-rank={node}", on_a_node.__file__, "jobs.json"] for node in range(2)))
 
 
 @pytest.mark.fsdp
 def test_two_nodes_under_torchrun_train_save_and_resume_exactly(tmp_path, nodes):
-    launch_on_two_nodes("cache", {"unbroken": None, "resumed": "unbroken/step=2.ckpt"})
+    first = commands_on_two_nodes("cache", {"unbroken": None, "resumed": "unbroken/step=2.ckpt"})
+    moved = {"moved": "unbroken/step=1.ckpt", "moved_again": "moved/step=2.ckpt"}
+    program = [train.__name__, "2", *ALL_STRATEGIES]
+    launch_on_two_nodes([program, *first], commands_on_two_nodes(tmp_path / "shared", moved))
     assert [len(list(node.glob("cache/*/info.json"))) for node in nodes] == [1, 1]
-    launch_on_two_nodes(tmp_path / "shared", {"moved": "unbroken/step=1.ckpt", "moved_again": "moved/step=2.ckpt"})
     assert len(list(tmp_path.glob("shared/*/info.json"))) == 1
+
+    for path in tmp_path.glob("node?/*.pt"):  # what the program has saved
+        path.rename(path.name)
+    for strategy, clip in product(ALL_STRATEGIES, (None, 0.1)):
+        outcomes = assert_both_ranks_are_exact(f"{strategy}_{clip}", Tokens(), clip=clip)
+        assert [outcome.result["node"] for outcome in outcomes] == [0, 1]
 
     command = fit_command("one_batch", "--data.batch_size=14")
     with chdir(nodes[0]):
@@ -153,9 +167,9 @@ def test_shards_on_separate_disks_warn_and_are_refused_until_they_are_merged(lay
 @pytest.mark.parametrize(
     ("data", "kind", "message"),
     [
-        (lambda node: text(ROWS[node : node + 10]), ValueError, "Node 1 has other train data than node 0"),
+        (lambda node: text(ROWS[node : node + 10]), ValueError, "on node 1 has other train data than rank 0"),
         (lambda node: TextDataModule(dataset=ROWS, val_dataset=[[1, 2, node]]), ValueError, "other val data"),
-        (lambda node: text(seed=node), ValueError, "with seed 0, but one on node 1 with 1"),
+        (lambda node: text(seed=node), ValueError, "the same dataset and sampler seed"),
         (lambda node: TextDataModule(["text.txt", "absent.txt"][node]), FileNotFoundError, "absent.txt"),
     ],
     ids=["train", "val", "seed", "missing"],

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import zlib
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -41,6 +42,7 @@ class StreamLoader:
     """
 
     _trainer_ranks: tuple[int, int] | None = None  # set by the Trainer's window for the length of a run
+    _shared_order: int | None = None  # which the window compares between the ranks
 
     def __init__(
         self,
@@ -94,6 +96,8 @@ class StreamLoader:
     def microbatches(self) -> Iterator[list[Row]]:
         """The rows of each, for :meth:`collate`."""
         position = self._starting_position().dealt_as(self._deal)
+        shared = f"{position.seed % 2**32} {self._cutting} {self._room}"
+        self._shared_order = zlib.crc32(shared.encode(), self._survey.contents)
         mix = Mix(self._sources, self._held_out, position.seed, self.epoch)
         epoch = Epoch(mix, self._maker, position, self._room, self._per_microbatch, *self._ranks())
         for item in in_worker(epoch) if self.num_workers else epoch:
