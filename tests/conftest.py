@@ -25,6 +25,17 @@ def pytest_configure(config):
         config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
     if _selects_only_gpu(config):
         config.option.doctestmodules = False  # looking for them imports the command, which needs jsonargparse
+    if _selects_gpu(config):
+        _switch_tf32_off()
+
+
+def _switch_tf32_off():
+    """The tolerances are float32's, and NVIDIA's containers switch TF32 on by these variables."""
+    for environment in (os.environ, ENVIRONMENT):
+        environment.update(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="0", NVIDIA_TF32_OVERRIDE="0")
+    import torch
+
+    torch.set_float32_matmul_precision("highest")  # in case a plugin has imported torch, which read them then
 
 
 def _selects_gpu(config):

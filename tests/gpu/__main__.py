@@ -83,6 +83,7 @@ def main():
     parser, options = parse_options()
     os.chdir(ROOT)
     os.environ.update(OFFLINE, LIT_LOSS_REHEARSAL=str(int(options.rehearse)))
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the machine's own may be slow to import, or broken
     if options.rehearse:
         os.environ["OMP_NUM_THREADS"] = "1"  # at these sizes, threads only wait for each other
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the jobs are stopped too

@@ -9,6 +9,7 @@ import sysconfig
 import time
 import tomllib
 import venv
+from collections import Counter
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tests.gpu import machine, outcomes
 from tests.gpu.benchmarks import BENCHMARKS
 from tests.gpu.jobs import Jobs
 from tests.gpu.outcomes import FAILED, NO_TIME, PASSED, SKIPPED, outcome_of_benchmark, outcomes_of_tests
+from tests.harness import pool
 from tests.harness.launch import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
@@ -39,6 +41,14 @@ def python_without(hidden, folder):
     return folder / "bin" / "python"
 
 
+def add_stray_packages(folder):
+    """As a large image may have them: a pytest plugin that cannot be imported, and another project's benchmarks."""
+    files = {"benchmarks/__init__.py": "", "stray-1.dist-info/entry_points.txt": "[pytest11]\nstray = absent_package"}
+    for name, text in (files | {"stray-1.dist-info/METADATA": "Name: stray\nVersion: 1"}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
 def optional_packages():
     extras = names_of(requirement for extra in PROJECT["optional-dependencies"].values() for requirement in extra)
     return (extras | {"jsonargparse", "nbformat", "triton", "lit-loss"}) - {"torch", "pytest", "setuptools"}
@@ -52,6 +62,7 @@ def run_script(python, *arguments):
 
 def test_a_rehearsal_passes_and_names_what_it_skips(tmp_path):
     python = python_without(optional_packages() - USUAL_ON_A_GPU_MACHINE, tmp_path / "venv")
+    add_stray_packages(next(tmp_path.glob("venv/lib/*/site-packages")))
     ended = run_script(python, "--rehearse", "--output=tables", "--seconds=3000")  # CI may be a slow machine
     assert ended.returncode == 0, ended.stdout + ended.stderr
     report = Path("tables/report.md").read_text("utf-8")
@@ -66,11 +77,25 @@ def test_a_rehearsal_passes_and_names_what_it_skips(tmp_path):
         assert "\n|---" in report.partition(f"### {benchmark.title}\n")[2].split("\n##")[0].replace("| ---", "|---")
 
 
-def test_the_gpu_tests_are_collected_without_any_optional_package(tmp_path):
-    command = [python_without(optional_packages(), tmp_path / "venv"), "-m", "pytest", "-m", "gpu", "--collect-only"]
+def test_the_gpu_tests_are_collected_without_any_optional_package_and_with_tf32_off(tmp_path):
+    os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
+    program = (
+        "import pytest; status = pytest.main(); import torch; print(status, torch.backends.cuda.matmul.allow_tf32)"
+    )
+    command = [python_without(optional_packages(), tmp_path / "venv"), "-c", program, "-m", "gpu", "--collect-only"]
     ended = subprocess.run([*command, "-q", "-p", "no:cacheprovider"], cwd=ROOT, capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stdout
+    assert ended.stdout.endswith("\n0 False\n"), ended.stdout + ended.stderr
     assert "[ddp_over_gloo]" in ended.stdout
+
+
+def test_ranks_on_cards_that_have_hung_are_not_waited_for_again(monkeypatch):
+    monkeypatch.setattr(pool, "_seconds_lost", Counter())
+    monkeypatch.setattr(pool, "TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(pool, "SECONDS_FOR_FAILURES_ON_CARDS", 0.05)
+    with pytest.raises(AssertionError, match="hang"):
+        pool.on_ranks(1, lambda _: time.sleep(100), accelerator="cuda")
+    with pytest.raises(pytest.fail.Exception, match="Not run"):
+        pool.on_ranks(1, lambda _: None, accelerator="cuda")
 
 
 def test_the_required_packages_are_the_dependencies():

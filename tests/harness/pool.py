@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 import time
+from collections import Counter
 
 import cloudpickle
 import pytest
@@ -12,12 +13,14 @@ import pytest
 from tests.harness.template import Template
 
 TIMEOUT_SECONDS = 120
+SECONDS_FOR_FAILURES_ON_CARDS = 60
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
 LOOPBACK |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], socket.if_indextoname(1))
 # What ranks start with. It is read now, so that it does not depend on which test happens to start them.
 ENVIRONMENT = dict(os.environ)
 
 _pools, _templates, _reserved_ports = {}, {}, []
+_seconds_lost = Counter()  # by each kind of pool, in calls that failed
 
 
 def free_port():
@@ -33,14 +36,19 @@ def on_ranks(size, function, *, accelerator="cpu", backend=None):
     """Call ``function(rank)`` on ``size`` ranks and return their results. A rank that hangs fails the test.
 
     Ranks keep their first process group, so a function that asks for an unusual ``backend`` gets ranks of its own.
+    A run on cards has minutes, and each failure there costs new ranks their imports. So ranks that keep failing, or
+    have hung, are not started again, which leaves time for the other tests.
     """
-    key = size, accelerator, backend
+    key, start = (size, accelerator, backend), time.monotonic()
+    if accelerator == "cuda" and _seconds_lost[key] > SECONDS_FOR_FAILURES_ON_CARDS:
+        pytest.fail("Not run, since these ranks hung or kept failing before. Run this test alone.", pytrace=False)
     if key not in _pools:
         _pools[key] = _Pool(size, accelerator)
     try:
         return _pools[key].call(function)
     except BaseException:
         _pools.pop(key).close()  # its ranks may be out of step
+        _seconds_lost[key] += time.monotonic() - start
         raise
 
 

@@ -23,10 +23,15 @@ PRELOADED = ["lit_loss", "deepspeed", "torch._inductor.compile_fx"]
 
 class Template:
     def __init__(self, environment):
-        context = multiprocessing.get_context("spawn")
+        # A rehearsal of scripts/test-gpu only repeats what the suite tests, so it spares itself the imports.
+        is_forked = environment.get("LIT_LOSS_REHEARSAL") == "1"
+        context = multiprocessing.get_context("fork" if is_forked else "spawn")
+        preloads = (
+            not is_forked and environment["DS_ACCELERATOR"] == "cpu"
+        )  # an import may start CUDA, which forks break
         self._orders, theirs = context.Pipe()
         # Not a daemon, since those cannot have children. It ends, with its ranks, when its pipe closes.
-        self._process = context.Process(target=_take_orders, args=(theirs, environment))
+        self._process = context.Process(target=_take_orders, args=(theirs, environment, preloads))
         self._process.start()
         theirs.close()
 
@@ -52,14 +57,14 @@ class Template:
         self._orders.close()
 
 
-def _take_orders(orders, environment):
+def _take_orders(orders, environment, preloads):
     os.environ.clear()
     os.environ.update(environment)
     if hasattr(os, "SCHED_BATCH"):
         # Otherwise gloo's socket thread preempts a thread that holds its lock, and spins for a whole time slice.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if environment["DS_ACCELERATOR"] == "cpu":  # an import may start CUDA, which does not survive a fork
+    if preloads:
         _preload()
     ranks = {}
     try:
