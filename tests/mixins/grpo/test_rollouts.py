@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from lit_loss import Rollouts, step_penalty
 from lit_loss.models import TeacherReward
 from lit_loss.window.prepare import Window
+from lit_loss.window.ranks import Ranks
 from tests.harness.diffusion import MASK, right_padded
 from tests.harness.grpo import GRPO, Policy, left_padded, prompt_shards, rollouts_in, trajectories
 from tests.harness.meta import step_on_meta
@@ -19,7 +20,7 @@ from tests.harness.reference import network_at, rows_of
 from tests.harness.tasks import TinyLM
 
 PROMPTS = rows_of(prompt_shards(1, 4))
-ALONE = Window(0, [False], SimpleNamespace(rank=0, gather=lambda purpose, produce: [produce()]))
+ALONE = Window(0, [False], Ranks(SimpleNamespace(world_size=1, global_rank=0, root_device=torch.device("cpu"))))
 DECODINGS = [{"temperature": 0.7}, {"rollout_block_size": 2}, {"block_size": 3, "shift_logits": True}]
 
 
