@@ -20,7 +20,7 @@ from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.models.hugging_face.batch_checks import (
     check_dropped_inputs,
     check_only_text_is_packed,
-    warn_of_changing_positions,
+    warn_of_rows_too_long,
 )
 from lit_loss.models.hugging_face.by_document import call_causal_model
 from lit_loss.models.hugging_face.decoding import cached_logits, end_ids_of
@@ -251,14 +251,14 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         unloaded = self._inputs_of_whole_model - read
         check_dropped_inputs(batch, name, read=read, unloaded=unloaded, is_passed=Network(self).receives)
         check_only_text_is_packed(given, name)
-        warn_of_changing_positions(batch, name, self.net.config.get_text_config())
+        warn_of_rows_too_long(batch, name, self.net.config.get_text_config())
         return targets
 
     def _check_evaluation_batch(self, batch: Any, step_name: str) -> None:
         super()._check_evaluation_batch(batch, step_name)
         for mapping in () if self._is_token_step(step_name) else self._readable([batch]):
             if "input_ids" in mapping:
-                warn_of_changing_positions(mapping, self.model_name, self.net.config.get_text_config())
+                warn_of_rows_too_long(mapping, self.model_name, self.net.config.get_text_config())
 
     def _checking_pass(self, batch: Mapping[str, Any]) -> AbstractContextManager[None]:
         if fault := self._tried_faults().of_batch(batch):

@@ -80,6 +80,17 @@ def test_changing_rotary_positions_are_found_in_a_nested_config_by_layer_type(tm
         module.loss_counts(text_rows()[0])
 
 
+def test_a_model_that_drops_keys_is_exact_up_to_its_window_and_warns_beyond(tmp_path, recwarn):
+    module = PretrainedCausalLM(save_tiny(tmp_path, "doge", keep_window_size=6), router_loss_weight=0.0)
+    ids = torch.tensor([[3, 4] * 5])
+    pack = {"input_ids": ids, "position_ids": torch.tensor([[*range(4), *range(6)]])}
+    module.loss_counts(pack)
+    assert not [warning for warning in recwarn if "batch mates" in str(warning.message)]
+    torch.testing.assert_close(module(**pack)[:, 4:], module.net(ids[:, 4:]).logits)
+    with pytest.warns(UserWarning, match="Beyond 6 tokens .* drops keys"):
+        module.loss_counts({"input_ids": ids})
+
+
 def test_experts_under_autocast_compute_as_in_transformers(tmp_path):
     """Its grouped matrix product is not autocast, so experts keep their weights' float32. Its eager loop is."""
     folder, ids = save_tiny(tmp_path, "mixtral"), text_rows()[0]["input_ids"]

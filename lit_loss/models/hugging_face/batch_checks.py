@@ -1,7 +1,7 @@
 """What is refused or warned of in a batch for a causal model. These run on the host, before any step."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from lit_loss.functional.targets import label_key
@@ -57,16 +57,24 @@ def check_only_text_is_packed(inputs: Mapping[str, Any], name: str) -> None:
         )
 
 
-def warn_of_changing_positions(batch: Mapping[str, Any], name: str, text_config: Any) -> None:
-    settings = getattr(text_config, "rope_parameters", None) or {}
-    for rope in (settings, *(inner for inner in settings.values() if isinstance(inner, dict))):  # by layer type
-        if rope.get("rope_type") not in ("longrope", "dynamic"):
-            continue
-        limit = rope.get("original_max_position_embeddings") or text_config.max_position_embeddings
+def warn_of_rows_too_long(batch: Mapping[str, Any], name: str, text_config: Any) -> None:
+    """Some models are independent of the split only up to a length, which a trial on short rows cannot show."""
+    for limit, change in _lengths_that_change_a_row(text_config):
         positions = batch.get("position_ids")
         if (batch[label_key(batch)].shape[-1] if positions is None else positions.max() + 1) > limit:
             warnings.warn(
-                f"Beyond {limit} tokens {name} changes its rotary positions for the whole microbatch, "
+                f"Beyond {limit} tokens {name} {change}, "
                 "so a row's loss depends on its batch mates. Shorten the rows, or take one at a time.",
                 stacklevel=1,
             )
+
+
+def _lengths_that_change_a_row(text_config: Any) -> Iterator[tuple[int, str]]:
+    settings = getattr(text_config, "rope_parameters", None) or {}
+    for rope in (settings, *(inner for inner in settings.values() if isinstance(inner, dict))):  # by layer type
+        if rope.get("rope_type") in ("longrope", "dynamic"):
+            limit = rope.get("original_max_position_embeddings") or text_config.max_position_embeddings
+            yield limit, "changes its rotary positions for the whole microbatch"
+    # Doge keeps its best keys by `topk`. A repeated token ties, and how that is settled depends on the row's width.
+    if limit := getattr(text_config, "keep_window_size", None):
+        yield limit, "drops keys in an order that depends on the microbatch's width"
