@@ -290,6 +290,7 @@ def test_every_private_name_that_we_use_of_others_is_checked():
     texts = [node.value for node in nodes(*BELOW_THE_MIXINS) if isinstance(node, ast.Constant)]
     checked = {name for text in texts if isinstance(text, str) for name in re.findall(r"(?:^|\.)(_\w+)", text)}
     used = {node.attr for node in attributes if re.match("_[^_]", node.attr)}
+    used -= {"_replace"}  # a named tuple's, which is public despite its underscore
     assert used - ours - checked == {"_foreach_mul_", "_C"}  # an operator of torch, and its compiled module
 
 
