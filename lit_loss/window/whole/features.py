@@ -175,8 +175,8 @@ def _common_form(first: _Form | None, second: _Form | None) -> _Form | None:
 def _follow_the_data(rows_by_rank: list[list[int]], batch_size: int | None) -> bool:
     """Whether taking one row from each rank in turn gives the data's order."""
     counts = list(map(sum, rows_by_rank))
-    if batch_size is None:
-        return len(counts) == 1
-    if counts != sorted(counts, reverse=True) or counts[0] - counts[-1] > 1:
+    if len(counts) == 1:  # however its rows were batched
+        return True
+    if batch_size is None or counts != sorted(counts, reverse=True) or counts[0] - counts[-1] > 1:
         return False
     return all(set(rows[:-1]) <= {batch_size} and rows[-1] <= batch_size for rows in rows_by_rank if rows)
