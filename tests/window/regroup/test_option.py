@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from jsonargparse import ArgumentParser
+from lightning_utilities.core import rank_zero
 from torch import nn
 
 import lit_loss
@@ -121,7 +122,8 @@ def said(layout, task, shards, **arguments):
     def script(trainer, rank):
         messages, handler = [], logging.Handler()
         handler.emit = lambda record: messages.append(record.getMessage())
-        (logger := logging.getLogger("lightning.pytorch")).addHandler(handler)
+        logger = rank_zero.log  # that of whichever Lightning package was imported last
+        logger.addHandler(handler)
         try:
             trainer.fit(module := task.module(), loader_of(map(task.collate, shards[rank])))
         finally:
