@@ -123,11 +123,14 @@ def said(layout, task, shards, **arguments):
         messages, handler = [], logging.Handler()
         handler.emit = lambda record: messages.append(record.getMessage())
         logger = rank_zero.log  # that of whichever Lightning package was imported last
+        level = logger.level
+        logger.setLevel(logging.INFO)  # collecting another file may have silenced its package
         logger.addHandler(handler)
         try:
             trainer.fit(module := task.module(), loader_of(map(task.collate, shards[rank])))
         finally:
             logger.removeHandler(handler)
+            logger.setLevel(level)
         return [message for message in messages if "padding" in message], module.seen
 
     return [outcome.result for outcome in run(layout, script, use_distributed_sampler=False, **arguments)]
