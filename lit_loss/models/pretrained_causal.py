@@ -205,14 +205,15 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
 
     def _logits_of_slice(self, inputs: Mapping[str, Any], part: SequenceSlice) -> Tensor:
         check_only_text(inputs)
-        whole, order = self._laid_out({key: value for key, value in self._given(part.whole).items() if key in ROW_KEYS})
+        given = {key: value for key, value in self._given(part.whole).items() if key in ROW_KEYS}
+        given_mask = given.get("attention_mask")
+        whole, order = self._laid_out(given)
         columns = torch.arange(part.length, device=whole["input_ids"].device).expand_as(whole["input_ids"])
         whole |= {
             "input_ids": inputs["input_ids"],
             "position_ids": whole.get("position_ids", columns) + self._first_position,
         }
         routers = {} if self._routers is None else {"output_router_logits": self._router_logits is not None}
-        given_mask = self._given(part.whole).get("attention_mask")
         pack = None if "attention_mask" in whole else causal_pack(self.net, whole["position_ids"], given_mask)
         output = call_on_slice(self.net, part, order, pack, **whole, **routers, use_cache=False)
         if self._router_logits is not None and self._routers is not None:
