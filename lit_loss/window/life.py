@@ -48,7 +48,7 @@ from torch import Tensor
 
 from lit_loss.window.counts import announce, counts_message, terms_differ, window_scales
 from lit_loss.window.fillers import make_fillers
-from lit_loss.window.numbers import Maxima, Message, Sums
+from lit_loss.window.numbers import Maxima, Message, Sums, ranks_differ, to_compare
 from lit_loss.window.objective import Precomputation
 from lit_loss.window.prepare import Window
 from lit_loss.window.replicas import may_differ, weighted_results
@@ -80,7 +80,7 @@ class Share:
             "real": Sums(microbatches=(length,)),
             # The last is largest on the first of the longest ranks.
             "ends": Maxima(has_more=(self.has_more,), lengths=(length, -length, length * ranks - rank)),
-            "orders": Maxima({index: (own, -own) for index, own in enumerate(self.order) if own is not None}),
+            "orders": Maxima({index: to_compare(own) for index, own in enumerate(self.order) if own is not None}),
             "requests": Maxima(dict.fromkeys(self.requests, ())),
         }
 
@@ -378,7 +378,7 @@ class OpenWindow:
 
 
 def _check_same_order(orders: Maxima) -> None:
-    if any(highest != -minus_lowest for highest, minus_lowest in orders.values()):
+    if any(map(ranks_differ, orders.values())):
         raise ValueError(
             "The loader's sampler gives other indices on each rank, so sharding it would repeat and lose rows. "
             "Give every rank the same dataset and sampler seed. A TextDataModule takes that of `seed_everything`, "

@@ -31,7 +31,7 @@ class Sums(dict[Hashable, Values]):
 
 
 class Maxima(dict[Hashable, Values]):
-    """As `Sums`, for the largest. A minimum is the largest negative, and values agree if the two are the same."""
+    """As `Sums`, for the largest. A minimum is the largest negative."""
 
 
 class Keys(NamedTuple):
@@ -108,6 +108,16 @@ def reduced_message(own: Message, slots: Iterable[tuple[_Slot, Values]], keys: n
             count, width = part.rows.shape
             message[name] = Keys(keys.reshape(-1, width), slice(start // width, start // width + count))
     return message
+
+
+def to_compare(value: int) -> Values:
+    """For `Maxima`, which makes the ranks' highest value and their lowest of it. :func:`ranks_differ` reads those."""
+    return value, -value
+
+
+def ranks_differ(compared: Values) -> bool:
+    highest, minus_lowest = compared
+    return highest != -minus_lowest
 
 
 def key_words(message: Message) -> np.ndarray:

@@ -16,7 +16,7 @@ from lit_loss.loops.resume.progress import Owed, monitored, progress_of
 from lit_loss.loops.run import Run
 from lit_loss.loops.validation import updates_between_validations
 from lit_loss.patches import Patches
-from lit_loss.window.numbers import Maxima, Message
+from lit_loss.window.numbers import Maxima, Message, ranks_differ, to_compare
 
 
 class PlateauSteps:
@@ -94,10 +94,10 @@ class PlateauSteps:
             value = None if own is None else float(own)
             digest = zlib.crc32(repr(value).encode())  # of its text, since NaN differs from itself
             is_used = self._ranks.rank == 0 and value is not None
-            return {"monitored": Maxima({"digests": (digest, -digest)} | ({"first": (value,)} if is_used else {}))}
+            return {"monitored": Maxima({"digests": to_compare(digest)} | ({"first": (value,)} if is_used else {}))}
 
         found = self._ranks.reduce("stepping ReduceLROnPlateau", message)["monitored"]
-        if sum(found["digests"]):  # the highest is not the lowest
+        if ranks_differ(found["digests"]):
             self._ranks.warn(
                 f"ReduceLROnPlateau monitors {key!r}, which differs between the ranks, so all go by the first one's. "
                 "Log it with sync_dist=True, or monitor one of lit_loss's metrics."

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, is_per_token
 from lit_loss.parallel.placement import is_sharded
-from lit_loss.window.numbers import Maxima, Message
+from lit_loss.window.numbers import Maxima, Message, ranks_differ, to_compare
 from lit_loss.window.prepare import Window, ranks_of
 from lit_loss.window.ranks import Ranks
 
@@ -89,8 +89,8 @@ def comparing_calls(net: nn.Module, ranks: Ranks) -> Iterator[None]:
     @torch.compiler.disable
     def compare(name: str, *_: Any) -> None:
         digest = zlib.crc32(name.encode())
-        found = ranks.reduce("comparing the layers that run", lambda: {"layer": Maxima(digests=(digest, -digest))})
-        if sum(found["layer"]["digests"]):  # the highest is not the lowest
+        found = ranks.reduce("comparing the layers that run", lambda: {"layer": Maxima(digests=to_compare(digest))})
+        if ranks_differ(found["layer"]["digests"]):
             names = sorted(set(ranks.gather("naming the layers that run", lambda: name)))
             raise ValueError(
                 f"One rank is about to run {names[0]} and another {names[1]}, which this engine does not allow. The "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lit_loss.loops.engine import TrainerEngine
 from lit_loss.patches import Patches, not_called, require, unexpected
-from lit_loss.window.numbers import Maxima
+from lit_loss.window.numbers import Maxima, ranks_differ, to_compare
 from lit_loss.window.step import attached_zero
 
 OF_ENGINE = (
@@ -126,10 +126,10 @@ class DeepSpeedEngine(TrainerEngine):
         return None if norm is None else float(norm)
 
     def parameter_use(self) -> Maxima:
-        return Maxima(order=(self._reduction_order, -self._reduction_order))
+        return Maxima(order=to_compare(self._reduction_order))
 
     def reconcile(self, use: Any) -> None:
-        if sum(use["order"]):  # the highest is not the lowest
+        if ranks_differ(use["order"]):
             raise RuntimeError(
                 f"The ranks used different parameters in this window, so ZeRO-{self._stage} mixed up their gradients. "
                 "The weights are unchanged. Run the same submodules on every rank, masking what does not apply, "
