@@ -6,8 +6,9 @@ from lit_loss.models.grpo_lm import DiffusionGRPOLM
 from lit_loss.models.optimization.schedule import WarmupSchedule
 from lit_loss.models.planner import PlannerHead
 from lit_loss.models.pretrained_causal import PretrainedCausalLM
+from lit_loss.models.pretrained_diffusion import PretrainedDiffusionLM
 from lit_loss.models.pretrained_distilled import PretrainedDistilledLM
-from lit_loss.models.pretrained_masked import PretrainedDiffusionLM, PretrainedMaskedLM
+from lit_loss.models.pretrained_masked import PretrainedMaskedLM
 from lit_loss.models.pretrained_preference import PretrainedPreferenceLM
 from lit_loss.models.teacher import TeacherReward
 

@@ -62,7 +62,7 @@ class PretrainedModule(Splittable, OptimizedModule):
     """
 
     _auto_class: ClassVar[str]
-    _is_causal: ClassVar[bool] = True
+    _is_causal = True  # the model as it was published
     # For a module that was pickled before these existed.
     _frozen: FrozenWeights | None = None
     _compiles = _keeps_noise = _attends_by_document = False

@@ -27,11 +27,12 @@ class Pack:
         visibility: Its documents and blocks. Whether attention is causal is for the model to say.
         positions: ``[rows, length]``, if the model's rule for its mask knows nothing of these rows and is to be asked
             about these positions. Otherwise it is asked about the columns.
+        mirrors_rule: Make a causal model look both ways: a token also sees the later ones that would see it.
     """
 
-    def __init__(self, visibility: Visibility, positions: Tensor | None = None) -> None:
+    def __init__(self, visibility: Visibility, positions: Tensor | None = None, *, mirrors_rule: bool = False) -> None:
         self.documents, self.blocks, self.positions = Documents(visibility.documents), visibility.blocks, positions
-        self.was_attended = False
+        self.mirrors_rule, self.was_attended = mirrors_rule, False
         self.tensor_options: set[str] = set()  # the keywords under which layers have handed tensors to their attention
 
     def flash_options(self) -> dict[str, Any]:
@@ -143,5 +144,8 @@ class _GroupMasks:
             self._arguments["attention_mask"],
         )
         if positions is not None:
-            return rule(row, head, positions[row, query], positions[row, key])
+            query, key = positions[row, query], positions[row, key]
+            if self._pack.mirrors_rule:
+                query, key = torch.maximum(query, key), torch.minimum(query, key)
+            return rule(row, head, query, key)
         return rule(row, head, query, key) if kept is None else rule(row, head, query, key) & kept[row, key]
