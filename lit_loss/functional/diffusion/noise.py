@@ -58,8 +58,14 @@ class NoiseSource:
 
     def for_evaluation(self, seed: int, draws: int) -> Iterator[Noise]:
         """Draws whose mean estimates the bound."""
-        for index in range(draws):
-            yield self._place(evaluation_draw(self.units.keys, self.units.lengths, seed=seed, index=index, draws=draws))
+        return (self.evaluation_draw(seed, index, draws) for index in range(draws))
+
+    def evaluation_draw(self, seed: int, index: int, draws: int) -> Noise:
+        return self._place(evaluation_draw(self.units.keys, self.units.lengths, seed=seed, index=index, draws=draws))
+
+    def places_of(self, noise: Noise) -> Tensor:
+        """``[m]``: the place of each masked position among the batch's targets."""
+        return noise.masked[self._scored].nonzero()[:, 0]
 
     def _place(self, draw: Draw) -> Noise:
         masked = torch.zeros_like(self._scored).masked_scatter(self._scored, draw.masked)

@@ -83,14 +83,14 @@ def evaluation_draw(keys: Tensor, lengths: Tensor, *, seed: int, index: int, dra
     non-empty subsets than there are strata, the subsets are its strata, and the mean is exact.
     """
     strata = max(draws // 2, 1)
-    stratum = min(index // 2, strata - 1)
+    stratum = stratum_of(index, draws)
     in_last_stratum = draws - 2 * (strata - 1)
     names = key_of(_EVALUATION, seed, index, keys)
     levels = Levels(lengths, key_of(names, _LEVELS))
     width = in_last_stratum if stratum == strata - 1 else 2
     sampled = count_draw(levels, (2 * stratum + width * uniform(key_of(names, _JITTER))) / draws)
 
-    subsets = 2 ** lengths.clamp(max=_LONGEST_ENUMERATED) - 1
+    subsets = subset_counts(lengths)
     is_enumerated = subsets <= strata
     if not is_enumerated.any():
         return sampled
@@ -104,6 +104,16 @@ def evaluation_draw(keys: Tensor, lengths: Tensor, *, seed: int, index: int, dra
         torch.where(is_enumerated, enumerated.weights * draws / times_drawn, sampled.weights),
         torch.where(is_enumerated, enumerated.rates, sampled.rates),
     )
+
+
+def stratum_of(index: int, draws: int) -> int:
+    """The stratum of one of evaluation's draws."""
+    return min(index // 2, max(draws // 2, 1) - 1)
+
+
+def subset_counts(lengths: Tensor) -> Tensor:
+    """How many non-empty subsets each unit's targets have, or a number too large to enumerate."""
+    return 2 ** lengths.clamp(max=_LONGEST_ENUMERATED) - 1
 
 
 def draws_to_enumerate(length: int) -> int:

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from lit_loss.functional.diffusion.blocks import doubled_batch
 from lit_loss.functional.diffusion.noise import CLEAN_RATE, Noise
-from lit_loss.functional.diffusion.strata import draws_to_enumerate, variance_of_mean
+from lit_loss.functional.diffusion.strata import variance_of_mean
 from lit_loss.functional.diffusion.units import diffusion_targets
-from lit_loss.functional.floats import widest
+from lit_loss.functional.floats import sent_to, widest
 from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.targets import TOKEN_KEYS, Targets, label_range
 from lit_loss.functional.terms import LossTerm
 from lit_loss.mixins.diffusion.generating import GeneratingMixin
+from lit_loss.mixins.diffusion.likelihood import enumerating_draws, scored_draws
 from lit_loss.mixins.diffusion.noise import HostBatch, StepNoise, WindowNoise
 from lit_loss.mixins.token_batch import mapping_of
+from lit_loss.network.continuation import on_any_rank
 from lit_loss.network.inference import evaluating
 from lit_loss.network.outputs import Outputs, check_labels
 from lit_loss.network.view import LogitsOf, Network
@@ -24,7 +26,6 @@ from lit_loss.parallel.sequence import SLICE_KEY
 from lit_loss.window.objective import runs_network, step_of
 from lit_loss.window.step import Step
 
-_LONGEST_EXACT = 16
 # For the standard error, each document adds its nats to one of this many sums, chosen by its key. The sums are
 # independent, even though copies of a document share their noise, and their number does not grow with the set.
 _BUCKETS = 256
@@ -113,8 +114,9 @@ class MaskedDiffusionMixin(GeneratingMixin):
             input_ids: ``[rows, length]`` clean tokens.
             labels: The same tokens, with -100 at the prompt. By default every token is scored.
             attention_mask: ``[rows, length]``, with 0 at padding.
-            draws: The number of forward passes. A document or block of L targets is enumerated, and so exact, from
-                2 · (2^L - 1) draws on. ``"exact"`` takes as many as that needs. One draw has no standard error.
+            draws: The number of masks, each of which takes a forward pass. A document or block of L targets is
+                enumerated, and so exact, from 2 · (2^L - 1) draws on, and the passes stop once all of the batch is.
+                ``"exact"`` takes as many as that needs. One draw has no standard error.
             seed: The seed of the noise. By default, the module's.
             **inputs: Further keys of the batch, such as ``position_ids`` or ``sample_id``.
 
@@ -129,17 +131,28 @@ class MaskedDiffusionMixin(GeneratingMixin):
         given = {"input_ids": input_ids, "labels": labels, "attention_mask": attention_mask} | inputs
         given = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in given.items() if v is not None}
         host = HostBatch(given, self).checked()
-        draws = _enumerating_draws(host) if draws == "exact" else draws
+        draws = enumerating_draws(host.source) if draws == "exact" else draws
         check_whole_number("draws", draws, 1)
         batch, targets = self._on_canvas(given, host.with_noise([]))
         self._refuse_leaks(batch, targets, has_blocks=self.block_size is not None)
+        goes_on, vocab_size = on_any_rank(self, self.device), None
+
+        def run(drawn: Noise, *, is_idle: bool = False) -> Tensor:
+            nonlocal vocab_size
+            if not is_idle:
+                goes_on(True)
+            outputs, noise = self._noised_outputs(batch, targets, drawn, None)
+            index = outputs.at(noise.rows, noise.logit_columns)
+            _, nll, vocab_size = outputs.score(index, targets.ids[noise.rows, noise.columns])
+            return nll
+
         nats = []
         with evaluating(self):
-            for drawn in host.source.for_evaluation(self.seed if seed is None else seed, draws):
-                outputs, noise = self._noised_outputs(batch, targets, drawn, None)
-                index = outputs.at(noise.rows, noise.logit_columns)
-                _, nll, vocab_size = outputs.score(index, targets.ids[noise.rows, noise.columns])
-                nats.append(_add_up(nll * noise.weights, noise.rows, len(input_ids)))
+            for noise, nll in scored_draws(host.source, run, seed=self.seed if seed is None else seed, draws=draws):
+                rows = noise.rows.to(nll.device, non_blocking=True)
+                nats.append(_add_up(nll * sent_to(noise.weights, nll.device), rows, len(input_ids)))
+            while goes_on(False):  # another rank needs more passes, and sharded weights are gathered in each
+                run(noise, is_idle=True)
         check_labels(None, label_range(host.targets), vocab_size)
         by_draw = torch.stack(nats)
         return LogLikelihood(-by_draw.mean(0).to(nll.dtype), variance_of_mean(by_draw).sqrt().to(nll.dtype))
@@ -238,13 +251,3 @@ class MaskedDiffusionMixin(GeneratingMixin):
 def _add_up(values: Tensor, slots: Tensor, size: int) -> Tensor:
     values = widest(values)
     return values.new_zeros(size).index_add(0, slots, values)
-
-
-def _enumerating_draws(host: HostBatch) -> int:
-    longest = max([0, *host.source.units.lengths.tolist()])
-    if longest > _LONGEST_EXACT:
-        raise ValueError(
-            f"draws=\"exact\" tries every subset of a document's or block's targets, so it takes at most "
-            f"{_LONGEST_EXACT}, but one has {longest}. Give a number of draws, and read the standard error."
-        )
-    return draws_to_enumerate(longest)

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lit_loss.models import DiffusionLM
 from tests.harness.diffusion import Denoiser, Diffusion, Oracle, left_padded, packed, right_padded
-from tests.harness.layouts import DDP, DDP_3, ENGINES, ONE_DEVICE, ZERO_3, on
+from tests.harness.layouts import DDP, DDP_3, ENGINES, FSDP, ONE_DEVICE, ZERO_3, on
 from tests.harness.reference import network_at, rows_of
 from tests.harness.runs import evaluate, fit, loader_of, run
 from tests.harness.tasks import VOCAB, each_reduction, ragged_shards, reduce_rows, row_of, shards_with, weighted_row
@@ -46,6 +47,56 @@ def test_a_row_is_enumerated_as_soon_as_the_draws_allow_whatever_its_batch_mates
     result = task.module().double().log_likelihood(**right_padded(rows), draws=15)
     torch.testing.assert_close(result.value[[0, 2]], -bounds(task, rows)[[0, 2]], rtol=1e-10, atol=0)
     assert (result.stderr > 1e-12).tolist() == [False, True, False]
+
+
+class CountsPasses(Denoiser):
+    def denoise(self, noised_ids, mask_rate, batch):
+        self.seen.append(len(noised_ids))
+        return super().denoise(noised_ids, mask_rate, batch)
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths", "passes"), [({}, [1], 2), ({}, [1, 3, 0, 2], 8), ({"block_size": 2}, [7, 1], 4)]
+)
+@pytest.mark.parametrize("draws", [128, 15])
+def test_the_passes_stop_once_every_row_is_exact_and_the_values_stay(options, lengths, passes, draws):
+    task, rows = Diffusion(options, module_class=CountsPasses), short_rows(lengths)
+    module = task.module().double()
+    result = module.log_likelihood(**right_padded(rows), draws=draws)
+    assert len(module.seen) == passes
+    torch.testing.assert_close(result.value, -bounds(task, rows), rtol=1e-10, atol=0)
+    assert result.stderr.max() < 1e-12
+
+
+def test_a_network_that_bins_the_rate_gets_all_its_draws_alone_as_beside_a_long_row():
+    class Binned(Denoiser):
+        def denoise(self, noised_ids, mask_rate, batch):
+            return super().denoise(noised_ids, (mask_rate > 0.9).float(), batch)
+
+    module, rows = Diffusion(module_class=Binned, is_timed=True).module().double(), short_rows([1, 9])
+    alone, beside = (module.log_likelihood(**right_padded(part), draws=45) for part in (rows[:1], rows))
+    torch.testing.assert_close((alone.value, alone.stderr), (beside.value[:1], beside.stderr[:1]))
+    assert alone.stderr > 0
+
+
+@on(ZERO_3, FSDP)
+def test_with_sharded_weights_the_ranks_stop_when_the_last_is_exact(layout):
+    batches = [right_padded([row]) for row in short_rows([1, 2])]
+
+    def build():
+        torch.manual_seed(0)
+        return DiffusionLM(vocab_size=VOCAB, width=8, heads=2, learning_rate=0)
+
+    def script(trainer, rank):
+        trainer.fit(module := build(), loader_of(batches[:1]))
+        passes = []
+        next(m for m in module.modules() if isinstance(m, torch.nn.Embedding)).register_forward_hook(
+            lambda *_: passes.append(1)
+        )
+        return module.log_likelihood(**batches[rank], draws=128).value.item(), len(passes)
+
+    for outcome, batch in zip(run(layout, script, use_distributed_sampler=False), batches, strict=True):
+        assert outcome.result == (pytest.approx(build().log_likelihood(**batch, draws=128).value.item(), rel=1e-5), 4)
 
 
 def test_without_labels_every_kept_token_is_scored():
