@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lit_loss.data import TextDataModule
 from lit_loss.data.extras import import_extra
+from lit_loss.data.text_format import TextFormat
 from lit_loss.loops.coming_checkpoint import coming_checkpoint
 from lit_loss.models.hugging_face.adapters import adapted, check_adapters_run, with_saved_adapter
 from lit_loss.models.hugging_face.added_tokens import added_ids, extends, grow, with_tokens
@@ -214,8 +215,7 @@ class PretrainedModule(Splittable, OptimizedModule):
         return self._auto_class
 
     def _check_length(self, data: TextDataModule | None) -> None:
-        longest = getattr(self.net.config.get_text_config(), "max_position_embeddings", None)
-        longest = None if longest is None else longest - self._first_position
+        longest = longest_row_of(self)
         if data is not None and longest is not None and data.max_length > longest:
             raise ValueError(
                 f"{self.model_name} takes {longest} positions, but the data has max_length={data.max_length}."
@@ -276,6 +276,17 @@ class PretrainedModule(Splittable, OptimizedModule):
     @property
     def _first_position(self) -> int:
         return self.net.config.pad_token_id + 1 if "roberta" in self.net.config.model_type else 0
+
+
+def longest_row_of(module: PretrainedModule) -> int | None:
+    """The most tokens that the model has positions for, if its config says."""
+    longest = getattr(module.net.config.get_text_config(), "max_position_embeddings", None)
+    return None if longest is None else longest - module._first_position
+
+
+def text_format_of(module: PretrainedModule) -> TextFormat | None:
+    """How its training text became tokens, if it was trained on a ``TextDataModule``."""
+    return module._text.format_if_available(module)
 
 
 def _adapter_config(source: Source, lora: dict[str, Any] | None) -> Any:

@@ -59,7 +59,7 @@ def check_only_text_is_packed(inputs: Mapping[str, Any], name: str) -> None:
 
 def warn_of_rows_too_long(batch: Mapping[str, Any], name: str, text_config: Any) -> None:
     """Some models are independent of the split only up to a length, which a trial on short rows cannot show."""
-    for limit, change in _lengths_that_change_a_row(text_config):
+    for limit, change in lengths_that_change_a_row(text_config):
         positions = batch.get("position_ids")
         if (batch[label_key(batch)].shape[-1] if positions is None else positions.max() + 1) > limit:
             warnings.warn(
@@ -69,7 +69,7 @@ def warn_of_rows_too_long(batch: Mapping[str, Any], name: str, text_config: Any)
             )
 
 
-def _lengths_that_change_a_row(text_config: Any) -> Iterator[tuple[int, str]]:
+def lengths_that_change_a_row(text_config: Any) -> Iterator[tuple[int, str]]:
     settings = getattr(text_config, "rope_parameters", None) or {}
     for rope in (settings, *(inner for inner in settings.values() if isinstance(inner, dict))):  # by layer type
         if rope.get("rope_type") in ("longrope", "dynamic"):
