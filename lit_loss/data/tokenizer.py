@@ -124,7 +124,9 @@ class HuggingFaceTokenizer(Tokenizer):
         if not choices:
             raise ValueError(f"The tokenizer {name} has no token to end a document: neither sep_token nor eos_token.")
         self.end_id = choices[0]
-        self.start_id = next(i for i in (tokenizer.cls_token_id, tokenizer.bos_token_id, self.end_id) if i is not None)
+        starts = (tokenizer.cls_token_id, tokenizer.bos_token_id)
+        is_cls_used = tokenizer.cls_token_id in self.first_ids  # LLaDA's tokenizer names one that no text starts with
+        self.start_id = next(i for i in (*(starts if is_cls_used else starts[::-1]), self.end_id) if i is not None)
 
         self.released_fingerprint = _digest(rules, tokenizer.chat_template, ends[-1] if ends else None)
         ids = self.first_ids, self.end_id, self.model_stop_ids, self.unknown_id

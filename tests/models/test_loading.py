@@ -252,8 +252,7 @@ def test_a_revision_reaches_the_model_and_its_tokenizer(tmp_path):
     (repository / "refs").mkdir()
     (repository / "refs" / "second").write_text(commit)
     offline = {"cache_dir": str(tmp_path), "local_files_only": True}
-    with pytest.raises(ValueError, match="has type llama"):
-        PretrainedDiffusionLM("org/tiny", revision="second", from_pretrained_kwargs=offline)
+    assert PretrainedDiffusionLM("org/tiny", revision="second", from_pretrained_kwargs=offline).mask_token_id == 4
     module = PretrainedCausalLM("org/tiny", revision="second", from_pretrained_kwargs=offline)
     data = TextDataModule(dataset=["a b"], tokenizer_name="org/tiny", val_fraction=0, test_fraction=0)
     run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, data))

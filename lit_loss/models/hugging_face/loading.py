@@ -14,7 +14,9 @@ from unittest.mock import patch
 from torch import Tensor, nn
 
 from lit_loss.data.extras import import_extra
+from lit_loss.models.hugging_face.own_code import keeping_attention_kernels
 from lit_loss.models.hugging_face.source import Source
+from lit_loss.models.hugging_face.version_4 import from_pretrained
 from lit_loss.patches import Patches
 from lit_loss.strategies.weights.files import unread_weights
 from lit_loss.strategies.weights.unread import Read, Unread, peeking
@@ -33,7 +35,11 @@ class Stored:
 def load(auto_class: str, source: Source, config: Any, arguments: dict[str, Any]) -> tuple[Any, Stored]:
     """The model. Its parameters are unread, unless they are quantized or in a format that must be read whole."""
     transformers, stored = import_extra("transformers"), Stored()
-    stock = transformers.PreTrainedModel._load_pretrained_model
+    fill_as_usual, results = transformers.PreTrainedModel._load_pretrained_model, []
+
+    def stock(*args: Any, **kwargs: Any) -> Any:
+        results.append(fill_as_usual(*args, **kwargs))
+        return results[-1]
 
     def fill(model: Any, state_dict: Any, files: list[str] | None, *args: Any, **kwargs: Any) -> Any:
         if stored.files:  # again, for an adapter that lies beside the model
@@ -57,11 +63,13 @@ def load(auto_class: str, source: Source, config: Any, arguments: dict[str, Any]
         return result
 
     # No argument of `from_pretrained` takes both a name and the tensors to use for its files.
-    with patch.object(transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(fill)):
-        net, report = getattr(transformers, auto_class).from_pretrained(
-            source.model.name, config=config, output_loading_info=True, **arguments
+    with (
+        patch.object(transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(fill)),
+        keeping_attention_kernels(),
+    ):
+        net, stored.missing = from_pretrained(
+            getattr(transformers, auto_class), source.model.name, results, config=config, **arguments
         )
-    stored.missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     return net, stored
 
 

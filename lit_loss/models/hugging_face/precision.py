@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
+from lit_loss.models.hugging_face.own_code import is_own_denoiser
 from lit_loss.models.hugging_face.source import plain_arguments
 from lit_loss.strategies.deepspeed.strategy import ExactDeepSpeed
 from lit_loss.strategies.fsdp.strategy import ExactModelParallel
@@ -106,6 +107,9 @@ def sparing_float32(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> C
 
 
 def _fixed_in_float32(net: Any) -> set[str]:
+    rotary = {name for name, _ in net.named_buffers(remove_duplicate=False) if name.endswith("inv_freq")}
+    if is_own_denoiser(net.config.to_dict()):  # LLaDA names the CPU as its device, so its twin would take real memory
+        return rotary
     with suppress(Exception), torch.device("meta"):  # a model that needs further arguments or real values
         config = copy.deepcopy(net.config)
         for part in (config, *(getattr(config, key) for key in config.sub_configs)):
@@ -114,4 +118,4 @@ def _fixed_in_float32(net: Any) -> set[str]:
         twin = type(net)._from_config(config, dtype=torch.bfloat16)
         tensors = chain(twin.named_parameters(), twin.named_buffers(remove_duplicate=False))
         return {name for name, tensor in tensors if tensor.dtype == torch.float32}
-    return {name for name, _ in net.named_buffers(remove_duplicate=False) if name.endswith("inv_freq")}
+    return rotary

@@ -4,11 +4,14 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lit_loss.data.extras import import_extra
+from lit_loss.models.hugging_face.own_code import is_own_denoiser
+from lit_loss.models.hugging_face.version_4 import check_transformers
 
 _FOR_FINDING_FILES = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
 _BY_THE_TRAINER = "The Trainer's strategy lays the model out."
@@ -63,6 +66,10 @@ class Source:
         shared = {key: value for key, value in self.arguments.items() if key in ("code_revision", "gguf_file")}
         return self.file_options | shared | {"trust_remote_code": self.trust_remote_code}
 
+    def is_own_denoiser(self) -> bool:
+        """Whether the model is a denoiser that comes with its own code. Finding out runs none of that."""
+        return is_own_denoiser(self.model._published())
+
     def config(self) -> Any:
         """A new copy of the model's config, as it was published but for the settings among the arguments."""
         return self.config_and_arguments()[0]
@@ -70,6 +77,8 @@ class Source:
     def config_and_arguments(self) -> tuple[Any, dict[str, Any]]:
         """Also the arguments for the model's ``from_pretrained``, which takes no settings beside a config."""
         model = self.model
+        if published := model._published():
+            check_transformers(model.name, published, is_own_denoiser=is_own_denoiser(published))
         # As a setting, it would say that the stored weights are quantized already.
         given = {key: value for key, value in model.arguments.items() if key != "quantization_config"}
         config, unused = import_extra("transformers").AutoConfig.from_pretrained(
@@ -86,10 +95,20 @@ class Source:
     def adapter_config(self) -> Any:
         return import_extra("peft").PeftConfig.from_pretrained(self.name, **self.file_options)
 
+    def _published(self) -> dict[str, Any]:
+        """What ``config.json`` holds. If that can't be read, loading the config will say why."""
+        with suppress(ValueError):
+            if (path := self._file("config.json")) is not None:
+                return json.loads(Path(path).read_bytes())
+        return {}
+
     def _has(self, filename: str) -> bool:
+        return self._file(filename) is not None
+
+    def _file(self, filename: str) -> str | None:
         with suppress(OSError):  # if the source itself is missing, loading its config will say so
-            return import_extra("transformers.utils").cached_file(self.name, filename, **self.file_options) is not None
-        return False
+            return import_extra("transformers.utils").cached_file(self.name, filename, **self.file_options)
+        return None
 
 
 def dtype_of(dtype: Any) -> Any:

@@ -4,12 +4,15 @@ from typing import Any
 
 from lit_loss.data.extras import import_extra
 from lit_loss.models.hugging_face.inputs import arguments_of
+from lit_loss.models.hugging_face.own_code import is_own_denoiser
 
 _TEXT, _WHOLE = "AutoModelForCausalLM", "AutoModelForImageTextToText"
 
 
 def auto_class_for(config: Any, name: str, *, multimodal: bool) -> str:
     """The class of transformers to load a causal model with. With ``multimodal``, never just its text part."""
+    if is_own_denoiser(config.to_dict()):
+        raise ValueError(f"{name} is a diffusion model or an encoder, not a causal model. Use PretrainedDiffusionLM.")
     transformers, remote = import_extra("transformers"), getattr(config, "auto_map", None) or ()
     loads_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _TEXT in remote
     loads_whole = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or _WHOLE in remote
