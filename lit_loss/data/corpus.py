@@ -19,7 +19,7 @@ from lit_loss.data.files import python_manual
 from lit_loss.data.mix import Ingredient, passes_of
 from lit_loss.data.orders import shuffled_range
 from lit_loss.data.pairs import OVERLONG_ADVICE
-from lit_loss.data.rows import Overlong, PairRows, Rows
+from lit_loss.data.rows import Overlong, PairRows, PromptRows, Rows
 from lit_loss.data.sources import Records, Source, source_of
 from lit_loss.data.splits import SPLITS, Draw, separate_copies
 
@@ -100,6 +100,10 @@ class Corpus:
             if not len(portion.rows):
                 where = f" of {portion.name}" if portion.name else ""
                 cause = " and is no copy of a held-out one" if portion.copies else ""
+                if portion.rows.cache.has_prompts:
+                    raise ValueError(
+                        f"No training prompt{where} fits max_length={self.max_length}{cause}. Raise max_length."
+                    )
                 if portion.rows.cache.has_pairs and portion.rows.overlong_documents:
                     advice = OVERLONG_ADVICE if self.overlong == "split" else "Raise max_length."
                     raise ValueError(f"No training pair{where} fits max_length={self.max_length}{cause}. {advice}")
@@ -135,6 +139,10 @@ class Corpus:
             for (index, split), cache in self._caches.items()
             if split == "train" or split in self.wanted
         ]
+
+    def column_names(self) -> set[str]:
+        """Those that any prompt has, in any source that has been read."""
+        return {name for cache in self._caches.values() for name in cache.info.get("column_names", ())}
 
     def identity(self, training: RowSet) -> str:
         """Changes with the rows of an epoch, and not with where or how they are stored."""
@@ -223,4 +231,5 @@ class Corpus:
 
     def _rows(self, cache: TokenCache, is_chosen: np.ndarray | None) -> Rows:
         extras = {name for other in (cache, *self._caches.values()) for name in other.info["extras"]}
-        return (PairRows if cache.has_pairs else Rows)(cache, is_chosen, self.max_length, self.overlong, extras)
+        kind = PromptRows if cache.has_prompts else PairRows if cache.has_pairs else Rows
+        return kind(cache, is_chosen, self.max_length, self.overlong, extras)

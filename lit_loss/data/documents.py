@@ -17,6 +17,7 @@ from lit_loss.data.tokenizer import Tokenizer
 _CHARACTERS_AT_ONCE = 200_000
 _RECORD_OVERHEAD = 100  # in characters, so that a batch of very short records stays small too
 
+Body = Text | Completion | Chat | Tokens | Pair
 Ids = Mapping[bool, Mapping[str, list[int]]]  # each text's, by whether its markers are read as such
 
 
@@ -40,6 +41,8 @@ class Encoder:
         chats: Writes the chats. By default, with the tokenizer's template.
     """
 
+    reader_class = RecordReader
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -51,7 +54,7 @@ class Encoder:
         chats: ChatEncoder | None = None,
     ) -> None:
         self.tokenizer, self.add_end, self.parse_markers = tokenizer, add_end, parse_markers
-        self.reader = RecordReader(columns, pairs=pairs)
+        self.reader = self.reader_class(columns, pairs=pairs)
         self.chats, self.notes = chats or ChatEncoder(tokenizer), Notes()
 
     @property
@@ -103,7 +106,8 @@ class Encoder:
         try:
             record = self.reader.read(given, findings)
             waiting: str | tuple[Record, Plan]
-            if isinstance(record.body, Text) and record.weight == 1 and record.group_id is None:
+            says_more = record.weight != 1 or record.group_id is not None or record.columns is not None
+            if isinstance(record.body, Text) and not says_more:
                 waiting = self._checked(record.body.text, findings)
             else:
                 waiting = record, self._plan(record.body, findings)
@@ -112,7 +116,7 @@ class Encoder:
         self.notes.add_all(findings, place)
         return waiting
 
-    def _plan(self, body: Text | Completion | Chat | Tokens | Pair, findings: Findings) -> Plan:
+    def _plan(self, body: Body, findings: Findings) -> Plan:
         if isinstance(body, Pair):
             return self._plan_pair(body, findings)
         if isinstance(body, Tokens):
@@ -184,7 +188,7 @@ class Encoder:
             else:
                 record, plan = waiting
                 document, is_ours = self._finished(place, plan, ids), not isinstance(record.body, Tokens)
-                document.group_id = record.group_id
+                document.group_id, document.columns = record.group_id, record.columns
                 document = document if record.weight == 1 else document.times(record.weight)
             if unknown is not None and is_ours and any(unknown in s or ~unknown in s for s in document.sequences):
                 self.notes.add("the tokenizer has no token for some characters, and writes its unknown token", place)
@@ -201,7 +205,7 @@ class Encoder:
             raise _at(place, error) from None
 
 
-def _said(body: Text | Completion | Chat | Tokens | Pair) -> Any:
+def _said(body: Body) -> Any:
     if isinstance(body, Pair):
         return {"chosen": _said(body.chosen), "rejected": _said(body.rejected)}
     if isinstance(body, Chat):
@@ -214,6 +218,8 @@ def _said(body: Text | Completion | Chat | Tokens | Pair) -> Any:
 
 def _size(record: Record, plan: Plan) -> int:
     body = record.body
+    if record.columns is not None and not isinstance(body, Tokens):
+        return len(record.columns)
     if isinstance(body, Pair):
         return sum(map(len, plan.texts)) or len(str(_said(body)))
     if isinstance(body, Chat):

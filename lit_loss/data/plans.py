@@ -13,6 +13,7 @@ class Document:
     sequences: list[list[int]]  # an id that is not scored is stored as `~id`
     weights: list[list[float]] | None = None  # one for each id; None if all are 1
     group_id: int | None = None
+    columns: str | None = None  # for a prompt, its record as JSON
 
     @classmethod
     def of(cls, sequences: list[list[Span]]) -> "Document":
@@ -32,6 +33,11 @@ class Document:
             return Document([[min(i, ~i) for i in ids] for ids in self.sequences], None, self.group_id)
         weights = self.weights or [[1.0] * len(ids) for ids in self.sequences]
         return Document(self.sequences, [[factor * weight for weight in row] for row in weights], self.group_id)
+
+
+def prompt_length(ids: list[int]) -> int:
+    """The tokens of a prompt's sequence that come before its reference answer, if it has one."""
+    return next((place for place, token in enumerate(ids) if token >= 0), len(ids))
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from lit_loss.data.cache.reading import NO_GROUP, TokenCache
 from lit_loss.data.records import SIDES
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
+from lit_loss.mixins.grpo.columns import COLUMNS_KEY
 
 Overlong = Literal["split", "truncate"]
 
@@ -146,6 +147,25 @@ class PairRows(Rows):
         chosen = min(middle - start, self._max_length)
         rows = self._row(start, chosen), self._row(middle, int(self.lengths[index]) - chosen)
         return dict(zip(SIDES, rows, strict=True))
+
+
+class PromptRows(Rows):
+    """A row is a whole prompt, with its whole reference answer and its record's columns.
+
+    The model never sees the answer, so only the prompt has to fit. One that does not is left out.
+    """
+
+    def _cut(self, documents: np.ndarray, first_places: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lengths = self.cache.extras["prompt_lengths"][np.searchsorted(self.cache.ends, ends)]
+        fits = lengths <= self._max_length
+        self._overlong.add(documents[~fits])
+        self._scored.add(documents[fits])
+        self.tokens = self.scored_tokens = self.tokens + int(lengths[fits].sum())
+        return first_places[fits], (ends - first_places)[fits]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sequence = int(np.searchsorted(self.cache.ends, self.starts[index], side="right"))
+        return super().__getitem__(index) | {COLUMNS_KEY: self.cache.columns_of(sequence)}
 
 
 class _DistinctCount:

@@ -1,5 +1,6 @@
 """The held-out data of a stream, which is drawn from its start and kept out of all of it."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -52,6 +53,15 @@ class StreamedCorpus(Corpus):
         is_read = "train" in self.wanted or "streams" in vars(self)
         streams = self.streams if is_read else []
         return [(stream.name, stream.encoder.reader.gives_pairs) for stream in streams] + super().kinds()
+
+    def column_names(self) -> set[str]:
+        """A stream is known only by its first records."""
+        names = super().column_names()
+        for stream in self.streams if "streams" in vars(self) else ():
+            for _, record in _first_records(stream.source.records(progress=False)):
+                with suppress(ValueError, RecursionError):  # the stream raises it, with the record's place
+                    names.update(json.loads(stream.encoder.reader.read(record, Findings()).columns or "{}"))
+        return names
 
     def unread_keys(self) -> set[str]:
         """Those of each source's first records."""

@@ -1,6 +1,7 @@
 """What a run is about to train on, in a few lines, and warnings of what it loses."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,15 @@ from lit_loss.data.streamed_corpus import StreamedCorpus
 from lit_loss.loops.plan import accumulation_in, plan_updates
 
 
-def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int) -> str:
-    """Without a Trainer, it says nothing of steps."""
+def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int, columns: Sequence[str] | None) -> str:
+    """Without a Trainer, it says nothing of steps. ``columns`` are given if the rows are prompts."""
     portions, fill = training.portions, getattr(sampler, "fill", None)
     epoch = [rows for portion in portions for rows in portion.epoch]
     tokens, scored = sum(rows.tokens for rows in epoch), sum(rows.scored_tokens for rows in epoch)
+    if columns is not None:
+        lines = [("Prompts", _documents(portions)), *_shares(portions), ("Overlong", _overlong(portions))]
+        lines += [("Tokens", f"{tokens:,} in {len(training.dataset):,} prompts"), ("Columns", _listed(columns))]
+        return _table(lines + ([] if trainer is None else _steps(tokens, len(sampler), trainer, ranks)), set())
     has_pairs = portions[0].rows.cache.has_pairs
     items = f"{len(training.dataset):,} {'pairs' if has_pairs else 'rows'}"
     lines = [
@@ -31,11 +36,11 @@ def summary(training: RowSet, sampler: WindowSampler, trainer: Any, ranks: int) 
     return _table(lines, {key for portion in portions for key in portion.rows.cache.notes.unread_keys})
 
 
-def stream_summary(corpus: StreamedCorpus, update: str, trainer: Any) -> str:
+def stream_summary(corpus: StreamedCorpus, update: str, trainer: Any, columns: Sequence[str] | None) -> str:
     streams, held_out = corpus.streams, len(corpus.held_out_identities)
-    lines = [
-        ("Pairs" if streams[0].encoder.reader.gives_pairs else "Documents", f"streamed (besides {held_out:,} held out)")
-    ]
+    items = "Prompts" if columns is not None else "Pairs" if streams[0].encoder.reader.gives_pairs else "Documents"
+    lines = [(items, f"streamed (besides {held_out:,} held out)")]
+    lines += [] if columns is None else [("Columns", _listed(columns))]
     total = sum(stream.weight or 0 for stream in streams)
     for stream in streams if len(streams) > 1 else ():
         share = f"{stream.weight / total:.1%} of the documents" if stream.weight else "each document once"
@@ -44,6 +49,10 @@ def stream_summary(corpus: StreamedCorpus, update: str, trainer: Any) -> str:
     if trainer is not None:
         lines.append(("Steps", f"{trainer.max_steps:,} at most" if trainer.max_steps >= 0 else "not known in advance"))
     return _table(lines, corpus.unread_keys())
+
+
+def _listed(columns: Sequence[str]) -> str:
+    return textwrap.shorten(", ".join(columns), 1000, placeholder=" ...") or "none"
 
 
 def _table(lines: list[tuple[str, str]], unread_keys: set[str]) -> str:
@@ -55,6 +64,7 @@ def _documents(portions: Sequence[Portion]) -> str:
     has_pairs = portions[0].rows.cache.has_pairs
     empty = "with nothing to compare" if has_pairs else "empty"
     unscored = "too long or with nothing to score" if has_pairs else "with nothing to score"
+    unscored = "too long" if portions[0].rows.cache.has_prompts else unscored
     left_out = {
         "held out": sum(portion.held_out for portion in portions),
         "copies of held-out ones": sum(portion.copies for portion in portions),
@@ -72,7 +82,8 @@ def _shares(portions: Sequence[Portion]) -> list[tuple[str, str]]:
         (
             "Source",
             f"{portion.name}: {own_documents / sum(documents):.1%} of the documents, {own_scored / sum(scored):.1%} of "
-            f"the scored tokens, {own_documents / portion.rows.scored_documents:.2f} passes an epoch",
+            f"the {'prompt' if portion.rows.cache.has_prompts else 'scored'} tokens, "
+            f"{own_documents / portion.rows.scored_documents:.2f} passes an epoch",
         )
         for portion, own_documents, own_scored in zip(portions, documents, scored, strict=True)
         if portion.name is not None
@@ -82,7 +93,7 @@ def _shares(portions: Sequence[Portion]) -> list[tuple[str, str]]:
 def _overlong(portions: Sequence[Portion]) -> str:
     documents = sum(portion.rows.overlong_documents for portion in portions)
     lost = sum(portion.rows.truncated_tokens for portion in portions)
-    otherwise = "left out" if portions[0].rows.cache.has_pairs else "split"
+    otherwise = "left out" if portions[0].rows.cache.has_pairs or portions[0].rows.cache.has_prompts else "split"
     return f"{documents:,} {f'truncated, losing {lost:,} tokens' if lost else otherwise}" if documents else "none"
 
 
@@ -100,7 +111,7 @@ def _steps(tokens: int, microbatches: int, trainer: Any, ranks: int) -> list[tup
 
 def warn_of_losses(split: str, portion: Portion, max_length: int) -> None:
     rows = portion.rows
-    noun = "pairs" if rows.cache.has_pairs else "documents"
+    noun = "prompts" if rows.cache.has_prompts else "pairs" if rows.cache.has_pairs else "documents"
     of_all = f"of the {rows.documents:,} {split} {noun}" + (f" of {portion.name}" if portion.name else "")
     if rows.truncated_tokens:
         rank_zero_warn(
@@ -113,7 +124,12 @@ def warn_of_losses(split: str, portion: Portion, max_length: int) -> None:
             f"{unsplit:,} {of_all} are longer than max_length={max_length}, and are left out, since a pair can't be "
             f"split. {OVERLONG_ADVICE}"
         )
-    if unscored := rows.documents - rows.scored_documents - unsplit:
+    if rows.cache.has_prompts and (unsplit := rows.overlong_documents):
+        rank_zero_warn(
+            f"{unsplit:,} {of_all} are longer than max_length={max_length}, and are left out, since a prompt is never "
+            "cut. Raise max_length to keep them."
+        )
+    if (unscored := rows.documents - rows.scored_documents - unsplit) > 0:
         advice = " Raise max_length if their answers were cut off." if rows.truncated_tokens else ""
         rank_zero_warn(f"{unscored:,} {of_all} have nothing to score, and are left out.{advice}")
     if rows.overlong_documents > unsplit and not rows.truncated_tokens and rows.cache.info["has_unscored"]:

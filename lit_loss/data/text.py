@@ -18,12 +18,14 @@ from torch.utils.data import DataLoader
 from lit_loss.data.cache import default_cache_dir, remembered_date
 from lit_loss.data.chats import ChatEncoder, ScoredTurns
 from lit_loss.data.chats.choice import chosen_template, with_file_read
+from lit_loss.data.chats.encoder import end_ids_of
 from lit_loss.data.collate import collate_packed, collate_padded
 from lit_loss.data.corpus import HELD_OUT, Corpus, RowSet
 from lit_loss.data.documents import Encoder
 from lit_loss.data.mix import DATA_KEYS, Ingredient, as_plain_values, as_strings, ingredients_of
 from lit_loss.data.pairs import check_one_kind, collate_pairs
-from lit_loss.data.preview import LEGEND, shown
+from lit_loss.data.preview import LEGEND, PROMPT_LEGEND, shown
+from lit_loss.data.prompts import PromptEncoder, collate_prompts, reads_prompts
 from lit_loss.data.ranks import compare_rows, is_on_all_ranks, on_every_rank
 from lit_loss.data.records import RecordReader
 from lit_loss.data.rows import Overlong
@@ -47,8 +49,8 @@ class TextDataModule(LightningDataModule):
     """Rows of tokens from files or datasets, padded or packed.
 
     A record is a text, a ``prompt`` with a ``completion``, a chat in one of the usual formats, ``input_ids``, or a
-    pair of a ``chosen`` and a ``rejected`` answer. Each source is tokenized once, into a cache that the ranks share,
-    unless it is streamed.
+    pair of a ``chosen`` and a ``rejected`` answer. For GRPO it needs no answer. Each source is tokenized once, into a
+    cache that the ranks share, unless it is streamed.
 
     Args:
         path: The training file, folder, glob or URL, or several. By default, Python's language reference.
@@ -65,6 +67,8 @@ class TextDataModule(LightningDataModule):
         pairs: Whether a batch is ``{"chosen": ..., "rejected": ...}``. By default it is if the records have those keys
             and can be read in no other way. True reads them even beside ``messages`` or ``text``. False trains on the
             chosen answers alone, where the records would be pairs.
+        prompts: Whether each record is a prompt for reinforcement learning, which needs no answer, is never cut, and
+            brings its columns to the rewards. By default it is if the module has ``DiffusionGRPOMixin``.
         streaming: Tokenize the training data while it is trained on, with no cache.
         tokenizer_name: A Hugging Face tokenizer's name or folder. By default a token is a byte.
         chat_template: Jinja text, a file, or another tokenizer's name. By default, the tokenizer's own.
@@ -75,7 +79,7 @@ class TextDataModule(LightningDataModule):
         add_end_token: Whether a text or completion is followed by the tokenizer's end token.
         val_fraction: The share held out for validation, where no validation data is given.
         test_fraction: The share held out for testing, where no test data is given.
-        max_length: The most tokens of one document in a row.
+        max_length: The most tokens of one document in a row. Of a prompt's row, the answer does not count.
         overlong: Whether a longer document is split into several rows, or truncated.
         batch_size: The most rows in one microbatch on one rank. With ``packing``, it is used only if
             ``global_batch_size`` is set. Sequence-parallel ranks add theirs up, so with 2 of them, 0.5 means that they
@@ -92,7 +96,9 @@ class TextDataModule(LightningDataModule):
     """
 
     pairs: bool | None = None  # also for a module that an earlier version has pickled
+    prompts: bool | None = None
     _has_pairs = False  # whether the data that was read last does
+    _column_names: list[str] | None = None  # of the data that was read last, if it holds prompts
 
     def __init__(
         self,
@@ -106,6 +112,7 @@ class TextDataModule(LightningDataModule):
         mix: list[dict[str, Any] | str] | None = None,
         columns: dict[str, str] | None = None,
         pairs: bool | None = None,
+        prompts: bool | None = None,
         streaming: bool = False,
         tokenizer_name: str | None = None,
         chat_template: str | Path | None = None,
@@ -138,6 +145,7 @@ class TextDataModule(LightningDataModule):
             self.hparams.update({name: value for name, value in plain.items() if value and name in self.hparams})
         self.path, self.val_path, self.test_path = path, val_path, test_path
         self.mix, self.columns, self.pairs, self.streaming = mix, columns, pairs, streaming
+        self.prompts = prompts
         self.tokenizer_name, self.add_end_token = tokenizer_name, add_end_token
         self.chat_template, self.chat_template_kwargs = chat_template, chat_template_kwargs
         self.scored_turns, self.parse_special_tokens = scored_turns, parse_special_tokens
@@ -157,6 +165,11 @@ class TextDataModule(LightningDataModule):
     def tokenizer(self) -> Tokenizer:
         """The tokenizer in use. It has ``encode(text)``, ``decode(ids)``, ``start_id`` and ``end_id``."""
         return tokenizer_of(self.tokenizer_name, getattr(self.trainer, "lightning_module", None))
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The tokens that end a document or a chat's answer, the document's first."""
+        return end_ids_of(self.tokenizer, self._chats)
 
     def setup(self, stage: str) -> None:
         # Not in `prepare_data`: here every rank meets a broken record itself, and each node can have its own cache.
@@ -205,12 +218,15 @@ class TextDataModule(LightningDataModule):
         else:
             portions = self._row_sets["train"][0].portions
             firsts = {p.name or "": [p.rows[index] for index in range(min(rows, len(p.rows)))] for p in portions}
+            if (names := self._column_names) is not None:
+                firsts = {name: [collate_prompts(names, [row]) for row in found] for name, found in firsts.items()}
         texts = [
             shown(row, number, name, self.tokenizer)
             for name, found in firsts.items()
             for number, row in enumerate(found, start=1)
         ]
-        return "\n\n".join([self._summary(), *[LEGEND] * bool(texts), *texts])
+        legend = LEGEND if self._column_names is None else PROMPT_LEGEND
+        return "\n\n".join([self._summary(), *[legend] * bool(texts), *texts])
 
     def state_dict(self) -> dict[str, Any]:
         today = None if self._today is None else self._today.isoformat()
@@ -247,7 +263,13 @@ class TextDataModule(LightningDataModule):
     def _read_rows(self, splits: Sequence[str], chats: ChatEncoder) -> None:
         shares = {split: getattr(self, f"{split}_fraction") for split in HELD_OUT}
         options: dict[str, Any] = {"add_end": self.add_end_token, "parse_markers": self.parse_special_tokens}
-        new_encoder = partial(Encoder, self.tokenizer, pairs=self.pairs, chats=chats, **options)
+        if has_prompts := reads_prompts(self.prompts, getattr(self.trainer, "lightning_module", None)):
+            self._check_prompt_options()
+        if splits and has_prompts != (self._column_names is not None):  # the rows were read for another kind of module
+            self._row_sets, self._training = {}, None
+        new_encoder = partial(
+            PromptEncoder if has_prompts else Encoder, self.tokenizer, pairs=self.pairs, chats=chats, **options
+        )
         corpus = (StreamedCorpus if self.streaming else Corpus)(
             self._ingredients(), splits, shares, new_encoder, self._cache_dir(), self.max_length, self.overlong
         )
@@ -262,6 +284,7 @@ class TextDataModule(LightningDataModule):
                 warn_of_losses(split, portion, self.max_length)
         if splits:
             self._has_pairs = check_one_kind(corpus.kinds())
+            self._column_names = sorted({*corpus.column_names(), *(self._column_names or ())}) if has_prompts else None
             self._check_room()
 
     def _chats(self) -> ChatEncoder:
@@ -304,11 +327,12 @@ class TextDataModule(LightningDataModule):
     def _summary(self) -> str:
         if isinstance(self._training, StreamedCorpus):
             room, rows = self._pack_size(), "pairs" if self._has_pairs else "rows"
+            rows = rows if self._column_names is None else "prompts"
             update = f"{self._streamed_per_update():,} " + (f"packs of up to {room:,} tokens" if room else rows)
-            return stream_summary(self._training, update, self.trainer)
+            return stream_summary(self._training, update, self.trainer, self._column_names)
         (training,), ranks = self._row_sets["train"], self._ranks()
         sampler = self._sampler(training, "train", rank=0, num_replicas=ranks)  # each rank's is as long
-        return summary(training, sampler, self.trainer, ranks)
+        return summary(training, sampler, self.trainer, ranks, self._column_names)
 
     def _pack_size(self) -> int | None:
         """None where a microbatch is a number of rows, packed or not. An *item* is such a pack, or else a row."""
@@ -352,6 +376,7 @@ class TextDataModule(LightningDataModule):
             per_update=self._streamed_per_update(),
             seed=self._seed(),
             num_workers=self.num_workers,
+            column_names=self._column_names,
         )
 
     def _rows_per_microbatch(self) -> int:
@@ -377,6 +402,8 @@ class TextDataModule(LightningDataModule):
             collate = partial(_collate_or_blank, collate, blank)
         if rows.portions[0].rows.cache.has_pairs:
             collate = partial(collate_pairs, collate)
+        if self._column_names is not None:
+            collate = partial(collate_prompts, self._column_names)
         sampler = self._sampler(rows, split)
         loader = DataLoader(rows.dataset, batch_sampler=sampler, collate_fn=collate, num_workers=self.num_workers)
         if split != "train" and (name := rows.portions[0].name) is not None:
@@ -401,14 +428,28 @@ class TextDataModule(LightningDataModule):
         check_choice("overlong", self.overlong, Overlong)
         check_choice("scored_turns", self.scored_turns, ScoredTurns)
         RecordReader(self.columns)
-        if not isinstance(self.pairs, bool | None):
-            raise ValueError(f"pairs must be True, False or None, but is {self.pairs!r}.")
+        for name in ("pairs", "prompts"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise ValueError(f"{name} must be True, False or None, but is {getattr(self, name)!r}.")
         if (self.max_tokens or self.global_batch_tokens) and (self.global_batch_size or not self.packing):
             raise ValueError(
                 "max_tokens and global_batch_tokens need packing=True, and don't go with global_batch_size, "
                 "which counts rows."
             )
         self._check_room()
+
+    def _check_prompt_options(self) -> None:
+        if self.packing:
+            raise ValueError(
+                "Each prompt needs a row of its own to grow in, so rows can't be packed. Turn packing off."
+            )
+        if self.pairs:
+            raise ValueError("pairs=True is for preference training, but the records are read as prompts. Remove it.")
+        if self.overlong == "truncate":
+            rank_zero_warn(
+                'overlong="truncate" has no effect on prompts. One that does not fit max_length is left out, and a '
+                "reference answer is always kept whole."
+            )
 
     def _check_room(self) -> None:
         room = self.max_tokens or self._longest_item()

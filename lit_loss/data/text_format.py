@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from lit_loss.data.chats import ChatEncoder
 from lit_loss.data.chats.choice import chosen_template, with_defaults
+from lit_loss.data.chats.encoder import end_ids_of
 from lit_loss.data.mix import as_strings
 from lit_loss.data.text import TextDataModule
 from lit_loss.data.tokenizer import HuggingFaceTokenizer, Tokenizer, tokenizer_of
@@ -71,11 +72,9 @@ class TextFormat:
         cls, name: str, tokenizer: Tokenizer, given: str | None, variables: Mapping[str, Any] | None
     ) -> "TextFormat":
         template = chosen_template(given, tokenizer)
-        end_ids = [tokenizer.end_id, *tokenizer.model_stop_ids]
-        with suppress(ValueError):  # the data reports a broken template if it has a chat, and otherwise needs none
-            end_ids += ChatEncoder(tokenizer, template, variables).answer_end_ids()
+        end_ids = end_ids_of(tokenizer, partial(ChatEncoder, tokenizer, template, variables))
         template, size = with_defaults(template, variables or {}), tokenizer.vocab_size
-        return cls(name, template, list(dict.fromkeys(end_ids)), size, _digest(tokenizer.vocabulary(), size))
+        return cls(name, template, end_ids, size, _digest(tokenizer.vocabulary(), size))
 
 
 def _digest(vocabulary: Mapping[str, int], size: int) -> str:

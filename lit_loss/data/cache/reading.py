@@ -24,6 +24,9 @@ EXTRAS = {
     "groups": ("<i8", "sequences", NO_GROUP),
     "continues": ("u1", "sequences", 0),
     "rejected": ("u1", "sequences", 0),  # a version that knows no pairs fails on this, and so never trains on them
+    "prompt_lengths": ("<i8", "sequences", 0),
+    "column_ends": ("<i8", "sequences", 0),
+    "columns": ("u1", "column_bytes", 0),
 }
 
 _TOKENS_AT_ONCE = 1 << 20
@@ -58,6 +61,15 @@ class TokenCache:
     @property
     def has_pairs(self) -> bool:
         return "rejected" in self.info["extras"]
+
+    @property
+    def has_prompts(self) -> bool:
+        return "columns" in self.info["extras"]
+
+    def columns_of(self, sequence: int) -> str:
+        """A prompt's record, as JSON."""
+        ends = self.extras["column_ends"]
+        return self.extras["columns"][ends[sequence - 1] if sequence else 0 : ends[sequence]].tobytes().decode()
 
     @property
     def is_whole(self) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from lit_loss.data.cache.reading import EXTRAS, FORMAT_VERSION, NO_GROUP
 from lit_loss.data.documents import Encoder
 from lit_loss.data.notes import Notes
-from lit_loss.data.plans import Document
+from lit_loss.data.plans import Document, prompt_length
 from lit_loss.data.sources import Source
 
 _VALUES_AT_ONCE = 1 << 20
@@ -56,12 +56,23 @@ class _Writer:
         continues = (number > 0 for d in documents for number in range(len(d.sequences)))
         self._write_extra("continues", continues, is_needed=len(sequences) > len(documents))
         self._write_extra("rejected", [False, True] * len(documents), is_needed=are_pairs)
+        if records := [d.columns.encode() for d in documents if d.columns is not None for _ in d.sequences]:
+            self._add_prompts(sequences, records)
 
         info["documents"] += len(documents)
         info["empty_records"] += len(given) - len(documents)
         info["sequences"] += len(sequences)
         info["tokens"] += len(ids)
         info["has_unscored"] |= bool((ids < 0).any())
+
+    def _add_prompts(self, sequences: list[list[int]], records: list[bytes]) -> None:
+        info = self.info
+        ends = info.setdefault("column_bytes", 0) + np.cumsum([len(record) for record in records])
+        self._write_extra("prompt_lengths", map(prompt_length, sequences), is_needed=True)
+        self._write_extra("column_ends", ends, is_needed=True)
+        self._write_extra("columns", b"".join(records), is_needed=True)
+        info["column_bytes"] = int(ends[-1])
+        info["column_names"] = sorted({*info.get("column_names", ()), *itertools.chain(*map(json.loads, records))})
 
     def sync(self) -> None:
         for file in self._files.values():

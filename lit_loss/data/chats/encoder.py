@@ -1,14 +1,15 @@
 """Turning a chat's turns into tokens."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from typing import Any, Literal
 
 from lit_loss.data.chats.endings import Endings
 from lit_loss.data.chats.omissions import Omissions
-from lit_loss.data.chats.template import Template
+from lit_loss.data.chats.template import Template, stand_in
 from lit_loss.data.chats.turns import Turn, turns_of
 from lit_loss.data.notes import Findings
 from lit_loss.data.plans import Document, Plan, Span
@@ -50,16 +51,21 @@ class ChatEncoder:
     def plan(self, chat: Chat, findings: Findings) -> Plan:
         messages = self._with_scored_turns(chat.messages, findings)
         chat = replace(chat, messages=messages)
-        writer = self._writer(has_tools=bool(chat.tools)) if self._sources else None
-        for name in (*self._options, *chat.options):
-            if not writer or name not in writer.template.variables_read:
-                findings.add(f"`chat_template_kwargs` sets `{name}`, which the chat template does not read")
-        if not writer:
-            return self._plan_without_template(chat, findings)
+        if not (writer := self._checked_writer(chat, findings)):
+            return Plan([], False, lambda _: Document.of([self._spans_without_template(messages)]))
         if messages[0].weight:
             findings.add("the assistant speaks first, and that message is only context, since no prompt leads to it")
             messages[0] = replace(messages[0], weight=0.0)
         return writer.plan(chat, findings)
+
+    def plan_prompt(self, chat: Chat, findings: Findings) -> Plan:
+        """The whole chat as context for an answer. A last message of the assistant's is that answer's start."""
+        is_begun = chat.messages[-1].role == "assistant"
+        if writer := self._checked_writer(chat, findings):
+            return writer.plan_prompt(chat, findings, is_begun=is_begun)
+        spans = self._spans_without_template(chat.messages + [Message("assistant", "")] * (not is_begun))
+        ids = [token for part, _ in spans for token in part][:-1]  # without the answer's end token
+        return Plan([], False, lambda _: Document.of([[(ids, 0.0)]]))
 
     def scores(self, chat: Chat, index: int) -> bool:
         """Whether the message at ``index`` is scored."""
@@ -99,13 +105,20 @@ class ChatEncoder:
             self._writers[name] = _Writer(template, self._tokenizer)
         return self._writers[name]
 
-    def _plan_without_template(self, chat: Chat, findings: Findings) -> Plan:
+    def _checked_writer(self, chat: Chat, findings: Findings) -> "_Writer | None":
+        """None if there is no template."""
+        writer = self._writer(has_tools=bool(chat.tools)) if self._sources else None
+        for name in (*self._options, *chat.options):
+            if not writer or name not in writer.template.variables_read:
+                findings.add(f"`chat_template_kwargs` sets `{name}`, which the chat template does not read")
+        if writer:
+            return writer
         if chat.tools or any(message.calls for message in chat.messages):
             raise ValueError("tools need a chat template, and the tokenizer has none. Set `chat_template`")
         if any(message.reasoning for message in chat.messages):
             findings.add("an answer's reasoning is left out, since there is no chat template. Set `chat_template`")
         findings.unread_keys.update(key for message in chat.messages for key in message.extras)
-        return Plan([], False, lambda _: Document.of([self._spans_without_template(chat.messages)]))
+        return None
 
     def _spans_without_template(self, messages: list[Message]) -> list[Span]:
         tokenizer = self._tokenizer
@@ -119,6 +132,14 @@ class ChatEncoder:
         return spans
 
 
+def end_ids_of(tokenizer: Tokenizer, chats: Callable[[], ChatEncoder]) -> list[int]:
+    """The tokens that end a document or an answer, the document's first."""
+    end_ids = [tokenizer.end_id, *tokenizer.model_stop_ids]
+    with suppress(ValueError):  # the data reports a broken template if it has a chat, and otherwise needs none
+        end_ids += chats().answer_end_ids()
+    return list(dict.fromkeys(end_ids))
+
+
 class _Writer:
     """Gives each prompt the ids that it has alone, as at inference, and yet tokenizes shared context only once."""
 
@@ -130,8 +151,7 @@ class _Writer:
         self._unmeant = any_of([m for m in tokenizer.special_markers if not re.search("think|tool", m)])
 
     def plan(self, chat: Chat, findings: Findings) -> Plan:
-        for found in filter(None, (self._unmeant.search(message.content) for message in chat.messages)):
-            findings.add(f"a message spells out {found[0]}, which is read as that special token, as in transformers")
+        self._note_markers(chat, findings)
         turns = turns_of(chat, self.template, self.endings, findings)
         if not turns:  # it stays a document, to be counted among those with nothing to score
             template = self.template
@@ -145,6 +165,22 @@ class _Writer:
             pieces.append(_Pieces(turn, self.endings.pieces(context), header, header + turn.answer, stop + turn.rest))
         texts = [text for p in pieces for text in (*p.context, p.header, p.headed_answer)] + [pieces[-1].rest]
         return Plan(texts, True, lambda ids: Document.of(self._sequences(pieces, ids)))
+
+    def plan_prompt(self, chat: Chat, findings: Findings, *, is_begun: bool) -> Plan:
+        self._note_markers(chat, findings)
+        template, (*earlier, last), end = self.template, chat.messages, stand_in("end")
+        messages = [*earlier, replace(last, content=last.content + end)] if is_begun else chat.messages
+        tools = template.written_tools(chat.tools)
+        text = template.render(template.written(messages), tools, chat.options, asks=not is_begun)
+        if is_begun:
+            text, found, _ = text.rpartition(end)
+            if not found:
+                raise ValueError("the prompt ends in a message of the assistant's, which the chat template leaves out")
+        return Plan([text], True, lambda ids: Document.of([[(ids[text], 0.0)]]))
+
+    def _note_markers(self, chat: Chat, findings: Findings) -> None:
+        for found in filter(None, (self._unmeant.search(message.content) for message in chat.messages)):
+            findings.add(f"a message spells out {found[0]}, which is read as that special token, as in transformers")
 
     def _sequences(self, turns: list["_Pieces"], ids: Mapping[str, list[int]]) -> list[list[Span]]:
         sequences: list[list[Span]] = []

@@ -6,6 +6,8 @@ from lit_loss.data.notes import Findings
 from lit_loss.data.records.fields import Fields, checked_text, checked_weight, plain
 from lit_loss.data.records.messages import Chat, Message, as_function, read_tools
 
+PROMPTS_ADVICE = "Prompts without answers are for a GRPO module; to read them without one, set prompts=True"
+
 
 @dataclass
 class Text:
@@ -41,17 +43,22 @@ def alpaca_history(fields: Fields) -> list[Message]:
 
 
 def chat_of(messages: list[Message], fields: Fields, findings: Findings, *, wraps_tools: bool) -> Chat:
-    """With what the record says beside its messages."""
+    """A chat to learn from."""
     answers = [message for message in messages if message.role == "assistant"]
     if not answers:
         raise NoAnswer(
             "no message is the assistant's, so there is nothing to learn. If another key holds the answer, name both "
             "with `columns`, as in {prompt: conversations, completion: chosen}. For pairs, name the two answers, as in "
-            "{chosen: better, rejected: worse}"
+            f"{{chosen: better, rejected: worse}}. {PROMPTS_ADVICE}"
         )
     if fields.peek("kto_tag") not in (None, "") and not checked_weight(fields.get("kto_tag"), "kto_tag"):
         answers[-1].weight = 0.0
         findings.add("`kto_tag` marks the last answer as bad, so it is not scored")
+    return chat_with_settings(messages, fields, findings, wraps_tools=wraps_tools)
+
+
+def chat_with_settings(messages: list[Message], fields: Fields, findings: Findings, *, wraps_tools: bool) -> Chat:
+    """With what the record says beside its messages."""
     system = fields.text("system", default="")
     if system and messages[0].role != "system":
         messages.insert(0, Message("system", system))

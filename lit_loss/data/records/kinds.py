@@ -11,14 +11,14 @@ from typing import Any
 
 from lit_loss.data.files import Cells
 from lit_loss.data.notes import Findings
-from lit_loss.data.records.bodies import Completion, NoAnswer, Text, alpaca_prompt, answer_of, chat_of
+from lit_loss.data.records.bodies import PROMPTS_ADVICE, Completion, NoAnswer, Text, alpaca_prompt, answer_of, chat_of
 from lit_loss.data.records.fields import Fields, checked_text, checked_weight
 from lit_loss.data.records.messages import Chat, Message, read_messages
 from lit_loss.data.records.pairs import OPENAI_SIDES, SIDES, Pair, PairReader, has_sides, with_output_as_sides
 from lit_loss.data.records.tokens import MASKS, Tokens, read_tokens
 
 # Each kind by the key that decides it, with the other keys that only it has. The first that fits a record wins.
-_KINDS = {
+KINDS = {
     "input_ids": ("labels", "attention_mask", "position_ids", "seq_lengths", *MASKS),
     "messages": (),
     "completion": ("prompt",),
@@ -29,15 +29,15 @@ _KINDS = {
 _FIRST_CHOICES = ("input_ids", "messages", "completion", "text")  # in lower case, these win over any key in another
 _OF_CHATS = ("system", "tools", "chat_template_kwargs", "kto_tag")
 _OF_MESSAGES = ("role", "content")
-_COLUMNS = (*(key for kind, keys in _KINDS.items() for key in (kind, *keys)), *_OF_CHATS, *_OF_MESSAGES)
+_COLUMNS = (*(key for kind, keys in KINDS.items() for key in (kind, *keys)), *_OF_CHATS, *_OF_MESSAGES)
 _COLUMNS += ("loss_weights", "group_id", *SIDES)
 _PAIR = "chosen"  # its kind
 _RECORDS_FOR_KIND = 1000
 # Another trainer would act on these, so leaving one unread deserves more than a line in the summary.
-_MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
+MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
 _WEIGHTS = ("weight", "loss_weight")
 _TEXTS = ("messages", "completion", "conversations", "output", "chosen", "rejected", "documents", *_OF_CHATS)
-_MEANINGFUL = {*_MEDIA, *_WEIGHTS, *_TEXTS, *MASKS, "token_scales"}
+_MEANINGFUL = {*MEDIA, *_WEIGHTS, *_TEXTS, *MASKS, "token_scales"}
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Record:
     body: Text | Completion | Chat | Tokens | Pair
     weight: float = 1.0
     group_id: int | None = None
+    columns: str | None = None  # for a prompt, the record as JSON
 
 
 class RecordReader:
@@ -59,8 +60,8 @@ class RecordReader:
         self.columns = _checked_columns({} if columns is None else columns)
         self._of_records = {ours: key for ours, key in self.columns.items() if ours not in _OF_MESSAGES}
         self._of_messages = {ours: key for ours, key in self.columns.items() if ours in _OF_MESSAGES}
-        named = [kind for kind, keys in _KINDS.items() if self.columns.keys() & {kind, *keys}]
-        self._kinds = named or list(_KINDS)
+        named = [kind for kind, keys in KINDS.items() if self.columns.keys() & {kind, *keys}]
+        self._kinds = named or list(KINDS)
         self.pairs = pairs
         # Whether `chosen` and `rejected` win over a record's other keys.
         self.prefers_sides = bool(pairs or self.columns.keys() & set(SIDES))
@@ -89,7 +90,7 @@ class RecordReader:
     def keys(self) -> set[str]:
         """In lower case, the keys by which a table's header is recognized."""
         own = (key.strip().lower() for key in self._of_records.values())
-        return {*_KINDS, "prompt", "instruction", *OPENAI_SIDES.values(), *own}
+        return {*KINDS, "prompt", "instruction", *OPENAI_SIDES.values(), *own}
 
     def read(self, given: Any, findings: Findings) -> Record:
         """A string is a text, a list is messages or token ids, and an object is what its keys say."""
@@ -146,7 +147,7 @@ class RecordReader:
     def _not_a_pair(self, given: Any) -> ValueError:
         sides = " and ".join(f"`{self.columns.get(side, side)}`" for side in SIDES)
         filled = [key for key, value in given.items() if value is not None] if isinstance(given, Mapping) else None
-        found = f"is a {type(given).__name__}" if filled is None else f"has only {_shortened(filled)}"
+        found = f"is a {type(given).__name__}" if filled is None else f"has only {shortened(filled)}"
         return ValueError(
             f"the data is read as pairs, so it needs {sides}, but it {found}. Name your own keys with `columns`, as "
             "in {chosen: better, rejected: worse}, or remove the record. To train on chosen answers together with "
@@ -164,7 +165,7 @@ class RecordReader:
     def _kind(self, fields: Fields) -> str:
         fitting = [kind for kind in self._kinds if kind in fields]
         if isinstance(fields.given, Cells):  # a table has every column in every row
-            filled = [kind for kind in fitting if any(map(fields.peek, (kind, *_KINDS[kind])))]
+            filled = [kind for kind in fitting if any(map(fields.peek, (kind, *KINDS[kind])))]
             fitting = [kind for kind in filled if fields.peek(kind)] or filled or fitting[-1:]
         if fitting:
             return next((k for k in fitting if k in _FIRST_CHOICES and fields.given.get(k) is not None), fitting[0])
@@ -172,14 +173,16 @@ class RecordReader:
             "`text`, `prompt` and `completion`, `messages`, `conversations`, `instruction` and `output`, `chosen` and "
             "`rejected`, or `input_ids`"
         )
-        if self._kinds != list(_KINDS):
+        if self._kinds != list(KINDS):
             needed = " or ".join(f"`{self.columns.get(kind, kind)}`" for kind in self._kinds) + ", as `columns` says"
         advice = (
             "Name your own with `columns`: {instruction: question, output: answer} makes a chat, "
             "{prompt: question, completion: answer} joins the two texts, and {chosen: better, rejected: worse} reads "
             "a pair for preference training"
         )
-        raise NoAnswer(f"it needs {needed}, but its keys are {_shortened(list(fields.given))}. {advice}")
+        if any(key in fields for key in ("prompt", "instruction")):
+            advice += f". {PROMPTS_ADVICE}"
+        raise NoAnswer(f"it needs {needed}, but its keys are {shortened(list(fields.given))}. {advice}")
 
     def _body(self, kind: str, fields: Fields, findings: Findings) -> Text | Completion | Chat | Tokens:
         if kind == "input_ids":
@@ -199,7 +202,7 @@ class RecordReader:
             messages = [*alpaca_prompt(fields), answer_of(fields.text("output"))]
         elif kind != "completion":
             messages = read_messages(fields.structure(kind), kind, self._of_messages, findings)
-        elif _holds_messages(fields, "prompt") or _holds_messages(fields, "completion"):
+        elif holds_messages(fields, "prompt") or holds_messages(fields, "completion"):
             messages = self._turn(fields, "prompt", findings)
             for message in messages:
                 message.weight = 0.0
@@ -209,15 +212,15 @@ class RecordReader:
         return chat_of(messages, fields, findings, wraps_tools=kind not in _FIRST_CHOICES)
 
     def _turn(self, fields: Fields, key: str, findings: Findings) -> list[Message]:
-        if _holds_messages(fields, key):
+        if holds_messages(fields, key):
             return read_messages(fields.structure(key), key, self._of_messages, findings)
         return [Message("user", fields.text(key)) if key == "prompt" else answer_of(fields.text(key))]
 
     def _note_unread(self, kind: str, fields: Fields, findings: Findings) -> None:
         unread = fields.unread()
         for ours, theirs in self._of_records.items() if unread else ():  # one of those may be the key that was meant
-            is_of_a_kind = any(ours in (other, *keys) for other, keys in _KINDS.items())
-            is_used = kind == _PAIR or ours in _KINDS[kind] or not is_of_a_kind
+            is_of_a_kind = any(ours in (other, *keys) for other, keys in KINDS.items())
+            is_used = kind == _PAIR or ours in KINDS[kind] or not is_of_a_kind
             if is_used and theirs.strip().lower() not in {str(key).strip().lower() for key in fields.given}:
                 findings.add(f"`columns` names `{theirs}`, but there is no such key")
         for key, value in unread.items():
@@ -227,7 +230,7 @@ class RecordReader:
                     f"`{key}` is false, as KTO marks a bad answer, but the answer is trained on like any other. To "
                     f"leave such records out, set `columns` to {{loss_weights: {key}}}"
                 )
-            elif name in _MEDIA:
+            elif name in MEDIA:
                 findings.add(f"`{key}` is left unread, since only text can be trained on here")
             elif name in _WEIGHTS:
                 findings.add(
@@ -236,7 +239,7 @@ class RecordReader:
             elif kind == _PAIR and name in ("completion", "output"):
                 findings.unread_keys.add(key)
             elif (name in _MEANINGFUL and kind != "input_ids") or (name in fields and name == kind):
-                advice = f". To read that instead, set `columns` to {{{name}: {key}}}" if name in _KINDS else ""
+                advice = f". To read that instead, set `columns` to {{{name}: {key}}}" if name in KINDS else ""
                 if name in SIDES and has_sides(fields) and kind != _PAIR:
                     advice = ". To train on pairs, set pairs=True"
                 elif name in _OF_CHATS and kind == _PAIR and "prompt" in fields:
@@ -253,7 +256,7 @@ def _beside_text(keys: tuple[Any, ...]) -> list[str] | None:
     return None if any(key.strip().lower() in {*_COLUMNS, *_MEANINGFUL} for key in others) else others
 
 
-def _shortened(keys: list[Any]) -> str:
+def shortened(keys: list[Any]) -> str:
     return textwrap.shorten(str(keys), 1000, placeholder=" ...]")
 
 
@@ -274,7 +277,7 @@ def _has_one_weight(fields: Fields, record: Record) -> bool:
     return not (given is None or is_per_token or (isinstance(given, str) and not given.strip()))
 
 
-def _holds_messages(fields: Fields, key: str) -> bool:
+def holds_messages(fields: Fields, key: str) -> bool:
     value = fields.peek(key)
     if isinstance(fields.given, Cells):  # anywhere else a string is text, whatever it looks like
         return bool(value) and "".join(value[:40].split()).lower().startswith(('[{"role"', '[{"content"', '[{"from"'))

@@ -47,6 +47,8 @@ class Epoch:
     def __iter__(self) -> Iterator[Microbatch | Finding]:
         told = 0
         for microbatch in chain(self._microbatches(), [None]):  # a record after the last row may have a finding too
+            if microbatch is None:
+                self.maker.count_overlong_prompts()
             yield from map(Finding._make, list(self.maker.findings.items())[told:])
             told = len(self.maker.findings)
             if microbatch is not None:

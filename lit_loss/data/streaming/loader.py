@@ -12,13 +12,14 @@ import torch.distributed as dist
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lit_loss.data.pairs import collate_pairs
+from lit_loss.data.prompts import collate_prompts
 from lit_loss.data.rows import Overlong
 from lit_loss.data.streaming.blocks import Start
 from lit_loss.data.streaming.dealer import deal_for
 from lit_loss.data.streaming.epoch import OTHER_DATA, Epoch, Finding
 from lit_loss.data.streaming.mix import Mix, Offset, StreamSource
 from lit_loss.data.streaming.position import Deal, Position
-from lit_loss.data.streaming.rows import Row, RowMaker, collate
+from lit_loss.data.streaming.rows import Row, RowMaker, as_prompt, collate
 from lit_loss.data.streaming.survey import Survey, survey_of
 from lit_loss.data.streaming.worker import in_worker
 
@@ -39,6 +40,7 @@ class StreamLoader:
         per_update: The packs or rows of an update, over all ranks.
         seed: Decides each epoch's order.
         num_workers: From 1 on, one process works ahead. More would each have to read the whole stream.
+        column_names: If the records are prompts, the columns that every batch has.
     """
 
     _trainer_ranks: tuple[int, int] | None = None  # set by the Trainer's window for the length of a run
@@ -57,6 +59,7 @@ class StreamLoader:
         per_update: int,
         seed: int,
         num_workers: int,
+        column_names: Sequence[str] | None = None,
     ) -> None:
         weights = [source.weight for source in sources]
         if set(weights) != {None} and not (weights and all(w is not None and 0 < w < math.inf for w in weights)):
@@ -64,10 +67,11 @@ class StreamLoader:
         self._sources, self._held_out, self._seed = sources, held_out, seed
         self._maker = RowMaker(sources, max_length, overlong)
         self._cutting = f"{max_length} {overlong}"
-        self._packing, self._room = packing, room
+        self._packing, self._room, self._column_names = packing, room, column_names
         self._per_microbatch = per_microbatch if room is None else 1
         self._has_pairs = any(source.encoder.reader.gives_pairs for source in sources)
         longest, is_one_item = max_length * (1 + self._has_pairs), overlong == "truncate" or self._has_pairs
+        is_one_item |= column_names is not None
         self._deal = deal_for(per_update, longest, has_packs=room is not None, truncates=is_one_item)
         self.num_workers = min(num_workers, 1)
         self.epoch = 0
@@ -108,6 +112,8 @@ class StreamLoader:
                 yield item.rows
 
     def collate(self, rows: list[Row]) -> dict[str, Any]:
+        if self._column_names is not None:
+            return collate_prompts(self._column_names, [as_prompt(row) for row in rows])
         of_rows = partial(collate, packing=self._packing, has_groups=self._survey.has_groups)
         return collate_pairs(of_rows, [row.as_pair() for row in rows]) if self._has_pairs else of_rows(rows)
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lit_loss.data.collate import collate_packed, collate_padded
 from lit_loss.data.pairs import OVERLONG_ADVICE
-from lit_loss.data.plans import Document
+from lit_loss.data.plans import Document, prompt_length
 from lit_loss.data.records import SIDES
 from lit_loss.data.rows import Overlong
 from lit_loss.data.streaming.mix import Record, StreamSource
 from lit_loss.functional.cross_entropy import IGNORE_INDEX
+from lit_loss.mixins.grpo.columns import COLUMNS_KEY
 
 
 class Tokens(NamedTuple):
@@ -23,6 +24,7 @@ class Tokens(NamedTuple):
     weights: np.ndarray | None
     group_id: int | None = None
     rejected: "Tokens | None" = None  # then this is a pair, and the rest is its chosen side
+    columns: str | None = None  # then this is a prompt, and these are its record as JSON
 
     @property
     def sides(self) -> list["Tokens"]:
@@ -48,6 +50,17 @@ class RowMaker:
     def __init__(self, sources: Sequence[StreamSource], max_length: int, overlong: Overlong) -> None:
         self._sources, self._max_length, self._truncates = sources, max_length, overlong == "truncate"
         self.findings: dict[str, str] = {}
+        self._overlong_prompts: dict[str, None] = {}  # by their places, since a record may be read again
+
+    def count_overlong_prompts(self) -> None:
+        """Add a warning with their number so far, unless that has been given."""
+        if count := len(self._overlong_prompts):
+            self.findings.setdefault(
+                f"{count} overlong prompts",
+                f"So far this rank has left out {count:,} training prompt{'s' * (count > 1)} of more than max_length="
+                f"{self._max_length} tokens, since a prompt is never cut. The first is "
+                f"{next(iter(self._overlong_prompts))}. Raise max_length to keep them.",
+            )
 
     def rows_of(self, records: Sequence[Record]) -> list[list[Tokens]]:
         """For each record, its rows that have something to score."""
@@ -58,6 +71,7 @@ class RowMaker:
             documents = encoder.encode([(records[number].place, records[number].content) for number in chosen])
             for number, document in zip(chosen, documents, strict=True):
                 cut = self._cut_pair if encoder.reader.gives_pairs else self._cut_document
+                cut = cut if document.columns is None else self._whole_prompts
                 rows[number] = cut(document, records[number].place) if document.sequences else []
             for finding, warning in encoder.notes.warnings().items():
                 self.findings.setdefault(finding, warning)
@@ -67,6 +81,14 @@ class RowMaker:
         if not (rows := list(self._cut(document, place))):
             self._note_unscored(place)
         return rows
+
+    def _whole_prompts(self, document: Document, place: str) -> list[Tokens]:
+        fitting = [ids for ids in document.sequences if prompt_length(ids) <= self._max_length]
+        if len(fitting) < len(document.sequences):
+            self._overlong_prompts[place] = None
+            if str(len(self._overlong_prompts)).rstrip("0") == "1":  # 1, 10, 100, ..., as the epoch may never end
+                self.count_overlong_prompts()
+        return [Tokens(np.array(ids, np.int32), None, columns=document.columns) for ids in fitting]
 
     def _cut_pair(self, document: Document, place: str) -> list[Tokens]:
         if not self._truncates and max(map(len, document.sequences)) > self._max_length:
@@ -119,6 +141,17 @@ class RowMaker:
         )
 
 
+def as_prompt(row: Row) -> dict[str, Any]:
+    """As the cache gives it."""
+    return _labelled(row.tokens.ids) | {COLUMNS_KEY: row.tokens.columns}
+
+
+def _labelled(ids: np.ndarray) -> dict[str, Any]:
+    labels = np.where(ids < 0, IGNORE_INDEX, ids)
+    labels[:1] = IGNORE_INDEX
+    return {"input_ids": np.where(ids < 0, ~ids, ids), "labels": labels}
+
+
 def collate(rows: Iterable[Row], *, packing: bool, has_groups: bool) -> dict[str, Tensor]:
     """All rows get the same keys. ``has_groups`` asks for ``group_id`` even where none of these has one."""
     rows = list(rows) or [Row(Tokens(np.zeros(0, np.int32), None), 0)]  # which the collator makes a placeholder of
@@ -126,10 +159,8 @@ def collate(rows: Iterable[Row], *, packing: bool, has_groups: bool) -> dict[str
     has_weights = any(row.tokens.weights is not None for row in rows)
     documents = []
     for row in rows:
-        ids, weights, group_id, _ = row.tokens
-        labels = np.where(ids < 0, IGNORE_INDEX, ids)
-        labels[:1] = IGNORE_INDEX
-        document: dict[str, Any] = {"input_ids": np.where(ids < 0, ~ids, ids), "labels": labels}
+        ids, weights, group_id, *_ = row.tokens
+        document = _labelled(ids)
         if has_weights:
             document["loss_weights"] = np.ones(len(ids), np.float32) if weights is None else weights
         if has_groups:

@@ -20,6 +20,7 @@ from lit_loss.mixins.grpo.rewards import Rollouts
 from lit_loss.mixins.grpo.rollout import DrawnRollouts, MaxOverRanks, model_inputs
 from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.network.inference import evaluating
+from lit_loss.network.starting_weights import StartingWeights
 from lit_loss.window.batches import tensors_under
 from lit_loss.window.numbers import Keys
 from lit_loss.window.objective import runs_network, step_of
@@ -39,6 +40,10 @@ class DiffusionGRPOMixin(GRPOOptions):
 
     ``GRPOOptions`` describes the options, beside those of ``MaskedDiffusionMixin``.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._starting_weights = StartingWeights(self, is_needed=self._compares_with_start)
 
     def prepare_window(self, microbatches: list[Any], window: Window) -> list[Any]:
         """Replace each microbatch of prompts by its rollouts, with their rewards and ``advantages``."""

@@ -80,7 +80,8 @@ class StepRecord:
         terms = {"policy": term(losses), "clipped": LossTerm(is_clipped.sum().to(dtype), units.scored.sum(), 0.0)}
         if "reference_log_probs" in record:
             reference = recorded("reference_log_probs")
-            if not has_planner(module.reference_model()):  # use the policy's positions for both, which then cancel
+            model = module.reference_model()
+            if model is not None and not has_planner(model):  # use the policy's positions for both, which then cancel
                 reference = reference + (log_probs - compared)
             terms["kl"] = term(kl_estimate(log_probs, old, reference), module.kl_coefficient)
         return terms

@@ -1,19 +1,23 @@
 """The options of GRPO, and their checks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import field
-from typing import Literal
+from typing import Any, Literal, cast
 
+import torch
 from torch import nn
 
 from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
 from lit_loss.functional.options import check_choice, check_whole_number
+from lit_loss.loops.attach import trainer_of
 from lit_loss.mixins.diffusion import MaskedDiffusionMixin
 from lit_loss.mixins.diffusion.prediction import check_planner, has_planner
 from lit_loss.mixins.grpo.rewards import Reward
 from lit_loss.network.keywords import keyword_options
-from lit_loss.network.reference import check_frozen
+from lit_loss.network.reference import check_frozen, place_beside
+from lit_loss.network.starting_weights import StartingWeights
 
 Likelihood = Literal["trajectory", "one_pass"]
 
@@ -39,7 +43,7 @@ class GRPOOptions(MaskedDiffusionMixin):
         min_advantage: Advantages below this become 0. Their rollouts still count in the denominator.
         clip_low: The policy ratio is clipped from below at 1 - ``clip_low``.
         clip_high: The policy ratio is clipped from above at 1 + ``clip_high``.
-        kl_coefficient: The weight of the KL divergence from ``reference_model()``.
+        kl_coefficient: The weight of the KL divergence from the starting weights, or from ``reference_model()``.
         updates_per_rollout: The number of optimizer steps on each window's rollouts.
         warm_start_steps: For this many updates at the start, the planner only learns to imitate the threshold sampler.
         warm_start_threshold: The threshold of the sampler that the planner imitates during the warm start.
@@ -64,15 +68,47 @@ class GRPOOptions(MaskedDiffusionMixin):
     warm_start_threshold: float = 0.9
 
     def reference_model(self) -> nn.Module | None:
-        """The frozen module, with ``MaskedDiffusionMixin``, that ``kl_coefficient`` keeps this one near.
+        """A frozen module with ``MaskedDiffusionMixin`` to stay near, in place of the starting weights.
 
         If it has no ``planner_logits``, only the tokens are compared.
         """
         return None
 
     @property
+    @torch.jit.unused
+    def starting_weights(self) -> StartingWeights:
+        """The reference, unless :meth:`reference_model` gives one. Call its ``reset`` before a new round."""
+        if "_starting_weights" not in vars(self):  # version 0.1.0 pickled modules without them
+            self._starting_weights = StartingWeights(self, is_needed=self._compares_with_start)
+        return self._starting_weights
+
+    @contextmanager
+    def _reference(self) -> Iterator[MaskedDiffusionMixin]:
+        """The model to stay near. Enter equally often on every rank."""
+        if (model := self.reference_model()) is None:
+            with self.starting_weights.in_place():
+                yield self
+        else:
+            place_beside(model, self)
+            yield cast(MaskedDiffusionMixin, model)
+
+    def _compares_with_start(self) -> bool:
+        """Only after the warm start, or the KL term would pull the planner back to its random start."""
+        return (
+            bool(self.kl_coefficient) and self.reference_model() is None and self.global_step >= self.warm_start_steps
+        )
+
+    @property
     def _window_uses(self) -> int:
         return self.updates_per_rollout
+
+    def _tokenizer_and_ends(self) -> tuple[Any, list[int]]:
+        """What decodes the rollouts, if anything does, and the tokens that end a text."""
+        for owner in (getattr(trainer_of(self), "datamodule", None), self):
+            if callable(getattr(tokenizer := getattr(owner, "tokenizer", None), "decode", None)):
+                own = [getattr(tokenizer, name, None) for name in ("end_id", "eos_token_id")]
+                return tokenizer, list(getattr(owner, "end_ids", [token for token in own if token is not None]))
+        return None, []
 
     def _unmasker(self, *, is_warm_start: bool = False) -> Unmasker:
         schedule = self._training_estimator().schedule
@@ -83,8 +119,8 @@ class GRPOOptions(MaskedDiffusionMixin):
     def _set_up_loss(self) -> None:
         super()._set_up_loss()
         self._check_rewards()
-        if self.kl_coefficient and self.trainer.state.fn == "fit":
-            self._check_reference(self.reference_model())
+        if self.kl_coefficient and self.trainer.state.fn == "fit" and (reference := self.reference_model()) is not None:
+            self._check_reference(reference)
         if self._has_transfer_hooks:
             raise ValueError(
                 "Rollouts are drawn before Lightning's batch-transfer hooks, which would then change only their "
@@ -141,11 +177,11 @@ class GRPOOptions(MaskedDiffusionMixin):
             if name not in rewards or not math.isfinite(weight):
                 raise ValueError(f"reward_weights must hold finite numbers for {list(rewards)}, not {name}={weight}.")
 
-    def _check_reference(self, reference: nn.Module | None) -> None:
+    def _check_reference(self, reference: nn.Module) -> None:
         if not isinstance(reference, MaskedDiffusionMixin) or reference is self:
             raise ValueError(
-                "kl_coefficient needs a reference. Define `reference_model`, and return a second module that has "
-                "MaskedDiffusionMixin, such as the one that training starts from."
+                "`reference_model` must return a second module that has MaskedDiffusionMixin. To stay near the "
+                "starting weights, return None."
             )
         check_frozen(reference)
         for name in ("mask_token_id", "vocab_size", "block_size", "label_smoothing", "z_loss"):

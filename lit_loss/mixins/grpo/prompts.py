@@ -13,6 +13,7 @@ from torch import Tensor
 from lit_loss.functional.diffusion.units import diffusion_targets, kept_of, sample_ids_of
 from lit_loss.functional.keys import key_of
 from lit_loss.functional.targets import TOKEN_KEYS
+from lit_loss.mixins.grpo.columns import COLUMNS_KEY, by_column, digest_of
 
 _UNUSED_KEYS = ("loss_weights", "token_scales", "group_id")
 
@@ -45,9 +46,10 @@ def read_prompts(batch: Mapping[str, Any], mask_token_id: int, vocab_size: int |
     """Split each row into its prompt and its answer.
 
     If the batch has ``labels``, the answer is a row's last stretch of labelled tokens, and the prompt is all that comes
-    before it. A row without any label is left out.
+    before it. A row without any label is left out, unless the batch has its records' columns, as one of prompts does.
     """
     batch = {key: values.cpu() if isinstance(values, Tensor) else values for key, values in batch.items()}
+    records = batch.pop(COLUMNS_KEY, None)
     targets = diffusion_targets(batch, shift_logits=False)
     ids, kept = batch["input_ids"].long(), kept_of(targets)
     _refuse_what_would_be_lost(batch, is_packed=targets.documents is not None and bool(targets.documents.any()))
@@ -60,13 +62,15 @@ def read_prompts(batch: Mapping[str, Any], mask_token_id: int, vocab_size: int |
     if batch.get("labels") is not None:
         runs = (targets.scored & ~F.pad(targets.scored, (1, 0))[:, :-1]).cumsum(1)
         is_from_answer = runs == runs[:, -1:]
-        is_answer, is_real, kept = targets.scored & is_from_answer, targets.scored.any(1), kept & ~is_from_answer
+        is_from_answer &= runs > 0
+        is_real = targets.scored.any(1) if records is None else is_real
+        is_answer, kept = targets.scored & is_from_answer, kept & ~is_from_answer
         if (is_real & ~kept.any(1)).any():
             raise ValueError(
                 "A row's `labels` start at its first token, which leaves no prompt. Give the prompt the label -100, "
                 "or, if the rows are prompts alone, remove `labels` in the collator or in `token_batch`."
             )
-    is_outside = kept & (ids != mask_token_id) & ((ids < 0) | (ids >= (vocab_size or torch.inf)))
+    is_outside = kept & is_real[:, None] & (ids != mask_token_id) & ((ids < 0) | (ids >= (vocab_size or torch.inf)))
     if is_outside.any():
         raise ValueError(f"A prompt holds the id {ids[is_outside][0]}, which is outside the vocabulary.")
 
@@ -82,6 +86,9 @@ def read_prompts(batch: Mapping[str, Any], mask_token_id: int, vocab_size: int |
     others |= {} if sample_ids is None else {"sample_id": batch["sample_id"]}
     for _, values in sorted(others.items()):  # or which of two such rows gets which noise would depend on their order
         tiebreaks = key_of(tiebreaks, torch.tensor([_digest(value) for value in values], device="cpu"))
+    if records is not None:  # in the low bits, so they order only the rows that nothing else tells apart
+        digests = [digest_of(record) for record in _of_rows(COLUMNS_KEY, records, len(ids))]
+        tiebreaks, others = tiebreaks >> 32 << 32 | torch.tensor(digests, device="cpu"), by_column(records) | others
     prompts = PromptRows(ids, kept, answers, others, keys, tiebreaks, len(ids))
     if is_real.any():
         return prompts._taken(is_real.nonzero()[:, 0])

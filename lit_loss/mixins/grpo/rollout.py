@@ -6,7 +6,7 @@ one rank reaches the others in that same collective.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from lit_loss.mixins.grpo.options import GRPOOptions
 from lit_loss.mixins.grpo.prompts import PromptRows
 from lit_loss.mixins.grpo.replay import Replay
 from lit_loss.mixins.grpo.rewards import Rollouts, checked_reward
-from lit_loss.network.reference import place_beside
 from lit_loss.network.view import Network
 
 MaxOverRanks = Callable[[int], int]
@@ -84,7 +83,9 @@ class DrawnRollouts:
         prompts, real = self._prompts, slice(self._prompts.count)
         others = {key: values[real] for key, values in prompts.others.items()}
         rows = {key: values[real] for key, values in self._rows.items()}
-        return Rollouts(**rows, answers=prompts.answers[real], batch=others, device=self._module.device)
+        tokenizer, end_ids = self._module._tokenizer_and_ends()
+        text = {"answers": prompts.answers[real], "tokenizer": tokenizer, "end_ids": end_ids}
+        return Rollouts(**rows, **text, batch=others, device=self._module.device)
 
     def judged(self) -> dict[str, Any]:
         """The rows, with each reward and their weighted sum."""
@@ -106,28 +107,28 @@ class DrawnRollouts:
             return record
         rewards, scale = record["reward"].view(-1, size), module.scale_advantages and size > 1
         record["advantages"] = group_advantages(rewards, scale=scale, lowest=module.min_advantage).flatten()
-        reference = cast(DiffusionOptions, module.reference_model()) if module.kl_coefficient else None
-        if reference is not None:
-            place_beside(reference, module)
-        return record | (self._by_step if module.likelihood == "trajectory" else self._by_token)(reference)
+        return record | (self._by_step() if module.likelihood == "trajectory" else self._by_token())
 
-    def _by_step(self, reference: DiffusionOptions | None) -> dict[str, Tensor]:
+    def _by_step(self) -> dict[str, Tensor]:
         rows, passes = len(self._start.ids), max(self._passes, 1)
         old = torch.zeros(2, rows, passes, dtype=torch.float64, device="cpu")
         is_forced = torch.zeros_like(old[0], dtype=torch.bool)
         for step, (log_probs, forced) in enumerate(zip(self._log_probs, self._is_forced, strict=True)):
             old[:, :, step], is_forced[:, step] = log_probs, forced
         found = {"old_log_probs": old.sum(0), "is_forced": is_forced}
-        if reference is not None:
-            steps = self._replay(reference).steps(passes, with_planner=has_planner(reference))
+        if self._module.kl_coefficient:
+            with self._module._reference() as reference:
+                steps = self._replay(reference).steps(passes, with_planner=has_planner(reference))
             found["reference_log_probs"] = steps.cpu().double().sum(0)
         return found
 
-    def _by_token(self, reference: DiffusionOptions | None) -> dict[str, Tensor]:
+    def _by_token(self) -> dict[str, Tensor]:
         is_prompt = self._start.kept & (self._rows["reveal_step"] < 0)
         hidden = is_prompt & (uniform(key_of(self._start.keys, _PROMPT_MASK)) < self._module.prompt_mask_rate)
-        models = {"old_log_probs": self._module} | ({} if reference is None else {"reference_log_probs": reference})
-        found = {key: self._replay(model).one_pass(hidden).cpu().double() for key, model in models.items()}
+        found = {"old_log_probs": self._replay(self._module).one_pass(hidden).cpu().double()}
+        if self._module.kl_coefficient:
+            with self._module._reference() as reference:
+                found["reference_log_probs"] = self._replay(reference).one_pass(hidden).cpu().double()
         return found | {"hidden_prompt": hidden}
 
     def _replay(self, model: DiffusionOptions) -> Replay:
