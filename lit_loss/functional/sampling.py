@@ -1,26 +1,37 @@
 """Drawing tokens from logits."""
 
 import math
+import warnings
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lit_loss.functional.floats import widest
+from lit_loss.functional.options import check_whole_number
 
 
 @dataclass(frozen=True)
 class TokenSampler:
-    """Draws at a temperature, from the fewest likeliest tokens that hold ``top_p``. Temperature 0 takes the best."""
+    """Draws at a temperature, from the ``top_k`` likeliest tokens, and of those from the fewest that hold ``top_p``.
+
+    Temperature 0 takes the likeliest.
+    """
 
     temperature: float = 1.0
     top_p: float = 1.0
+    top_k: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more, but is {self.temperature}.")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, but is {self.top_p}.")
+        if self.top_k is not None:
+            check_whole_number("top_k", self.top_k, 1)
+        if self.temperature == 0 and (self.top_p < 1 or self.top_k is not None):
+            name = "top_p" if self.top_k is None else "top_k"
+            warnings.warn(f"{name} has no effect at temperature 0, which takes the likeliest token.", stacklevel=1)
 
     def __call__(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
         """``[n, vocabulary]`` logits and ``[n]`` uniform numbers, to tokens and their probabilities at temperature 1.
@@ -43,13 +54,22 @@ class TokenSampler:
             chances = torch.ones_like(log_probs[:, :1])
         else:
             tempered = (log_probs - log_probs.amax(-1, keepdim=True)) / self.temperature
-            shares = self._nucleus(tempered.softmax(-1))
+            shares = self._nucleus(self._likeliest(tempered).softmax(-1))
             cumulative = shares.cumsum(-1)
             levels = uniforms.to(cumulative.dtype).to(logits.device)[:, None] * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, levels)
             chances = shares.gather(1, tokens) / cumulative[:, -1:]
         probabilities, drawn = torch.cat([log_probs.gather(1, tokens).exp(), chances.log()], 1).to(uniforms.device).T
         return tokens[:, 0].to(uniforms.device), probabilities, drawn
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        """Ties, which are common in half precision, go to the lower id on any device."""
+        if self.top_k is None or self.top_k >= logits.shape[-1]:
+            return logits
+        last = logits.topk(self.top_k).values[:, -1:]
+        is_above, is_tied = logits > last, logits == last
+        has_room = is_tied.cumsum(-1) <= self.top_k - is_above.sum(-1, keepdim=True)
+        return logits.masked_fill(~(is_above | (is_tied & has_room)), -torch.inf)
 
     def _nucleus(self, probabilities: Tensor) -> Tensor:
         if self.top_p == 1:

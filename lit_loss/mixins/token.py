@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns
+from lit_loss.functional.endings import Endings, Stop
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.functional.targets import Targets, label_key, label_range, token_targets
 from lit_loss.functional.terms import LossTerm
 from lit_loss.mixins.regroup import padded_part
 from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
-from lit_loss.network.continuation import Continuation, on_any_rank
+from lit_loss.network.continuation import Continuation, with_other_ranks
 from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.outputs import Outputs, check_labels
@@ -124,7 +125,9 @@ class TokenLossMixin(TokenBatchMixin):
         attention_mask: Tensor | None = None,
         temperature: float = 1.0,
         top_p: float = 1.0,
+        top_k: int | None = None,
         end_token_id: int | Sequence[int] | None = None,
+        stop: Stop | None = None,
         seed: int = 0,
         sample_id: Tensor | None = None,
         cache: bool = True,
@@ -138,9 +141,12 @@ class TokenLossMixin(TokenBatchMixin):
             attention_mask: ``[rows, length]``, with 0 at padding.
             temperature: The logits are divided by it. At 0 the likeliest token is taken.
             top_p: Sample from the smallest set of likeliest tokens that holds this much probability.
+            top_k: Sample from this many likeliest tokens. It applies before ``top_p``.
             end_token_id: One id or several. A row that draws one is filled up with it, and the call returns once every
                 row has drawn one. By default ``PretrainedCausalLM`` stops where its export would, and other modules
                 never do. ``[]`` never stops.
+            stop: Called with a row's index and its new tokens, whenever it has more. True ends the row, which is filled
+                up with the first end token.
             seed: The same seed gives the same text.
             sample_id: ``[rows]`` integers that seed each row's random draws, together with ``seed``. By default, the
                 row's index.
@@ -150,14 +156,27 @@ class TokenLossMixin(TokenBatchMixin):
         """
         if not self.shift:
             raise ValueError("`generate` needs a model that predicts the next token, but shift is False.")
-        sampler, end_ids = TokenSampler(temperature, top_p), self._checked_end_ids(end_token_id)
-        prompts = Prompts(input_ids, attention_mask, max_new_tokens, 0, seed, sample_id)
-        if max_new_tokens and not prompts.lengths.all():
-            raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")
-        batch_of = prompts.batcher(Network(self), inputs, self.device, sees_padding=False, may_fuse=False)
-        cached = self._cached_logits(prompts.ids.shape[1]) if cache and not inputs else None
-        rows = Continuation(prompts, max_new_tokens, end_ids, in_step=cached is not None)
+        with with_other_ranks(self, self.device) as goes_on, evaluating(self):
+            sampler = TokenSampler(temperature, top_p, top_k)
+            endings = Endings(self._default_end_ids() if end_token_id is None else end_token_id, stop)
+            prompts = Prompts(input_ids, attention_mask, max_new_tokens, 0, seed, sample_id)
+            if max_new_tokens and not prompts.lengths.all():
+                raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")
+            batch_of = prompts.batcher(Network(self), inputs, self.device, sees_padding=False, may_fuse=False)
+            goes_on(True)  # a bad argument on one rank is raised on all, before they try the cache together
+            cached = self._cached_logits(prompts.ids.shape[1]) if cache and not inputs else None
+            rows = Continuation(prompts, endings, in_step=cached is not None)
+            self._continue(rows, sampler, batch_of, cached, goes_on)
+        return prompts.as_given(rows.ids)[:, : input_ids.shape[1] + rows.new_tokens]
 
+    def _continue(
+        self,
+        rows: Continuation,
+        sampler: TokenSampler,
+        batch_of: Callable[[Tensor], dict[str, Any]],
+        cached: Callable[[Tensor], Tensor] | None,
+        goes_on: Callable[[bool], bool],
+    ) -> None:
         def next_logits() -> Tensor:
             ids = rows.ids[:, : int(rows.columns.max())]
             if cached is not None:
@@ -167,14 +186,11 @@ class TokenLossMixin(TokenBatchMixin):
         def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
             return sampler(real_columns(logits, self.vocab_size), uniforms)[0]
 
-        goes_on = on_any_rank(self, self.device)
-        with evaluating(self):
-            while goes_on(not rows.is_finished):
-                if rows.is_finished:  # only for the other ranks' sake
-                    all_columns(self.token_logits(batch_of(rows.ids)))
-                else:
-                    rows.advance(next_logits(), draw)
-        return prompts.as_given(rows.ids)[:, : input_ids.shape[1] + rows.new_tokens]
+        while goes_on(not rows.is_finished):
+            if rows.is_finished:  # only for the other ranks' sake
+                all_columns(self.token_logits(batch_of(rows.ids)))
+            else:
+                rows.advance(next_logits(), draw)
 
     def _counted(self, given: Any, outputs: Outputs, targets: Targets) -> Counted:
         return Counted(targets.ids, self._step_for(given) if outputs.is_sparse else None)
@@ -199,14 +215,6 @@ class TokenLossMixin(TokenBatchMixin):
 
     def _default_end_ids(self) -> Sequence[int]:
         return ()
-
-    def _checked_end_ids(self, given: int | Sequence[int] | None) -> Sequence[int]:
-        if given is None:
-            return self._default_end_ids()
-        try:
-            return torch.as_tensor(given, dtype=torch.long).flatten().tolist()
-        except (TypeError, ValueError):
-            raise ValueError(f"end_token_id must be a token id or a list of them, but is {given!r}.") from None
 
     def _checked_targets(self, batch: Any) -> Targets:
         batch = mapping_of(self, batch)

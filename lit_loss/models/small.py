@@ -9,6 +9,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from lit_loss.functional.softmax import capped
 from lit_loss.models.optimizer import OptimizedModule
 from lit_loss.models.transformer import Transformer
+from lit_loss.network.cache import CACHE_KEY, KeyValueCache
 from lit_loss.network.view import is_ours
 from lit_loss.parallel.sequence import SequenceSlice
 
@@ -25,12 +26,18 @@ class SmallModule(OptimizedModule):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         sequence_slice: SequenceSlice | None = None,
+        *,
+        key_value_cache: KeyValueCache | None = None,
     ) -> Tensor:
-        return capped(self.net(input_ids, attention_mask, position_ids, sequence_slice), self.head_softcap)
+        logits = self.net(input_ids, attention_mask, position_ids, sequence_slice, **_if_given(key_value_cache))
+        return capped(logits, self.head_softcap)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor:
         inputs = (batch.get(key) for key in ("attention_mask", "position_ids", "sequence_slice"))
-        return self.net(batch["input_ids"], *inputs, with_head=False)
+        return self.net(batch["input_ids"], *inputs, with_head=False, **_if_given(batch.get(CACHE_KEY)))
+
+    def _why_net_has_no_cache(self) -> str | None:
+        return None if is_ours(self.net.forward) else "its `net` is not the shipped transformer"
 
     def _reads_visibility(self) -> bool:
         return is_ours(type(self.net).forward)
@@ -40,3 +47,8 @@ class SmallModule(OptimizedModule):
 
     def tensor_parallel_plan(self, ranks: int) -> dict[str, ParallelStyle]:
         return {f"net.{name}": style for name, style in self.net.tensor_parallel_plan(ranks).items()}
+
+
+def _if_given(cache: KeyValueCache | None) -> dict[str, KeyValueCache]:
+    """A ``net`` that the user has put in the transformer's place need not know the argument."""
+    return {} if cache is None else {CACHE_KEY: cache}

@@ -14,6 +14,7 @@ from lit_loss.functional.attention.visibility import Visibility, is_worth_taking
 from lit_loss.functional.attention.within import AttentionWithin
 from lit_loss.functional.documents import attention_mask_of, moved_back, padding_last
 from lit_loss.functional.vocabulary import padded_vocab_size
+from lit_loss.network.cache import KeyValueCache
 from lit_loss.parallel.sequence import SequenceSlice
 
 _ROTARY_BASE = 10_000
@@ -42,12 +43,15 @@ class Transformer(nn.Module):
         sequence_slice: SequenceSlice | None = None,
         *,
         with_head: bool = True,
+        key_value_cache: KeyValueCache | None = None,
     ) -> Tensor:
         """``[rows, length]`` each, to logits or hidden states. A mask of 4 dimensions is used as given."""
         positions = torch.arange(input_ids.shape[1], device=input_ids.device) if position_ids is None else position_ids
         if sequence_slice is not None:
             whole = (sequence_slice.whole.get(key) for key in ("input_ids", "attention_mask", "position_ids"))
             hidden = self._hidden(input_ids, positions, partial(sequence_slice.attend, self._attention(*whole)))
+        elif key_value_cache is not None:
+            hidden = self._hidden(input_ids, positions, partial(_cached_attention, key_value_cache, attention_mask))
         elif self._can_move_padding(attention_mask, position_ids):  # once, rather than in each layer
             order = padding_last(attention_mask)
             hidden = moved_back(self._hidden(input_ids.gather(1, order), order, self._attention(input_ids)), order)
@@ -115,6 +119,10 @@ class _Block(nn.Module):
         attended = attention(_rotate(query, *rotation), _rotate(key, *rotation), value)
         hidden = hidden + self.from_heads(attended.transpose(1, 2).flatten(2))
         return hidden + self.mlp(hidden)
+
+
+def _cached_attention(cache: KeyValueCache, visible: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(query, *cache.extend(key, value), attn_mask=visible)
 
 
 def _rotate(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,28 +1,31 @@
 """Continuing prompts from left to right, one forward pass for each token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lit_loss.functional.endings import Endings
 from lit_loss.functional.keys import uniform
 from lit_loss.network.inference import Prompts
 from lit_loss.parallel.placement import is_sharded
 
 Draw = Callable[[Tensor, Tensor], Tensor]  # from [n, columns] logits and [n] uniform numbers, to [n] tokens
+_DONE, _GOES_ON, _FAILED = range(3)
 
 
 class Continuation:
-    """The rows so far, on the host. A row that draws an end token is filled up with it.
+    """The rows so far, on the host. A row that has ended is filled up with an end token.
 
     With ``in_step``, all rows are at the same column, as a key-value cache without padding needs. They start at the end
     of the shortest prompt, and a row draws nothing until it is past its own. Otherwise each starts at its own end.
     """
 
-    def __init__(self, prompts: Prompts, new_tokens: int, end_ids: Sequence[int], *, in_step: bool) -> None:
-        self._prompts, self._end_ids = prompts, prompts.ids.new_tensor(end_ids)
-        self._ends = prompts.lengths + new_tokens  # the column after each row's last token
+    def __init__(self, prompts: Prompts, endings: Endings, *, in_step: bool) -> None:
+        self._prompts, self._endings = prompts, endings
+        self._ends = prompts.lengths + prompts.new_tokens  # the column after each row's last token
         self.ids = prompts.ids.clone()
         self.columns = prompts.lengths.clone()  # the one that each row's next logits are for
         if in_step and len(self.columns):
@@ -41,20 +44,46 @@ class Continuation:
         """Take the ``[rows, vocabulary]`` logits for ``columns``."""
         (rows,) = ((self._prompts.lengths <= self.columns) & (self.columns < self._ends)).nonzero(as_tuple=True)
         columns = self.columns[rows]
-        tokens = self.ids[rows, columns] = draw(logits[rows], uniform(self._prompts.keys[rows, columns]))
-        has_ended = torch.isin(tokens, self._end_ids)
-        for row, column in zip(rows[has_ended].tolist(), columns[has_ended].tolist(), strict=True):
-            self.ids[row, column:], self._ends[row] = int(self.ids[row, column]), column + 1
+        self.ids[rows, columns] = draw(logits[rows], uniform(self._prompts.keys[rows, columns]))
+        starts = self._prompts.lengths[rows]
+        for row, start, column in zip(rows.tolist(), starts.tolist(), columns.tolist(), strict=True):
+            if ending := self._endings.find(row, self.ids[row, start : column + 1], column - start):
+                self.ids[row, column + 1 :], self._ends[row] = ending.fill, column + 1
         self.columns += 1
 
 
 def on_any_rank(model: nn.Module, device: torch.device) -> Callable[[bool], bool]:
-    """A sharded model's forward pass needs every rank, so each goes on for as long as any has tokens to add."""
+    """:func:`with_other_ranks`, for a loop that can't fail between two passes."""
+    with with_other_ranks(model, device) as goes_on:
+        return goes_on
+
+
+@contextmanager
+def with_other_ranks(model: nn.Module, device: torch.device) -> Iterator[Callable[[bool], bool]]:
+    """Gives a function that tells whether any rank has tokens to add, since a sharded model's passes need them all.
+
+    An error between two passes reaches the other ranks in their next call of it.
+    """
     if not (is_sharded(model) and dist.is_initialized()):
-        return bool
+        yield bool
+        return
+    highest = _GOES_ON
 
-    def agreed(flag: bool) -> bool:
-        dist.all_reduce(value := torch.tensor(int(flag), device=device), dist.ReduceOp.MAX)
-        return bool(value)
+    def agree(state: int) -> int:
+        dist.all_reduce(value := torch.tensor(state, device=device), dist.ReduceOp.MAX)
+        return int(value)
 
-    return agreed
+    def goes_on(has_more: bool) -> bool:
+        nonlocal highest
+        highest = agree(_GOES_ON if has_more else _DONE)
+        if highest == _FAILED:
+            raise RuntimeError("`generate` failed on another rank, whose error says why.")
+        return highest == _GOES_ON
+
+    try:
+        yield goes_on
+    except Exception as error:
+        # A RuntimeError, such as a lack of memory, may come from inside a pass, where the others wait for weights.
+        if highest == _GOES_ON and not isinstance(error, RuntimeError):
+            agree(_FAILED)
+        raise

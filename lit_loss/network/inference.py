@@ -57,7 +57,7 @@ class Prompts:
             raise ValueError(f"max_new_tokens must not be negative, but is {new_tokens}.")
         self._device = input_ids.device
         self._given, self._is_token = F.pad(ids, (0, new_tokens), value=fill), F.pad(kept, (0, new_tokens), value=True)
-        self.lengths = kept.sum(1)
+        self.lengths, self.new_tokens = kept.sum(1), new_tokens
         totals = self.lengths[:, None] + new_tokens
         rounded = totals + -totals % multiple
         self.columns = torch.arange(max([0, *rounded.flatten().tolist()]), device="cpu").expand(len(ids), -1)

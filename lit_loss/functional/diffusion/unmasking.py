@@ -1,61 +1,25 @@
 """Sampling by unmasking: which of the masked positions each forward pass reveals. Everything here is on the host."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lit_loss.functional.diffusion.noise import CLEAN_RATE
 from lit_loss.functional.diffusion.planner import likeliest
+from lit_loss.functional.diffusion.progress import Frontier, Pass, Progress, Proposal, Propose
 from lit_loss.functional.diffusion.schedules import Schedule, rate_grid
+from lit_loss.functional.floats import widest
 from lit_loss.functional.keys import key_of, uniform
 from lit_loss.functional.options import check_choice
 
-SamplerName = Literal["ancestral", "confidence", "threshold", "planner"]
+__all__ = ["Frontier", "SamplerName", "Unmasker"]
+
+SamplerName = Literal["ancestral", "confidence", "entropy", "margin", "threshold", "planner"]
 
 _DEFAULT_THRESHOLD = 0.9
 _LEVEL, _TOKEN, _REVEAL = range(3)
-
-
-class Proposal(NamedTuple):
-    """A token for each of n positions."""
-
-    tokens: Tensor
-    probabilities: Tensor  # at temperature 1
-    log_probs: Tensor  # as they were drawn
-    planner_logits: Tensor | None  # [rows, length], for the planner's sampler alone
-
-
-# From the ids, the masking rates, the n positions to draw and n uniform numbers.
-Propose = Callable[[Tensor, Tensor, Tensor, Tensor], Proposal]
-
-
-class Pass(NamedTuple):
-    ids: Tensor  # afterwards
-    eligible: Tensor
-    revealed: Tensor
-    proposal: Proposal  # for the eligible positions
-
-
-class Frontier:
-    """Each row's first unfinished block, from what is masked now and what was at first."""
-
-    def __init__(self, masked: Tensor, at_first: Tensor, blocks: Tensor) -> None:
-        self._masked, self._at_first = masked, at_first
-        self._in_block = blocks == blocks.masked_fill(~masked, blocks.max()).amin(1, keepdim=True)
-        self.eligible = masked & self._in_block
-        self.left, self.size = (part.sum(1, keepdim=True) for part in (self.eligible, at_first & self._in_block))
-
-    def rates(self, is_block_causal: bool, rate: Tensor | None = None) -> Tensor:
-        """What the network is told, where the block has this ``[rows, 1]`` rate: by default, its share of masks."""
-        rate = self.left.double() / self.size.clamp(min=1) if rate is None else rate
-        if is_block_causal:
-            return (rate * self._in_block).clamp(min=CLEAN_RATE)
-        later = (self._masked & ~self._in_block).sum(1, keepdim=True)  # it also sees these, which are masked whole
-        overall = (rate * self.size + later) / self._at_first.sum(1, keepdim=True).clamp(min=1)
-        return overall.clamp(min=CLEAN_RATE).expand_as(self._masked)
 
 
 @dataclass(frozen=True)
@@ -63,9 +27,11 @@ class Unmasker:
     """Reveals each row's first unfinished block, in at most ``steps`` passes, or by default one token a pass.
 
     ``ancestral`` runs the masking process backwards, in an order that no prediction affects. ``confidence`` reveals
-    the likeliest draws first (Nie et al. 2025, LLaDA). ``threshold`` reveals every draw that is at least that likely,
-    and always the likeliest (Wu et al. 2025, Fast-dLLM). ``planner`` reveals each position with the probability that
-    a head gives it, or if that reaches a ``threshold``, and otherwise the likeliest (dUltra).
+    the likeliest draws first (Nie et al. 2025, LLaDA). ``entropy`` starts where the prediction has the lowest entropy,
+    and ``margin`` where its likeliest token is furthest ahead of the next (both as in Dream). ``threshold`` reveals
+    every draw that is at least that likely, and always the likeliest (Wu et al. 2025, Fast-dLLM). ``planner`` reveals
+    each position with the probability that a head gives it, or if that reaches a ``threshold``, and otherwise the
+    likeliest (dUltra).
     """
 
     sampler: SamplerName
@@ -87,33 +53,39 @@ class Unmasker:
                 f"{self.threshold} and sampler is {self.sampler!r}."
             )
 
-    def run(
-        self, propose: Propose, ids: Tensor, masked: Tensor, blocks: Tensor, keys: Tensor, *, is_block_causal: bool
-    ) -> Iterator[Pass]:
-        """Each pass. Every tensor is ``[rows, length]``, and ``keys`` names each position's noise.
+    def advance(self, progress: Progress, propose: Propose) -> Pass:
+        """Make one pass."""
+        masked, keys = progress.pending, progress.keys
+        frontier = Frontier(masked, progress.at_first, progress.blocks)
+        eligible, rate = frontier.eligible, None
+        if self.sampler == "ancestral":
+            levels = _spread(self._levels(keys[eligible]), eligible, 0)
+            rate = levels.amax(1, keepdim=True)
+            eligible = eligible & (levels == rate)
 
-        Rows advance on their own, so each gets what it would get alone.
-        """
-        at_first = masked
-        levels = self._levels(keys)
-        while masked.any():
-            frontier = Frontier(masked, at_first, blocks)
-            eligible, rate = frontier.eligible, None
-            if self.sampler == "ancestral":
-                rate = (levels * eligible).amax(1, keepdim=True)
-                eligible = eligible & (levels == rate)
+        left = masked.sum(1, keepdim=True)
+        uniforms = uniform(key_of(keys[eligible], _TOKEN, left.expand_as(keys)[eligible]))
+        proposal = propose(progress.ids, frontier.rates(progress.is_block_causal, rate), eligible, uniforms)
+        if self.sampler == "ancestral":
+            revealed = eligible
+        elif proposal.planner_logits is None:
+            certainty = _spread(self._certainty(proposal), eligible, -torch.inf)
+            revealed = eligible & self._chosen(certainty, frontier.left, frontier.size)
+        else:
+            revealed = self._planned(proposal.planner_logits, eligible, key_of(keys, _REVEAL, left))
+        progress.ids = torch.where(revealed, progress.ids.masked_scatter(eligible, proposal.tokens), progress.ids)
+        progress.pending = masked & ~revealed
+        return Pass(progress.ids, eligible, revealed, proposal)
 
-            left = masked.sum(1, keepdim=True)
-            uniforms = uniform(key_of(keys[eligible], _TOKEN, left.expand_as(keys)[eligible]))
-            proposal = propose(ids, frontier.rates(is_block_causal, rate), eligible, uniforms)
-            if proposal.planner_logits is None:
-                confidence = torch.full_like(levels, -1).masked_scatter(eligible, proposal.probabilities.double())
-                revealed = eligible & self._chosen(confidence, frontier.left, frontier.size)
-            else:
-                revealed = self._planned(proposal.planner_logits, eligible, key_of(keys, _REVEAL, left))
-            ids = torch.where(revealed, ids.masked_scatter(eligible, proposal.tokens), ids)
-            masked = masked & ~revealed
-            yield Pass(ids, eligible, revealed, proposal)
+    def _certainty(self, proposal: Proposal) -> Tensor:
+        """``[n]``, at temperature 1. The highest is revealed first."""
+        if self.sampler not in ("entropy", "margin"):
+            return proposal.probabilities
+        probabilities = widest(proposal.logits).softmax(-1)
+        if self.sampler == "entropy":
+            return -torch.special.entr(probabilities).sum(-1).cpu()
+        first, second = F.pad(probabilities, (0, 1)).topk(2).values.T
+        return (first - second).cpu()
 
     def _planned(self, logits: Tensor, eligible: Tensor, keys: Tensor) -> Tensor:
         if logits[eligible].isnan().any():
@@ -129,12 +101,14 @@ class Unmasker:
         grid = rate_grid(self.schedule, self.steps)
         return grid[torch.searchsorted(grid[:-1], levels)]
 
-    def _chosen(self, confidence: Tensor, left: Tensor, size: Tensor) -> Tensor:
-        if self.sampler == "ancestral":
-            return confidence >= 0
-        places = confidence.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    def _chosen(self, certainty: Tensor, left: Tensor, size: Tensor) -> Tensor:
+        places = certainty.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
         if self.sampler == "threshold":
-            return (places == 0) | (confidence >= (_DEFAULT_THRESHOLD if self.threshold is None else self.threshold))
+            return (places == 0) | (certainty >= (_DEFAULT_THRESHOLD if self.threshold is None else self.threshold))
         done, size = size - left, size.clamp(min=1)
         steps = size if self.steps is None else size.clamp(max=self.steps)
         return (done + places) * steps // size == done * steps // size  # equal shares of the block, as near as may be
+
+
+def _spread(values: Tensor, positions: Tensor, elsewhere: float) -> Tensor:
+    return torch.full_like(positions, elsewhere, dtype=torch.float64).masked_scatter(positions, values.double())

@@ -1,18 +1,20 @@
-"""Showing the network its half-finished rows as training did, and drawing tokens from what it predicts."""
+"""Showing the network its half-finished rows as training did."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_loss.functional.diffusion.blocks import block_causal_mask
-from lit_loss.functional.diffusion.unmasking import Pass, Proposal, Unmasker
+from lit_loss.functional.diffusion.progress import Progress, Proposal
+from lit_loss.functional.diffusion.unmasking import Unmasker
 from lit_loss.functional.options import check_whole_number
 from lit_loss.functional.sampling import TokenSampler
 from lit_loss.mixins.diffusion.options import DiffusionOptions
-from lit_loss.mixins.diffusion.prediction import Prediction, check_planner
+from lit_loss.mixins.diffusion.prediction import Prediction
+from lit_loss.network.cache import CACHE_KEY, CachedRows
 from lit_loss.network.inference import Prompts
 from lit_loss.network.view import Network
 
@@ -35,7 +37,7 @@ class Denoising:
         skips_finished: bool = False,
         may_fuse: bool = True,
     ) -> None:
-        self._module, self._prompts, self._skips_finished = module, prompts, skips_finished
+        self._module, self._prompts, self.skips_finished = module, prompts, skips_finished
         self._network, self._device, self._may_fuse = Network(module), device, may_fuse
         self.is_block_causal = module.block_size is not None
         self.masked = (prompts.ids == module.mask_token_id) & prompts.kept
@@ -46,46 +48,77 @@ class Denoising:
                 "With shift_logits nothing predicts a row's first token. Start the prompt with a start token."
             )
 
-    def passes(self, unmasker: Unmasker, draw: TokenSampler) -> Iterator[Pass]:
-        if unmasker.sampler == "planner":
-            check_planner(self._module)
-        propose, ids, keys = partial(self._propose, unmasker, draw), self._prompts.ids, self._prompts.keys
-        return unmasker.run(propose, ids, self.masked, self.blocks, keys, is_block_causal=self.is_block_causal)
+    def start(self) -> Progress:
+        prompts = self._prompts
+        return Progress(prompts.ids, self.masked, self.masked, self.blocks, prompts.keys, self.is_block_causal)
+
+    def passes(self, unmasker: Unmasker, draw: TokenSampler) -> Iterator[tuple[Tensor, Tensor, Tensor, Proposal]]:
+        progress = self.start()
+        while progress.pending.any():
+            yield unmasker.advance(progress, partial(self._propose, unmasker, draw))
 
     def idle(self, unmasker: Unmasker, draw: TokenSampler) -> None:
-        """A pass whose result is dropped. The other ranks are not finished, and all must gather weights together."""
         ids, nothing_wanted = self._prompts.ids, torch.zeros_like(self.masked)
         self._propose(unmasker, draw, ids, torch.ones_like(ids), nothing_wanted, ids.new_zeros(0).double())
-
-    def predict(self, ids: Tensor, rates: Tensor, wanted: Tensor) -> Prediction:
-        """One forward pass, as far as the wanted positions need. Each argument is ``[rows, length]``."""
-        module, prompts, length = self._module, self._prompts, ids.shape[1]
-        rows = torch.arange(len(ids), device="cpu")
-        if self._skips_finished:
-            rows = rows[wanted.any(1)] if wanted.any() else rows[:1]
-
-        def seen(values: Tensor) -> Tensor:
-            return values[rows, :length].to(self._device, non_blocking=True)
-
-        for_blocks = {}
-        if self.is_block_causal:  # no block sees a later one, so those are left off
-            length = int((self.blocks[0] <= self.blocks.masked_fill(~wanted, 0).max()).sum())
-            visible = block_causal_mask(seen(self.blocks), seen(prompts.kept))
-            for_blocks = {"attention_mask": visible, "position_ids": seen(prompts.columns)}
-        batch = self._batch_of(ids[:, :length], rows if self._skips_finished else None) | for_blocks
-        batch["mask_rate"] = seen(rates.to(module._rate_dtype()))
-        outputs = self._network.run(batch, None, may_fuse=self._may_fuse)
-        outputs.check_shape((len(rows), length))
-        return Prediction(module, batch, outputs, rows, ids.shape)
 
     def _propose(
         self, unmasker: Unmasker, draw: TokenSampler, ids: Tensor, rates: Tensor, wanted: Tensor, uniforms: Tensor
     ) -> Proposal:
-        prediction = self.predict(ids, rates, wanted)
-        planned = prediction.planner_logits() if unmasker.sampler == "planner" else None
-        tokens, probabilities, log_probs = draw.draw(prediction.logits(wanted), uniforms)
-        tokens = tokens + (tokens >= self._module.mask_token_id)
-        return Proposal(tokens, probabilities, log_probs, None if planned is None else planned.cpu())
+        return self.predict(ids, rates, wanted).propose(wanted, uniforms, draw, unmasker.sampler == "planner")
+
+    def predict(self, ids: Tensor, rates: Tensor, wanted: Tensor, cached: CachedRows | None = None) -> Prediction:
+        """One forward pass, as far as the wanted positions need. Each tensor is ``[rows, length]``.
+
+        With ``cached``, a row's wanted positions lie in one block, and the blocks before it must never change again.
+        """
+        module, rows = self._module, torch.arange(len(ids), device="cpu")
+        if self.skips_finished:
+            rows = rows[wanted.any(1)] if wanted.any() else rows[:1]
+        columns = self._columns_to_read(rows, wanted[rows], cached)
+
+        def seen(values: Tensor) -> Tensor:
+            return values[rows[:, None], columns]
+
+        shown = ids.new_zeros(len(ids), columns.shape[1]).index_put((rows,), seen(ids))
+        batch = self._batch_of(shown, rows if self.skips_finished else None)
+        dtype = module._rate_dtype()
+        below_one = 1 - torch.finfo(dtype).eps / 2  # so that a network may take -log(1 - rate), as MDLM's does
+        batch["mask_rate"] = self._sent(seen(rates).to(dtype).clamp(max=below_one))
+        if self.is_block_causal:
+            positions, length = self._sent(columns), int(columns.max()) + 1
+            batch |= {"attention_mask": self._visible(rows, positions, length), "position_ids": positions}
+            if cached is not None:
+                batch[CACHE_KEY] = cached.cache_for(positions, length)
+        # With a cache each compiled layer needs a graph of its own, which would use up torch's limit on recompiling.
+        with nullcontext() if cached is None else torch.compiler.set_stance("force_eager"):
+            outputs = self._network.run(batch, None, may_fuse=self._may_fuse)
+        outputs.check_shape(columns.shape)
+        return Prediction(module, batch, outputs, rows, columns[:, 0], ids.shape)
+
+    def _columns_to_read(self, rows: Tensor, wanted: Tensor, cached: CachedRows | None) -> Tensor:
+        """``[rows, width]``. No block of a block model sees a later one, so those are left off."""
+        columns, blocks = self._prompts.columns[rows], self.blocks[rows]
+        if not self.is_block_causal:
+            return columns
+        current = blocks.masked_fill(~wanted, 0).amax(1, keepdim=True)
+        ends = (blocks <= current).sum(1)
+        if cached is None:
+            return columns[:, : int(ends.max())]
+        # With shifted logits, a block's first token is predicted at the last column of the block before it.
+        first_read = columns.masked_fill(~wanted, columns.shape[1]).amin(1) - int(self._module.shift_logits)
+        return cached.plan(rows, first_read, (blocks < current).sum(1), ends)
+
+    def _visible(self, rows: Tensor, positions: Tensor, length: int) -> Tensor:
+        """``[rows, 1, width, length]``: what training shows a noised block, when every block before it is clean.
+
+        Padding sees itself, or its softmax would be NaN.
+        """
+        blocks, kept = (self._sent(values[rows, :length]) for values in (self.blocks, self._prompts.kept))
+        visible = kept[:, None] & (blocks[:, None] <= blocks.gather(1, positions)[..., None])
+        return (visible | (positions[..., None] == torch.arange(length, device=self._device)))[:, None]
+
+    def _sent(self, values: Tensor) -> Tensor:
+        return values.to(self._device, non_blocking=True)
 
 
 def _blocks(prompts: Prompts, masked: Tensor, trained_size: int | None, size: int | None) -> Tensor:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_loss.functional.cross_entropy import real_columns
+from lit_loss.functional.diffusion.progress import Proposal
 from lit_loss.functional.floats import at_least_float32
+from lit_loss.functional.sampling import TokenSampler
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.network.outputs import Outputs
 from lit_loss.network.view import Network
@@ -36,12 +37,19 @@ class Prediction:
     batch: Mapping[str, Any]
     outputs: Outputs
     rows: Tensor  # on the host
+    starts: Tensor  # on the host: the first column that the network got of each of these rows
     shape: torch.Size  # of the whole rows
 
     def logits(self, wanted: Tensor) -> Tensor:
         """``[n, real columns]`` at the n wanted positions, to draw from."""
         logits, softmax = self.outputs.local_logits(self._index(wanted))
         return real_columns(all_columns(logits, softmax.shard), softmax.vocab_size, without=softmax.without)
+
+    def propose(self, wanted: Tensor, uniforms: Tensor, draw: TokenSampler, with_planner: bool) -> Proposal:
+        """Draw a token at each of the n wanted positions, from n uniform numbers."""
+        planned, logits = self.planner_logits().cpu() if with_planner else None, self.logits(wanted)
+        tokens, probabilities, log_probs = draw.draw(logits, uniforms)
+        return Proposal(tokens + (tokens >= self.module.mask_token_id), probabilities, log_probs, planned, logits)
 
     def log_probs(self, ids: Tensor, wanted: Tensor, temperature: float) -> Tensor:
         """``[rows, length]``: those of the wanted positions' ids at this temperature, and 0 elsewhere."""
@@ -63,13 +71,14 @@ class Prediction:
         if not isinstance(logits, Tensor) or logits.shape != hidden.shape[:2]:
             got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise ValueError(f"`planner_logits` must return [rows, length], {tuple(hidden.shape[:2])}, but gave {got}.")
-        shift = int(self.module.shift_logits)
-        logits = F.pad(at_least_float32(logits), (shift, self.shape[1]))[:, : self.shape[1]]
-        return logits.new_zeros(self.shape).index_put((self.on_device(self.rows),), logits)
+        logits, (rows, length) = at_least_float32(logits), self.shape
+        columns = self.starts[:, None] + int(self.module.shift_logits) + torch.arange(logits.shape[1], device="cpu")
+        places = self.on_device(self.rows[:, None]), self.on_device(columns)
+        return logits.new_zeros(rows, length + 1).index_put(places, logits)[:, :length]
 
     def on_device(self, values: Tensor) -> Tensor:
         return values.to(self.outputs.values.device, non_blocking=True)
 
     def _index(self, wanted: Tensor) -> Tensor:
         rows, columns = wanted[self.rows].nonzero(as_tuple=True)
-        return self.on_device(self.outputs.at(rows, columns - int(self.module.shift_logits)))
+        return self.on_device(self.outputs.at(rows, columns - self.starts[rows] - int(self.module.shift_logits)))

@@ -59,7 +59,7 @@ def test_one_step_draws_every_token_from_its_marginal():
 def test_ancestral_steps_follow_the_schedule_and_tell_the_network_the_rate():
     module = Diffusion({"schedule": "polynomial"}, module_class=NotesNoise).module()
     module.generate(PROMPT.repeat(50, 1), max_new_tokens=60, steps=2)
-    assert [rates.unique().tolist() for _, rates in module.seen] == [[1], [0.25]]
+    assert [rates.unique().tolist() for _, rates in module.seen] == [[1 - 2**-24], [0.25]]
     assert [masks[:, 3:].float().mean().item() for masks, _ in module.seen] == pytest.approx([1, 0.25], abs=0.03)
 
 
@@ -190,7 +190,8 @@ def test_a_canvas_is_the_default_length():
         ({}, {"block_size": 0}, "at least 1"),
         ({}, {"temperature": -1}, "temperature"),
         ({}, {"top_p": 0}, "top_p"),
-        ({}, {"top_k": 5}, "top_k"),
+        ({}, {"top_k": 0}, "top_k"),
+        ({}, {"topk": 5}, "`topk` is neither"),
         ({"block_size": 4}, {"block_size": 2}, "cannot generate in blocks of 2"),
         ({"shift_logits": True}, {"input_ids": PROMPT[:, :0]}, "start token"),
     ],
