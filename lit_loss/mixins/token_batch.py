@@ -189,18 +189,17 @@ class TokenBatchMixin(RegroupOption, TokenBatchOptions):
     ) -> dict[str, LossTerm]:
         """The term with this total. The plain ``nats`` are for the perplexity: a sum, or ``[draws, buckets]``."""
         term = LossTerm(total, reduction_count(targets, self.reduction, self.fixed_length))
-        if (step := step_of(self)) is not None:
-            tokens = targets.scored.sum() if tokens is None else tokens
-            statistics = {TOKEN_TERM: tokens, _NATS: nats.mean(0).sum() if nats.ndim else nats}
-            statistics |= {_NATS_BY_DRAW: nats} if nats.ndim and len(nats) > 1 else {}
-            step.statistics.append((term, statistics))
-        check_labels(step, label_range(targets), vocab_size)
+        self._report_tokens(term, targets.scored.sum() if tokens is None else tokens, nats, in_perplexity=True)
+        check_labels(step_of(self), label_range(targets), vocab_size)
         return {TOKEN_TERM: term}
 
     def _report_tokens(self, term: LossTerm, tokens: Tensor, nats: Tensor | None, *, in_perplexity: bool) -> None:
-        if (step := step_of(self)) is not None:
-            statistics = {TOKEN_TERM: tokens, _NATS: nats} if in_perplexity else {_OTHER_TOKENS: tokens}
-            step.statistics.append((term, statistics))
+        if (step := step_of(self)) is None:
+            return
+        statistics = {TOKEN_TERM: tokens, _NATS: nats} if in_perplexity else {_OTHER_TOKENS: tokens}
+        if in_perplexity and nats is not None and nats.ndim:
+            statistics |= {_NATS: nats.mean(0).sum()} | ({_NATS_BY_DRAW: nats} if len(nats) > 1 else {})
+        step.statistics.append((term, statistics))
 
     def _metrics_of_window(self, statistics: Statistics, seconds: float | None) -> dict[str, Tensor]:
         if TOKEN_TERM not in statistics and _OTHER_TOKENS not in statistics:
