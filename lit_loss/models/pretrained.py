@@ -18,6 +18,7 @@ from lit_loss.models.hugging_face.adapters import adapted, check_adapters_run, w
 from lit_loss.models.hugging_face.added_tokens import added_ids, extends, grow, with_tokens
 from lit_loss.models.hugging_face.by_document import can_attend_by_document
 from lit_loss.models.hugging_face.decoding import take_generation_config
+from lit_loss.models.hugging_face.denoiser_settings import DenoiserSettings
 from lit_loss.models.hugging_face.export import export
 from lit_loss.models.hugging_face.frozen import FrozenWeights
 from lit_loss.models.hugging_face.head import is_head_separable, softcap_of, without_head
@@ -67,6 +68,7 @@ class PretrainedModule(Splittable, OptimizedModule):
     # For a module that was pickled before these existed.
     _frozen: FrozenWeights | None = None
     _compiles = _keeps_noise = _attends_by_document = False
+    _appends_mask = False  # whether it has added a mask token, which comes after all the tokens of its text
     save_frozen = True
 
     def __init__(
@@ -189,8 +191,19 @@ class PretrainedModule(Splittable, OptimizedModule):
                 PEFT.
             dtype: That of the written weights, such as "bfloat16". By default, the one that the model was loaded in.
         """
-        text, source, silenced = self._text.format(self), self._source, self._silenced
-        export(self.net, folder, source=source, silenced=silenced, text=text, merge_lora=merge_lora, dtype=dtype)
+        export(
+            self.net,
+            folder,
+            source=self._source,
+            silenced=self._silenced,
+            text=self._text.format(self),
+            denoiser=self._denoiser_settings(),
+            merge_lora=merge_lora,
+            dtype=dtype,
+        )
+
+    def _denoiser_settings(self) -> DenoiserSettings | None:
+        return None
 
     @cached_property
     def _text(self) -> TrainedText:
@@ -239,15 +252,21 @@ class PretrainedModule(Splittable, OptimizedModule):
                     f"The data had loaded its tokenizer before it met the model, so not at revision {wanted}. "
                     "Give the Trainer a new TextDataModule."
                 )
-        ids = [] if tokenizer is None else added_ids(self.net, tokenizer, vocabulary)
         # An engine shards the model before it loads the checkpoint, so by then the model must have that one's size.
-        if (saved := saved_entries(path := coming_checkpoint(self.trainer))) is not None:
-            ids = saved.get(_ADDED_TOKENS_KEY, [])
-            if lacking := [token for token, i in vocabulary.items() if token not in own and i not in ids]:
-                raise ValueError(
-                    f"The data's tokenizer adds {lacking[0]!r}, which {path} was trained without. "
-                    "Export that checkpoint, and name the folder as model_name."
-                )
+        if (saved := saved_entries(path := coming_checkpoint(self.trainer))) is None:
+            self._make_room_for(vocabulary, [] if tokenizer is None else added_ids(self.net, tokenizer, vocabulary))
+            return
+        ids = saved.get(_ADDED_TOKENS_KEY, [])
+        of_text = sorted(ids)[:-1] if self._appends_mask else ids
+        if lacking := [token for token, i in vocabulary.items() if token not in own and i not in of_text]:
+            raise ValueError(
+                f"The data's tokenizer adds {lacking[0]!r}, which {path} was trained without. "
+                "Export that checkpoint, and name the folder as model_name."
+            )
+        self._add_tokens(ids)
+
+    def _make_room_for(self, vocabulary: Mapping[str, int], ids: Sequence[int]) -> None:
+        """``ids`` are those of the data's ``vocabulary`` that the source lacks."""
         self._add_tokens(ids)
 
     def _add_tokens(self, ids: Sequence[int]) -> None:
@@ -255,7 +274,8 @@ class PretrainedModule(Splittable, OptimizedModule):
             return
         if is_sharded(self) or self._frozen is None:
             raise ValueError("There are added tokens, but this module can no longer grow. Build a new one.")
-        self.net = with_tokens(self.net, new, self._frozen.stored)
+        mask_id = getattr(self, "mask_token_id", None)
+        self.net = with_tokens(self.net, [*self._added_tokens, *new], self._frozen.stored, unpredicted_id=mask_id)
         if not self._keeps_noise:  # the adapters are new
             silence_layers(self.net)
         self.register_buffer(_ADDED_TOKENS, torch.tensor([*self._added_tokens, *new]))

@@ -59,8 +59,6 @@ class BothWaysModule(PretrainedModule):
 
     def _call_net(self, inputs: dict[str, Any], pack: Pack | None, part: SequenceSlice | None) -> Any:
         """The model's output. With a ``pack``, attention goes by its documents and the mask hides nothing."""
-        if self._is_causal:
-            inputs = inputs | {"use_cache": False}
         if part is not None:
             return call_on_slice(self.net, part, None, pack, **inputs)
         return self.net(**inputs) if pack is None else call_by_document(self.net, pack, **inputs)

@@ -24,6 +24,7 @@ from lit_loss.models.hugging_face.batch_checks import (
 )
 from lit_loss.models.hugging_face.by_document import call_causal_model
 from lit_loss.models.hugging_face.decoding import cached_logits, end_ids_of
+from lit_loss.models.hugging_face.denoiser_settings import warn_if_denoiser
 from lit_loss.models.hugging_face.faults import Faults, faults_of
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, inputs_of, is_given, laid_out
 from lit_loss.models.hugging_face.media import (
@@ -74,6 +75,7 @@ class PretrainedCausalLM(TokenLossMixin, PretrainedModule):
         super().__init__(model_name=model_name, shift=True, **kwargs)
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
         self._take_softcap()
+        warn_if_denoiser(self._source)
         self._has_own_router_weight = router_loss_weight is None
         own_weight = 0.0 if self._routers is None else self._routers.weight
         self.router_loss_weight = own_weight if router_loss_weight is None else router_loss_weight

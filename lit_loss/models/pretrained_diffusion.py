@@ -1,11 +1,34 @@
 """A pretrained Hugging Face model as a masked diffusion model: an encoder as it is, or a causal model converted."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import torch
+from torch import nn
+
+from lit_loss.functional.options import check_whole_number
+from lit_loss.functional.targets import Targets
 from lit_loss.mixins import MaskedDiffusionMixin
-from lit_loss.models.hugging_face.reach import Reach
-from lit_loss.models.hugging_face.whole_model import auto_class_for
+from lit_loss.mixins.token_batch import mapping_of
+from lit_loss.models.hugging_face.adapters import has_adapters
+from lit_loss.models.hugging_face.added_tokens import embedded_ids, without_trained_row
+from lit_loss.models.hugging_face.batch_checks import check_no_media, warn_of_rows_too_long
+from lit_loss.models.hugging_face.conversion import (
+    call_options,
+    check_is_decoder,
+    tried_reach,
+    warn_of_router_loss,
+    widest_row,
+)
+from lit_loss.models.hugging_face.decoding import end_ids_of
+from lit_loss.models.hugging_face.denoiser_settings import DenoiserSettings
+from lit_loss.models.hugging_face.noise import warning_of_noise
+from lit_loss.models.hugging_face.pack_attention import Pack
+from lit_loss.models.hugging_face.whole_model import auto_class_for, inputs_of_whole_model
 from lit_loss.models.pretrained_both_ways import ENCODERS, BothWaysModule, source_of
+from lit_loss.parallel.sequence import SequenceSlice
+from lit_loss.window.objective import step_of
 
 
 class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
@@ -15,29 +38,138 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         model_name: The name or folder of a causal model, or of a BERT, DistilBERT, ModernBERT, RoBERTa or XLM-RoBERTa
             model. It must also hold the tokenizer.
         mask_token_id: The id that hides a token. By default the model's own mask token, or else a new one.
+        as_exported: If ``model_name`` is an export of this module, options that are left at their defaults, such as
+            ``block_size`` and ``shift_logits``, get the values that it was trained with. False keeps only its mask.
     """
 
-    def __init__(self, model_name: str, *, mask_token_id: int | None = None, **kwargs: Any) -> None:
+    _is_mask_trained = _has_watched_noise = False
+    _media_inputs: frozenset[str] = frozenset()
+
+    def __init__(
+        self, model_name: str, *, mask_token_id: int | None = None, as_exported: bool = True, **kwargs: Any
+    ) -> None:
         model_name = str(model_name)
         source = source_of(model_name, kwargs)
-        config, tokenizer = source.config(), source.tokenizer()
-        self._is_causal = config.model_type not in ENCODERS
-        choices = (mask_token_id, tokenizer.mask_token_id, getattr(config, "mask_token_id", None), len(tokenizer))
-        mask_id = next(choice for choice in choices if choice is not None)
-        super().__init__(model_name=model_name, mask_token_id=mask_id, vocab_size=len(tokenizer), **kwargs)
+        config, tokenizer, saved = source.config(), source.tokenizer(), DenoiserSettings.saved_in(source)
+        self._is_causal = config.model_type not in ENCODERS or getattr(config, "is_decoder", False)
+        if self._is_causal:
+            check_is_decoder(config, model_name, ENCODERS)
+
+        options = dict(kwargs)  # `kwargs` itself is saved as the hyperparameters
+        if mask_token_id is not None:
+            check_whole_number("mask_token_id", mask_token_id, 0)
+            options["mask_token_id"] = mask_token_id
+        inherited = saved if as_exported else None
+        taken = {} if inherited is None else inherited.taken_over(options, model_name)
+        options |= taken
+        if self._is_causal and (inherited is None or not (inherited.block_size or inherited.canvas_length)):
+            options |= _end_token_option(options, tokenizer)
+        known = (getattr(saved or config, "mask_token_id", None), tokenizer.mask_token_id)
+        mask_id = next((i for i in (options.get("mask_token_id"), *known) if i is not None), None)
+        self._appends_mask = mask_id is None
+        options["mask_token_id"] = max(tokenizer.get_vocab().values()) + 1 if mask_id is None else mask_id
+
+        super().__init__(model_name=model_name, vocab_size=len(tokenizer), **options)
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
+        self.hparams.update({name: value for name, value in taken.items() if name in kwargs})
         self._take_softcap()
         if self._is_causal:
             self._convert()
+        # A decoder has never read its tokenizer's mask token, so under LoRA that row must be trained like a new one.
+        has_learnt_mask = mask_id is not None and mask_id in (known[:1] if self._is_causal else known)
+        is_frozen_unlearnt = has_adapters(self.net) and not has_learnt_mask
+        if (
+            self._appends_mask
+            or is_frozen_unlearnt
+            or self.mask_token_id >= min(len(tokenizer), embedded_ids(self.net))
+        ):
+            self._add_tokens([self.mask_token_id])
+
+    def output_head(self) -> nn.Module | None:
+        """The output layer, or None if the model changes its logits after it in a way that we can't reproduce."""
+        return without_trained_row(super().output_head(), self.mask_token_id)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._note_end_ids()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._is_mask_trained = True
+        self._note_end_ids()
+
+    # Converting and calling a causal model.
 
     def _convert(self) -> None:
-        """Make a causal model a denoiser."""
-        self._reach = Reach.of_decoder(self.net.config.get_text_config())
-        self._add_tokens([self.mask_token_id])
+        self._reach = tried_reach(self.net, self.model_name, self._first_position)
+        self.vocab_size = min(self.vocab_size or 0, embedded_ids(self.net))  # a tokenizer may list an image's ids too
+        self._note_end_ids()
 
     def _auto_class_for(self, config: Any) -> str:
-        return auto_class_for(config, self.model_name, multimodal=False) if self._is_causal else self._auto_class
+        if not self._is_causal:
+            return self._auto_class
+        self._media_inputs = inputs_of_whole_model(config)
+        return auto_class_for(config, self.model_name, multimodal=False)
+
+    def _call_net(self, inputs: dict[str, Any], pack: Pack | None, part: SequenceSlice | None) -> Any:
+        if not self._is_causal:
+            return super()._call_net(inputs, pack, part)
+        if (widest := widest_row(self.net)) is not None and inputs["input_ids"].shape[1] > widest:
+            self._refuse_if(
+                torch.tensor(True),
+                f"Beyond {widest} columns {self.model_name} scales its attention by the column and not the position. "
+                "Keep rows and packs to that length, or to half of it with block_size.",
+            )
+        is_training = (step := step_of(self)) is not None and step.is_training and self.net.training
+        is_watched = is_training and not (self._has_watched_noise or self._keeps_noise or torch.compiler.is_compiling())
+        if is_watched:
+            self._has_watched_noise = True
+        with warning_of_noise(self.net, self.device, self.model_name) if is_watched else nullcontext():
+            return super()._call_net(inputs | call_options(self.net), pack, part)
+
+    def _checked_targets(self, batch: Any) -> Targets:
+        targets, batch = super()._checked_targets(batch), mapping_of(self, batch)
+        if self._is_causal:
+            check_no_media(batch, self.model_name, self._media_inputs)
+            warn_of_rows_too_long(batch, self.model_name, self.net.config.get_text_config())
+        return targets
 
     def _set_up_loss(self) -> None:
         super()._set_up_loss()
         self._meet_engine()
+        if self.trainer.state.fn == "fit":
+            self._is_mask_trained = True
+            warn_of_router_loss(self.net, self.model_name)
+
+    # The mask token and the end tokens.
+
+    def _make_room_for(self, vocabulary: Mapping[str, int], ids: Sequence[int]) -> None:
+        if self._appends_mask and (after_all := max(vocabulary.values(), default=0) + 1) > self.mask_token_id:
+            if self._is_mask_trained:
+                raise ValueError(
+                    f"The data's tokenizer has a token with id {self.mask_token_id}, which this module has learnt as "
+                    "its mask. Export the module, add your tokens to the export's tokenizer, and name that folder as "
+                    "model_name."
+                )
+            ids = [*ids, after_all]
+        super()._make_room_for(vocabulary, ids)
+
+    def _add_tokens(self, ids: Sequence[int]) -> None:
+        if self._appends_mask:
+            self.mask_token_id = max([self.mask_token_id, *ids])
+        super()._add_tokens(ids)
+
+    def _note_end_ids(self) -> None:
+        """A chat's answer may end in another token than a document does. A last block is filled up after either."""
+        if self._is_causal:
+            self._further_end_ids = tuple(end_ids_of(self.net, self._text.format_if_available(self)))
+
+    def _denoiser_settings(self) -> DenoiserSettings:
+        return DenoiserSettings.of(self)
+
+
+def _end_token_option(options: Mapping[str, Any], tokenizer: Any) -> dict[str, int]:
+    """Without an end token to fill it up, a short last block would give the end of a document away."""
+    is_needed = options.get("canvas_length") is not None or options.get("block_size") not in (None, 1)
+    ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None]
+    return {"end_token_id": ends[0]} if is_needed and ends and options.get("end_token_id") is None else {}

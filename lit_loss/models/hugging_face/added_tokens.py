@@ -22,18 +22,31 @@ def extends(vocabulary: Mapping[str, int], own: Mapping[str, int]) -> bool:
 
 def added_ids(net: Any, tokenizer: Any, vocabulary: Mapping[str, int]) -> list[int]:
     """Those of ``vocabulary`` that the model's own ``tokenizer`` lacks, or that its embedding has no row for."""
-    own, rows = tokenizer.get_vocab(), _innermost(net.get_input_embeddings()).num_embeddings
+    own, rows = tokenizer.get_vocab(), embedded_ids(net)
     unused = {tokenizer.special_tokens_map.get(name) for name in _PLACEHOLDERS}
     return sorted(i for token, i in vocabulary.items() if token not in own or (i >= rows and token not in unused))
 
 
-def with_tokens(net: Any, ids: Sequence[int], stored: Stored) -> Any:
-    """The model with a row for each id. Under LoRA these rows are trained too."""
+def embedded_ids(net: Any) -> int:
+    """How many ids the embedding has a row for."""
+    return _innermost(net.get_input_embeddings()).num_embeddings
+
+
+def with_tokens(net: Any, ids: Sequence[int], stored: Stored, *, unpredicted_id: int | None = None) -> Any:
+    """The model with a row for each id. Under LoRA these rows are trained too, but for a mask's row in the head."""
     grow_rows = partial(grow, rows=max(ids) + 1, stored=stored)
     if not has_adapters(net):
         grow_rows(net)
         return net
-    return adapted_again(net, _training_rows(net, ids), grow_rows)
+    return adapted_again(net, _training_rows(net, ids, unpredicted_id), grow_rows)
+
+
+def without_trained_row(head: Any, unpredicted_id: int) -> Any:
+    """The plain layer inside a head whose only trained row is one that the softmax leaves out. That can be fused."""
+    adapter = None if head is None else head._modules.get("token_adapter")
+    if adapter is None or {i for ids in adapter.token_indices.values() for i in ids} != {unpredicted_id}:
+        return head
+    return adapter.base_layer
 
 
 def grow(net: Any, rows: int, stored: Stored) -> None:
@@ -47,7 +60,7 @@ def grow(net: Any, rows: int, stored: Stored) -> None:
     tables = [n for n, layer in net.named_modules() if "embed_tokens_" in n and isinstance(layer, nn.Embedding)]
     if tables or type(embedding.weight) not in (nn.Parameter, Unread) or not isinstance(head, nn.Linear):
         raise ValueError(
-            f"The tokenizer has added tokens, but lit_loss cannot grow a {type(net).__name__}. Call its "
+            f"There are added tokens, but lit_loss cannot grow a {type(net).__name__}. Call its "
             "`resize_token_embeddings`, save it with the tokenizer, and name that folder as model_name."
         )
     short = {id(p): p for p in (embedding.weight, head.weight, head.bias) if p is not None and len(p) < rows}
@@ -79,7 +92,7 @@ def _read_grown(read: Read, rows: int) -> Tensor:
     return torch.cat([values, torch.as_tensor(mean).to(values).expand(rows - len(values), *values.shape[1:])])
 
 
-def _training_rows(net: Any, ids: Sequence[int]) -> Any:
+def _training_rows(net: Any, ids: Sequence[int], unpredicted_id: int | None) -> Any:
     """The adapters' config, with these rows trained in each of the two layers that no adapter trains already."""
     config, base = copy.deepcopy(net.active_peft_config), net.get_base_model()
     names = {id(layer): base_name(name) for name, layer in base.named_modules()}
@@ -88,9 +101,10 @@ def _training_rows(net: Any, ids: Sequence[int]) -> Any:
     indices = dict(given) if isinstance(given, Mapping) else {names[id(embedding)]: given}
     is_tied = _innermost(embedding).weight is _innermost(head).weight
     for layer in (embedding, head):
-        if not (hasattr(layer, "lora_A") or hasattr(layer, "modules_to_save")):
+        own = [i for i in ids if layer is embedding or i != unpredicted_id]
+        if own and not (hasattr(layer, "lora_A") or hasattr(layer, "modules_to_save")):
             name = next((key for key in indices if names[id(layer)].endswith(key)), names[id(layer)])
-            indices[name] = list(dict.fromkeys([*indices.get(name, ()), *ids]))
+            indices[name] = list(dict.fromkeys([*indices.get(name, ()), *own]))
             if is_tied:  # PEFT then gives the head the same rows
                 break
     config.trainable_token_indices = indices or None

@@ -40,6 +40,18 @@ def check_dropped_inputs(
             warnings.warn(f"{name} would read the batch's `{key}`, but your `forward` does not take it.", stacklevel=1)
 
 
+def check_no_media(batch: Mapping[str, Any], name: str, inputs_of_model: Collection[str]) -> None:
+    """For a module that gives the model only its rows. A tokenizer adds token types to plain text too."""
+    for key in batch:
+        if (
+            key in inputs_of_model
+            and key not in ROW_KEYS
+            and not key.endswith("token_type_ids")
+            and is_given(batch[key])
+        ):
+            raise ValueError(f"The batch has `{key}`, but as a diffusion model {name} reads only text. Leave it out.")
+
+
 def check_only_text_is_packed(inputs: Mapping[str, Any], name: str) -> None:
     """No made-up pack can vouch for other inputs.
 

@@ -15,6 +15,7 @@ import torch
 from lit_loss.data.extras import import_extra
 from lit_loss.data.text_format import TextFormat
 from lit_loss.models.hugging_face.decoding import end_ids_of
+from lit_loss.models.hugging_face.denoiser_settings import SETTINGS_FILE, DenoiserSettings
 from lit_loss.models.hugging_face.merging import plain_copy
 from lit_loss.models.hugging_face.noise import Silenced, restored
 from lit_loss.models.hugging_face.source import Source
@@ -36,6 +37,7 @@ def export(
     source: Source,
     silenced: Silenced,
     text: TextFormat | None,
+    denoiser: DenoiserSettings | None,
     merge_lora: bool,
     dtype: torch.dtype | str | None,
 ) -> None:
@@ -66,7 +68,11 @@ def export(
                 _generation_config(net, text).save_pretrained(files)
         # Both write the chat template, and the later wins. A user's own loader will have used the processor's.
         writers = [*_processors(net, source), tokenizer]
-        for writer in writers if text is not None and text.chat_template else reversed(writers):
+        if denoiser is not None:
+            denoiser.save_in(files)
+            denoiser.name_mask_in(tokenizer)
+        is_changed = denoiser is not None or (text is not None and text.chat_template)
+        for writer in writers if is_changed else reversed(writers):
             writer.save_pretrained(files)
 
 
@@ -178,7 +184,7 @@ def _staged(folder: Path) -> Iterator[tuple[Path, Path]]:
             (files := Path(scratch, "files")).mkdir()
             yield files, Path(scratch)
             for old in folder.iterdir():
-                if _OUTDATED.fullmatch(old.name):
+                if _OUTDATED.fullmatch(old.name) or old.name == SETTINGS_FILE:
                     old.unlink()
             for file in list(files.iterdir()):
                 if file.is_dir():
