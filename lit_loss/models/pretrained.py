@@ -24,6 +24,8 @@ from lit_loss.models.hugging_face.frozen import FrozenWeights
 from lit_loss.models.hugging_face.head import is_head_separable, softcap_of, without_head
 from lit_loss.models.hugging_face.loading import load, probed, stacks_of
 from lit_loss.models.hugging_face.noise import silence, silence_layers
+from lit_loss.models.hugging_face.own_code import own_auto_class
+from lit_loss.models.hugging_face.own_code_attention import OwnCodeCall
 from lit_loss.models.hugging_face.precision import (
     check_engine,
     check_quantization,
@@ -67,6 +69,7 @@ class PretrainedModule(Splittable, OptimizedModule):
     _is_causal = True  # the model as it was published
     # For a module that was pickled before these existed.
     _frozen: FrozenWeights | None = None
+    _own_code: OwnCodeCall | None = None  # for a denoiser that comes with its own code
     _compiles = _keeps_noise = _attends_by_document = False
     _appends_mask = False  # whether it has added a mask token, which comes after all the tokens of its text
     save_frozen = True
@@ -103,7 +106,11 @@ class PretrainedModule(Splittable, OptimizedModule):
         if attn_implementation is not None:
             arguments["attn_implementation"] = attn_implementation
 
-        net, stored = load(self._auto_class_for(config), source, config, arguments)
+        if source.is_own_denoiser():  # its call does the checkpointing, since it must set the masks again
+            self._own_code = OwnCodeCall(self.model_name, gradient_checkpointing, dropout)
+            gradient_checkpointing = False
+        auto_class = own_auto_class(config) if self._own_code else self._auto_class_for(config)
+        net, stored = load(auto_class, source, config, arguments)
         self._source = replace(source, dtype=net.config.dtype)
         self._frozen = FrozenWeights(net, stored, source.model.name)
         mark_float32(net)
@@ -125,7 +132,10 @@ class PretrainedModule(Splittable, OptimizedModule):
         self._is_head_separable = probed(self.net, is_head_separable)
         if adapters is not None and not self._is_head_separable:  # otherwise the probe has just run them
             check_adapters_run(self.net)
-        self._attends_by_document = can_attend_by_document(self.net, is_causal=self._is_causal)
+        if self._own_code is not None:
+            self._own_code.check(self.net)
+        else:
+            self._attends_by_document = can_attend_by_document(self.net, is_causal=self._is_causal)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> torch.Tensor:
         with without_head(self.net):

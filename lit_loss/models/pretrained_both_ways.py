@@ -42,6 +42,8 @@ class BothWaysModule(PretrainedModule):
         sequence_slice: SequenceSlice | None = None,
     ) -> Tensor:
         read_under_transforms(self)
+        if self._own_code is not None:
+            return self._own_code(self.net, input_ids, attention_mask, position_ids)
         ids, mask, positions = input_ids, attention_mask, position_ids
         if sequence_slice is not None:
             ids, mask, positions = whole_inputs(sequence_slice)
@@ -68,6 +70,8 @@ class BothWaysModule(PretrainedModule):
         return Reach.of_encoder(self.net.config)
 
     def _reads_visibility(self) -> bool:
+        if self._own_code is not None:
+            return not self._own_code.keeps_noise
         return self._attends_by_document and takes_whole_masks(implementation_of(self.net))
 
     def _pack_of(

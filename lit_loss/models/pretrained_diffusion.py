@@ -24,6 +24,7 @@ from lit_loss.models.hugging_face.conversion import (
 from lit_loss.models.hugging_face.decoding import end_ids_of
 from lit_loss.models.hugging_face.denoiser_settings import DenoiserSettings
 from lit_loss.models.hugging_face.noise import warning_of_noise
+from lit_loss.models.hugging_face.own_code import own_options
 from lit_loss.models.hugging_face.pack_attention import Pack
 from lit_loss.models.hugging_face.whole_model import auto_class_for, inputs_of_whole_model
 from lit_loss.models.pretrained_both_ways import ENCODERS, BothWaysModule, source_of
@@ -35,8 +36,8 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
     """Fine-tunes a Hugging Face model as a denoiser. A causal model is made to look both ways, or by blocks.
 
     Args:
-        model_name: The name or folder of a causal model, or of a BERT, DistilBERT, ModernBERT, RoBERTa or XLM-RoBERTa
-            model. It must also hold the tokenizer.
+        model_name: The name or folder of a causal model, of a BERT, DistilBERT, ModernBERT, RoBERTa or XLM-RoBERTa
+            model, or of a denoiser with its own code, such as LLaDA or Dream. It must also hold the tokenizer.
         mask_token_id: The id that hides a token. By default the model's own mask token, or else a new one.
         as_exported: If ``model_name`` is an export of this module, options that are left at their defaults, such as
             ``block_size`` and ``shift_logits``, get the values that it was trained with. False keeps only its mask.
@@ -44,6 +45,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
 
     _is_mask_trained = _has_watched_noise = False
     _media_inputs: frozenset[str] = frozenset()
+    _further_end_ids: tuple[int, ...] = ()
 
     def __init__(
         self, model_name: str, *, mask_token_id: int | None = None, as_exported: bool = True, **kwargs: Any
@@ -51,23 +53,25 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         model_name = str(model_name)
         source = source_of(model_name, kwargs)
         config, tokenizer, saved = source.config(), source.tokenizer(), DenoiserSettings.saved_in(source)
-        self._is_causal = config.model_type not in ENCODERS or getattr(config, "is_decoder", False)
+        is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
+        self._is_causal = not (is_encoder or source.is_own_denoiser())
         if self._is_causal:
             check_is_decoder(config, model_name, ENCODERS)
-
-        options = dict(kwargs)  # `kwargs` itself is saved as the hyperparameters
         if mask_token_id is not None:
             check_whole_number("mask_token_id", mask_token_id, 0)
-            options["mask_token_id"] = mask_token_id
+
+        given = kwargs | ({} if mask_token_id is None else {"mask_token_id": mask_token_id})
         inherited = saved if as_exported else None
-        taken = {} if inherited is None else inherited.taken_over(options, model_name)
-        options |= taken
+        taken = {} if inherited is None else inherited.taken_over(given, model_name)
+        options = {"mask_token_id": None if saved is None else saved.mask_token_id} | given | taken
+        if source.is_own_denoiser():
+            shift = {} if saved is None else {"shift_logits": saved.shift_logits}
+            options |= own_options(model_name, config, tokenizer, shift | options)
         if self._is_causal and (inherited is None or not (inherited.block_size or inherited.canvas_length)):
             options |= _end_token_option(options, tokenizer)
-        known = (getattr(saved or config, "mask_token_id", None), tokenizer.mask_token_id)
-        mask_id = next((i for i in (options.get("mask_token_id"), *known) if i is not None), None)
-        self._appends_mask = mask_id is None
-        options["mask_token_id"] = max(tokenizer.get_vocab().values()) + 1 if mask_id is None else mask_id
+        own_ids = (options["mask_token_id"], tokenizer.mask_token_id, getattr(config, "mask_token_id", None))
+        self._appends_mask = all(i is None for i in own_ids)
+        options["mask_token_id"] = next(i for i in (*own_ids, _id_after(tokenizer.get_vocab())) if i is not None)
 
         super().__init__(model_name=model_name, vocab_size=len(tokenizer), **options)
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
@@ -75,15 +79,9 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         self._take_softcap()
         if self._is_causal:
             self._convert()
-        # A decoder has never read its tokenizer's mask token, so under LoRA that row must be trained like a new one.
-        has_learnt_mask = mask_id is not None and mask_id in (known[:1] if self._is_causal else known)
-        is_frozen_unlearnt = has_adapters(self.net) and not has_learnt_mask
-        if (
-            self._appends_mask
-            or is_frozen_unlearnt
-            or self.mask_token_id >= min(len(tokenizer), embedded_ids(self.net))
-        ):
-            self._add_tokens([self.mask_token_id])
+        # A decoder has never read a mask, even if its tokenizer has one.
+        is_published = not self._is_causal and mask_token_id in (None, *own_ids[1:])
+        self._add_mask_row(is_learnt=is_published if saved is None else saved.mask_token_id == self.mask_token_id)
 
     def output_head(self) -> nn.Module | None:
         """The output layer, or None if the model changes its logits after it in a way that we can't reproduce."""
@@ -143,8 +141,15 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
 
     # The mask token and the end tokens.
 
+    def _add_mask_row(self, *, is_learnt: bool) -> None:
+        """Under LoRA the embedding is frozen, so a row that is not learnt yet must be trained like a new one."""
+        has_row = self.mask_token_id < embedded_ids(self.net)
+        is_in_tokenizer = self.mask_token_id < (self.vocab_size or 0)
+        if not has_row or not (is_learnt or (is_in_tokenizer and not has_adapters(self.net))):
+            self._add_tokens([self.mask_token_id])
+
     def _make_room_for(self, vocabulary: Mapping[str, int], ids: Sequence[int]) -> None:
-        if self._appends_mask and (after_all := max(vocabulary.values(), default=0) + 1) > self.mask_token_id:
+        if self._appends_mask and (after_all := _id_after(vocabulary)) > self.mask_token_id:
             if self._is_mask_trained:
                 raise ValueError(
                     f"The data's tokenizer has a token with id {self.mask_token_id}, which this module has learnt as "
@@ -164,8 +169,16 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         if self._is_causal:
             self._further_end_ids = tuple(end_ids_of(self.net, self._text.format_if_available(self)))
 
+    def _default_end_ids(self) -> Sequence[int]:
+        further = () if self.block_size is None else self._further_end_ids
+        return tuple(dict.fromkeys([*super()._default_end_ids(), *further]))
+
     def _denoiser_settings(self) -> DenoiserSettings:
         return DenoiserSettings.of(self)
+
+
+def _id_after(vocabulary: Mapping[str, int]) -> int:
+    return max(vocabulary.values(), default=0) + 1
 
 
 def _end_token_option(options: Mapping[str, Any], tokenizer: Any) -> dict[str, int]:

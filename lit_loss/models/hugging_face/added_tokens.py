@@ -73,6 +73,8 @@ def grow(net: Any, rows: int, stored: Stored) -> None:
                 stored.parameters[name] = partial(_read_grown, stored.parameters[name], rows)
     embedding.num_embeddings, head.out_features = rows, len(head.weight)
     net.config.get_text_config().vocab_size = rows
+    if net.config.model_type == "llada":  # which builds its embedding by this setting
+        net.config.embedding_size = rows
     for layer in net.modules():
         if isinstance(vars(layer).get("vocab_size"), int) and embedding in layer.modules():
             layer.vocab_size = rows

@@ -19,6 +19,7 @@ from lit_loss.models.hugging_face.denoiser_settings import SETTINGS_FILE, Denois
 from lit_loss.models.hugging_face.merging import plain_copy
 from lit_loss.models.hugging_face.noise import Silenced, restored
 from lit_loss.models.hugging_face.source import Source
+from lit_loss.models.hugging_face.version_4 import saving
 from lit_loss.parallel.placement import is_sharded
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
@@ -51,7 +52,7 @@ def export(
         _check_adapters_suffice(net)
     _check_folder(folder, merge_lora=merge_lora)
     tokenizer = _tokenizer(source, text)
-    with _staged(folder) as (files, scratch):
+    with _staged(folder) as (files, scratch), saving(net):
         if merge_lora:
             with restored(net.config, silenced):
                 model = plain_copy(net, asked or source.dtype, scratch)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_loss.models.hugging_face.trial_pass import TrialPass
+from lit_loss.models.hugging_face.version_4 import declared_ties
 from lit_loss.strategies.weights.float32 import stays_in_float32
 from lit_loss.strategies.weights.unread import Unread, values_of
 
@@ -146,13 +147,14 @@ def _differs(found: Tensor, expected: Tensor) -> bool:
 def _settle_ties(model: Any) -> None:
     """Tied weights stay tied if all are still equal. Otherwise ``from_pretrained`` must not tie any."""
     weights = dict(model.named_parameters(remove_duplicate=False))
-    declared = model.get_expanded_tied_weights_keys(all_submodels=True)
+    declared = declared_ties(model)
     ties = {copied: original for copied, original in declared.items() if {copied, original} <= weights.keys()}
     if not all(_is_same(weights[copied], weights[original]) for copied, original in ties.items()):
         ties = {}
         for config in _configs(model.config):
-            if hasattr(config, "tie_word_embeddings"):
-                config.tie_word_embeddings = False
+            for name in ("tie_word_embeddings", "weight_tying"):  # the second is LLaDA's
+                if hasattr(config, name):
+                    setattr(config, name, False)
     replace, addresses = partial(_set_weight, model), set()
     for name, weight in weights.items():
         if name not in ties:

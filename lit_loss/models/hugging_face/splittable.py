@@ -45,5 +45,10 @@ class Splittable(Sliceable):
         return batch if self._slices is None else sliced_batch(SequenceSlice(batch, self._slices))
 
     def _rehearsal(self) -> Rehearsal:
+        if getattr(self, "_own_code", None) is not None:
+            raise ValueError(
+                "A denoiser with its own code can't be split within a layer or a row. Leave tensor_parallel_size and "
+                "sequence_parallel_size at 1."
+            )
         forward = next(vars(kind)["forward"] for kind in type(self).__mro__ if is_ours(vars(kind).get("forward")))
         return Rehearsal(self, forward, self.trainer.strategy.root_device, self._slices)  # type: ignore[attr-defined]
