@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import pkgutil
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lit_loss.cli.errors import caching
 from lit_loss.cli.trainer_commands import TrainerCLI
 from lit_loss.data import TextDataModule
+from lit_loss.mixins.grpo import DiffusionGRPOMixin
 
 _ABOUT = """Prints the summary of a run's training data, and a few rows as the model will see them, with the scored
 tokens marked. It takes all of fit's arguments, builds the token cache, and loads no weights."""
@@ -43,12 +45,15 @@ class _DataCLI(TrainerCLI):
 
     def instantiate_classes(self) -> None:
         config = self.config.clone()
-        trainer = config.fit.trainer
+        trainer, model = config.fit.trainer, config.fit.model
         config.fit.model = trainer.logger = trainer.profiler = trainer.plugins = None
         callbacks = trainer.callbacks if isinstance(trainer.callbacks, list) else [trainer.callbacks]
         trainer.callbacks = [c for c in callbacks if c and "AccumulationScheduler" in c.class_path]
         built = self.parser.instantiate(config).fit
         self.data = built.data
+        if isinstance(self.data, TextDataModule) and self.data.prompts is None and model is not None:
+            kind = pkgutil.resolve_name(model.class_path)  # in a run, the data asks the module
+            self.data.prompts = isinstance(kind, type) and issubclass(kind, DiffusionGRPOMixin)
         if self.data is not None:
             options = {name: built.trainer[name] for name in (*_DECIDE_THE_STEPS, "callbacks")}
             # Of a strategy, only the number of ranks that share rows matters here.
