@@ -1,8 +1,11 @@
 """``lit-loss generate``."""
 
 import argparse
+import pkgutil
 import re
 import sys
+from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, get_args
 
@@ -13,13 +16,15 @@ from lit_loss.data.chats import ChatEncoder
 from lit_loss.data.chats.choice import chosen_template
 from lit_loss.data.text_format import TextFormat
 from lit_loss.data.tokenizer import HuggingFaceTokenizer, Tokenizer, tokenizer_of
+from lit_loss.functional.diffusion.own_sampler import Sampler
 from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
-from lit_loss.models import PretrainedCausalLM
 from lit_loss.models.hugging_face.decoding import end_ids_of
+from lit_loss.models.pretrained import PretrainedModule
 
 _BLANK = re.compile(r"\[MASK(?:\*(\d+))?\]")
 _DIFFUSION_OPTIONS = ("sampler", "steps", "threshold", "block_size")
+_SHARED_OPTIONS = ("temperature", "top_k", "cache")
 _MOST_NEW_TOKENS = 256
 
 
@@ -37,10 +42,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--max_new_tokens", type=int, help="default: up to the length of a training row, or none after a [MASK]")
     add("--temperature", type=float, help="0 takes the likeliest token; default: 1, or that of the model's rollouts")
     add("--top_p", type=float, default=1.0, help="draw from the likeliest tokens that hold this much probability")
+    add("--top_k", type=int, help="draw from this many likeliest tokens")
+    add("--stop", action="append", metavar="TEXT", help="end a sample before this text; may be given several times")
+    add("--cache", type=_true_or_false, nargs="?", const=True, help="false: read whole rows, with no key-value cache")
     add("--seed", type=int, default=0, help="the same seed gives the same text")
     add("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
     add = parser.add_argument_group("for diffusion models").add_argument
-    add("--sampler", choices=get_args(SamplerName), help="default: ancestral, or that of the model's rollouts")
+    add(
+        "--sampler",
+        type=_sampler,
+        help=f"{', '.join(get_args(SamplerName))}, or your own function as module.name; "
+        "default: ancestral, or that of the model's rollouts",
+    )
     add("--steps", type=int, help="the most forward passes for a block; default: one a token")
     add("--threshold", type=float, help="the probability at which a token is revealed; default: 0.9, or by chance")
     add("--block_size", type=int, help="finish this many tokens before the next")
@@ -55,9 +68,31 @@ def _device(name: str) -> torch.device:
         raise argparse.ArgumentTypeError(f"{name} is not available: {error}") from None
 
 
+def _true_or_false(word: str) -> bool:
+    if word.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"must be true or false, but is {word!r}")
+    return word.lower() == "true"
+
+
+def _sampler(name: str) -> str | Sampler:
+    if name in get_args(SamplerName):
+        return name
+    if "." not in name:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(get_args(SamplerName))}, nor module.name")
+    try:
+        sampler = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"can't import {name}: {error}") from None
+    if not callable(sampler) or isinstance(sampler, type):
+        raise argparse.ArgumentTypeError(f"{name} must be a function, or an instance that can be called")
+    return sampler
+
+
 def _generate(options: argparse.Namespace) -> list[str]:
     if options.samples < 1:
         raise ValueError(f"--samples must be at least 1, but is {options.samples}.")
+    if "" in (options.stop or ()):
+        raise ValueError("--stop needs a text, but one is empty.")
     run = SavedRun(options)
     module, data = run.module(), run.data()
     if not isinstance(module, MaskedDiffusionMixin | TokenLossMixin):
@@ -75,7 +110,7 @@ def _generate(options: argparse.Namespace) -> list[str]:
     end_ids = sorted(
         tokenizer.stop_ids
         | {*(chats.answer_end_ids() if chats else ())}
-        | {*(end_ids_of(module.net, text) if isinstance(module, PretrainedCausalLM) else ())}
+        | {*(end_ids_of(module.net, text) if isinstance(module, PretrainedModule) else ())}
     )
     masks_left: list[torch.Tensor] = []  # in each row, after each pass
     if isinstance(module, TokenLossMixin):
@@ -85,8 +120,7 @@ def _generate(options: argparse.Namespace) -> list[str]:
         arguments["end_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]
     else:
         arguments["on_step"] = lambda ids: masks_left.append((ids == module.mask_token_id).sum(1))
-    if options.temperature is not None:
-        arguments["temperature"] = options.temperature
+    arguments |= {k: v for k in _SHARED_OPTIONS if (v := getattr(options, k)) is not None}
     mask_id = getattr(module, "mask_token_id", -1)
     prompt = chats.encode_question(options.prompt) if chats else _encode(options.prompt, tokenizer, mask_id)
     new_tokens = options.max_new_tokens
@@ -97,6 +131,12 @@ def _generate(options: argparse.Namespace) -> list[str]:
         if new_tokens <= 0 and not has_blanks:
             raise ValueError("The prompt is as long as a training row. To go on all the same, give --max_new_tokens.")
     ending = [tokenizer.end_id] if has_blanks and not new_tokens else []  # the prompt is then a whole document
+    if new_tokens and isinstance(module, MaskedDiffusionMixin):
+        arguments["end_token_id"] = [i for i in end_ids if i != mask_id and i < (module.vocab_size or i + 1)]
+    if options.stop:
+        if not new_tokens:
+            raise ValueError("--stop ends new text, and has no effect on blanks. Add --max_new_tokens.")
+        arguments["stop"] = lambda _, tokens: any(map(tokenizer.decode(tokens).__contains__, options.stop))
 
     rows = module.to(options.device).generate(
         torch.tensor([prompt + ending] * options.samples),
@@ -105,17 +145,25 @@ def _generate(options: argparse.Namespace) -> list[str]:
         seed=options.seed,
         **arguments,
     )
+    continuations = [[*takewhile(lambda token: token not in end_ids, row[len(prompt) :])] for row in rows.tolist()]
     if masks_left:
-        _report_passes(torch.stack(masks_left), prompt.count(mask_id) + new_tokens)
-    continuations = (takewhile(lambda token: token not in end_ids, row[len(prompt) :]) for row in rows.tolist())
+        written = [prompt.count(mask_id) + min(len(rest) + 1, new_tokens) for rest in continuations]  # with the end
+        _report_passes(torch.stack(masks_left), sum(written) / len(written))
     starts: list[list[int]] = [[] if chats else row[: len(prompt)] for row in rows.tolist()]
-    return [tokenizer.decode([*start, *rest]) for start, rest in zip(starts, continuations, strict=True)]
+    return list(map(partial(_text, tokenizer, options.stop or ()), starts, continuations))
 
 
-def _report_passes(masks_left: torch.Tensor, tokens: int) -> None:
-    """A row counts the passes that it would take alone. The line goes to stderr, to keep the samples apart."""
-    passes = ((masks_left > 0).sum(0) + 1).double().mean().item()
-    print(f"{tokens / passes:.2f} tokens per forward pass: {tokens} in {passes:.2f} a sample", file=sys.stderr)
+def _text(tokenizer: Tokenizer, stops: Sequence[str], start: list[int], rest: list[int]) -> str:
+    """A sample, up to the first stop text after its prompt."""
+    text, first_new = tokenizer.decode(start + rest), len(tokenizer.decode(start))
+    return text[: min((place for stop in stops if (place := text.find(stop, first_new)) >= 0), default=None)]
+
+
+def _report_passes(masks_left: torch.Tensor, tokens: float) -> None:
+    """A row counts the passes up to its last mask. The line goes to stderr, to keep the samples apart."""
+    passes = ((masks_left.flip(0).cumsum(0) > 0).sum(0) + 1).double().mean().item()
+    rate = f"{tokens / passes:.2f} tokens per forward pass"
+    print(f"{rate}: {round(tokens, 2):g} in {passes:.2f} a sample", file=sys.stderr)
 
 
 def _tokenizer(name: str | None, data: Any, module: object) -> Tokenizer:

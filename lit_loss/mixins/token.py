@@ -157,8 +157,9 @@ class TokenLossMixin(TokenBatchMixin):
         if not self.shift:
             raise ValueError("`generate` needs a model that predicts the next token, but shift is False.")
         with with_other_ranks(self, self.device) as goes_on, evaluating(self):
-            sampler = TokenSampler(temperature, top_p, top_k)
-            endings = Endings(self._default_end_ids() if end_token_id is None else end_token_id, stop)
+            newer, own_inputs = Network(self).options_and_inputs(top_k=top_k, stop=stop)
+            sampler, inputs = TokenSampler(temperature, top_p, newer["top_k"]), inputs | own_inputs
+            endings = Endings(self._default_end_ids() if end_token_id is None else end_token_id, newer["stop"])
             prompts = Prompts(input_ids, attention_mask, max_new_tokens, 0, seed, sample_id)
             if max_new_tokens and not prompts.lengths.all():
                 raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")

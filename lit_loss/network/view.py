@@ -127,6 +127,11 @@ class Network:
         if dropped := [key for key in keys if not self.receives(key, may_fuse=may_fuse)]:
             raise ValueError(f"`{dropped[0]}` is neither an option of this method nor an argument of `forward`.")
 
+    def options_and_inputs(self, **given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Split the newer options of ``generate``. One that ``forward`` names stays its input, as it was released."""
+        inputs = {key: value for key, value in given.items() if key in self.forward_call.names and value is not None}
+        return given | dict.fromkeys(inputs), inputs
+
     def check_options(self) -> None:
         softmax = self.softmax()
         if self.options.head_kernel is not None:

@@ -13,6 +13,7 @@ from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.sampling import Sample, Sampling
 from lit_loss.network.continuation import with_other_ranks
 from lit_loss.network.inference import evaluating
+from lit_loss.network.view import Network
 from lit_loss.window.objective import runs_network
 
 
@@ -79,8 +80,13 @@ class GeneratingMixin(DiffusionOptions):
             prompts = self._prompts_to_fill(input_ids, attention_mask, new_tokens, seed, sample_id)
             if max_new_tokens is None and not new_tokens and not (input_ids.long() == self.mask_token_id).any():
                 raise ValueError("There is nothing to generate. Set max_new_tokens, or put the mask id in input_ids.")
-            if not new_tokens and (Endings(end_token_id).end_ids or stop is not None):
+            newer, own_inputs = Network(self).options_and_inputs(
+                top_k=top_k, end_token_id=end_token_id, stop=stop, cache=cache
+            )
+            if not new_tokens and (Endings(newer["end_token_id"]).end_ids or newer["stop"] is not None):
                 warnings.warn("end_token_id and stop have no effect without max_new_tokens.", stacklevel=1)
+            if newer["end_token_id"] is None:
+                newer["end_token_id"] = self._default_end_ids()
             sampling = Sampling(
                 sampler=sampler,
                 steps=steps,
@@ -88,12 +94,9 @@ class GeneratingMixin(DiffusionOptions):
                 block_size=block_size,
                 temperature=temperature,
                 top_p=top_p,
-                top_k=top_k,
-                end_token_id=self._default_end_ids() if end_token_id is None else end_token_id,
-                stop=stop,
-                cache=cache,
+                **newer,
             )
-            sample = Sample(self, prompts, inputs, sampling, may_fuse=sampler == "planner")
+            sample = Sample(self, prompts, inputs | own_inputs, sampling, may_fuse=sampler == "planner")
             for _ in sample.passes(goes_on):
                 if on_step is not None:
                     on_step(prompts.as_given(sample.text()))

@@ -158,7 +158,7 @@ class Sample:
             reason = why_inexact(module, self._inputs, rows, may_fuse=self._may_fuse, with_planner=self._with_planner)
             is_expected = is_expected or not is_ours(module.forward)
         if reason is None and length > (longest := getattr(module, "_longest_cached_row", length)):
-            reason = f"its rotary positions change in rows of more than {longest} tokens"
+            reason = f"its positions are encoded differently in rows of more than {longest} tokens"
         if reason is None:
             self._denoising.skips_finished |= not self._inputs  # which need not be tensors of rows
             return CachedRows(rows, length)

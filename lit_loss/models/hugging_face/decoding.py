@@ -48,7 +48,7 @@ def cached_logits(module: LightningModule, net: Any, length: int) -> CachedLogit
         return None
     if net not in _HAS_EXACT_CACHE:  # before the length is looked at, which may differ between the ranks
         _HAS_EXACT_CACHE[net] = _has_exact_cache(net, module.device)
-    return CachedLogits(net) if _HAS_EXACT_CACHE[net] and length <= _longest_cached_row(net) else None
+    return CachedLogits(net) if _HAS_EXACT_CACHE[net] and length <= longest_cached_row(net) else None
 
 
 def _has_exact_cache(net: Any, device: torch.device) -> bool:
@@ -66,7 +66,7 @@ def _has_exact_cache(net: Any, device: torch.device) -> bool:
     return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
-def _longest_cached_row(net: Any) -> float:
+def longest_cached_row(net: Any) -> float:
     """Beyond this many tokens, some rotary embeddings change for the whole row, which the cached keys would miss."""
     config = net.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
