@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 import lit_loss
+from lit_loss.evaluation import GenerativePerplexity, Perplexity
 from lit_loss.network import Distillation, NetworkOutput, TokenPass
 from lit_loss.verification.report import Check, Report
 
@@ -24,6 +25,7 @@ MODULES = (
     "lit_loss.network",
     "lit_loss.data",
     "lit_loss.models",
+    "lit_loss.evaluation",
     "lit_loss.testing",
 )
 INTRODUCTION = """# API reference
@@ -41,6 +43,7 @@ GUIDES = {
     "data.md": "TextDataModule",
     "diffusion.md": "MaskedDiffusionMixin",
     "distillation.md": "DistillationMixin PretrainedDistilledLM linear_kl_divergence",
+    "evaluation.md": "Evaluator GenerativePerplexity HarnessLM Perplexity",
     "model-parallel.md": "ExactModelParallelStrategy SequenceSlice VocabShard padded_vocab_size",
     "objectives.md": "Distillation FrozenReference NetworkOutput StartingWeights TokenPass run_network",
     "output-layer.md#the-functions": "linear_cross_entropy linear_log_probs",
@@ -114,6 +117,8 @@ _HANDED = (
     Distillation,
     Report,
     Check,
+    Perplexity,
+    GenerativePerplexity,
 )
 ATTRIBUTES = {kind.__name__: list(entries(kind, "attribute")) for kind in _HANDED}
 

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from lit_loss.cli import export, generate, preview, verify
+from lit_loss.cli import evaluate, export, generate, preview, verify
 from lit_loss.cli.errors import is_about_input
 from lit_loss.cli.trainer_commands import TrainerCLI
 
@@ -14,9 +14,15 @@ _NOT_THE_USERS_DOING = (".*`tensorboardX` has been removed", r".*`isinstance\(tr
 _ABOUT = (
     "Trains and evaluates a model. `lit-loss preview` shows a run's data, and `lit-loss verify` checks it against one "
     "batch. "
-    "For a checkpoint there are also `lit-loss generate` and `lit-loss export`."
+    "For a checkpoint there are also `lit-loss generate`, `lit-loss evaluate` and `lit-loss export`."
 )
-_OWN_COMMANDS = {"preview": preview.main, "verify": verify.main, "generate": generate.main, "export": export.main}
+_OWN_COMMANDS = {
+    "preview": preview.main,
+    "verify": verify.main,
+    "generate": generate.main,
+    "evaluate": evaluate.main,
+    "export": export.main,
+}
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -39,18 +40,27 @@ from lit_loss.models.pretrained import PretrainedModule
 _TEXT_ARGUMENTS = {"path", "tokenizer_name", "add_end_token", "max_length", "overlong", "global_batch_tokens"}
 
 
-def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add what :class:`SavedRun` needs."""
+def add_checkpoint_arguments(parser: argparse.ArgumentParser, *, or_name: bool = False) -> None:
+    """Add what :class:`SavedRun` needs. With ``or_name``, ``--model_name`` may also stand alone."""
     parser.add_argument(
-        "--ckpt_path", type=Path, required=True, help="a checkpoint file, or the folder of DeepSpeed or FSDP"
+        "--ckpt_path", type=Path, required=not or_name, help="a checkpoint file, or the folder of DeepSpeed or FSDP"
     )
     parser.add_argument(TRUST_FLAG, action="store_true", help=TRUST_HELP)
-    parser.add_argument("--model_name", help="where a pretrained module's source is now, if it has moved")
+    alone = "an export or a Hugging Face model; beside --ckpt_path, " if or_name else ""
+    parser.add_argument("--model_name", help=f"{alone}where a pretrained module's source is now, if it has moved")
     parser.add_argument("--tokenizer_name", help='a Hugging Face tokenizer or "bytes", if it has moved or is not known')
     group = parser.add_argument_group("where the checkpoint does not say, or names code that is not lit_loss's own")
     group.add_argument("--config", type=Path, help="the config.yaml that the run saved")
     group.add_argument("--model", help="the module's class, such as lit_loss.models.DiffusionLM")
     group.add_argument("--data", help="the DataModule's class")
+
+
+def available_device(name: str) -> torch.device:
+    """The type of a ``--device`` flag."""
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise argparse.ArgumentTypeError(f"{name} is not available: {error}") from None
 
 
 def run_command(parser: argparse.ArgumentParser, args: list[str], command: Callable[[argparse.Namespace], Any]) -> Any:
@@ -77,9 +87,9 @@ class SavedRun:
         if self._tokenizer_name is not None and (text := self.text_format) is not None:
             replace(text, tokenizer_name=self._tokenizer_name).save_in(self._checkpoint)
 
-    def module(self) -> LightningModule:
-        """The module with its trained weights, on the host."""
-        arguments = self._arguments("model")
+    def module(self, **changed: Any) -> LightningModule:
+        """The module with its trained weights, on the host. ``changed`` replaces some of its saved arguments."""
+        arguments = self._arguments("model") | changed
         if CLASS_KEY not in arguments:
             raise ValueError(
                 f"{self._path} does not say what class its model is. Add --config with the config.yaml that its run "

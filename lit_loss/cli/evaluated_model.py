@@ -1,0 +1,76 @@
+"""The module that ``lit-loss evaluate`` is given: a checkpoint, an export or a model's name."""
+
+import argparse
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import instantiate_module
+
+from lit_loss.cli.errors import unwrapping
+from lit_loss.cli.named_code import CLASS_KEY
+from lit_loss.cli.saved_run import SavedRun
+from lit_loss.data.tokenizer import Tokenizer, tokenizer_of
+from lit_loss.evaluation.prompting import template_of, tokenizer_in
+from lit_loss.models.hugging_face.denoiser_settings import DenoiserSettings
+from lit_loss.models.pretrained import PretrainedModule
+from lit_loss.models.pretrained_both_ways import ENCODERS, source_of
+
+_FOR_CHECKPOINTS = ("config", "data", "trust_checkpoint")
+
+
+def open_model(options: argparse.Namespace) -> tuple[LightningModule, dict[str, Any]]:
+    """The module, and those arguments of ``Evaluator`` that its run's data decides."""
+    if options.ckpt_path is not None:
+        return _from_checkpoint(options)
+    if options.model_name is None:
+        raise ValueError("Give --ckpt_path with a checkpoint, or --model_name with an export or a Hugging Face model.")
+    for name in (name for name in _FOR_CHECKPOINTS if getattr(options, name)):
+        raise ValueError(f"--{name} goes with --ckpt_path. A --model_name takes its arguments from --model_args.")
+    try:
+        arguments = {CLASS_KEY: options.model or _class_for(options.model_name, options.model_args)}
+        with unwrapping():
+            module = instantiate_module(
+                LightningModule, arguments | options.model_args | {"model_name": options.model_name}
+            )
+    except ValueError as error:
+        if "trust_remote_code=True" not in str(error):
+            raise
+        raise ValueError(
+            f"{options.model_name} comes with code of its own. If you trust it, add "
+            "--model_args trust_remote_code=true."
+        ) from None
+    module.configure_model()
+    return module, {"tokenizer": options.tokenizer_name}
+
+
+def _class_for(model_name: str, arguments: dict[str, Any]) -> str:
+    """A causal model is converted only on request, since untrained it is a poor denoiser."""
+    source = source_of(model_name, arguments)
+    is_denoiser = (
+        DenoiserSettings.saved_in(source) or source.is_own_denoiser() or source.config().model_type in ENCODERS
+    )
+    if not is_denoiser and (options := arguments.keys() & {"block_size", "shift_logits", "mask_token_id"}):
+        raise ValueError(
+            f"{min(options)} is for diffusion, but {model_name} is a causal model. To convert it, add "
+            "--model lit_loss.models.PretrainedDiffusionLM."
+        )
+    return f"lit_loss.models.{'PretrainedDiffusionLM' if is_denoiser else 'PretrainedCausalLM'}"
+
+
+def _from_checkpoint(options: argparse.Namespace) -> tuple[LightningModule, dict[str, Any]]:
+    run = SavedRun(options)
+    module = run.module(**options.model_args)
+    if run.text_format is not None:  # the module has taken its tokenizer and template from that
+        return module, {}
+    data, is_pretrained = run.data(), isinstance(module, PretrainedModule)
+    tokenizer = options.tokenizer_name or tokenizer_in(data)
+    if tokenizer is None and not is_pretrained:
+        raise ValueError(
+            "The checkpoint does not say how its text was tokenized. "
+            'Add --tokenizer_name with a Hugging Face tokenizer, or with "bytes".'
+        )
+    as_trained = {"tokenizer": tokenizer, "max_length": None if is_pretrained else getattr(data, "max_length", None)}
+    if options.chat and tokenizer is not None:
+        loaded = tokenizer if isinstance(tokenizer, Tokenizer) else tokenizer_of(tokenizer, module)
+        as_trained["chat_template"] = template_of(data, loaded)
+    return module, as_trained

@@ -1,0 +1,100 @@
+"""Finding and loading the harness's tasks."""
+
+import difflib
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import pattern_match
+
+from lit_loss.data.files.limits import one_line
+
+
+class LoadedTasks:
+    """Tasks that are loaded once. It takes the place of the harness's ``TaskManager``, so they stay at hand."""
+
+    def __init__(self, specs: Sequence[Any], manager: Any, include_path: Any, metadata: Any) -> None:
+        if not specs:
+            raise ValueError("There are no tasks. Give their names, or their YAML files.")
+        if manager is not None and (include_path is not None or metadata is not None):
+            raise ValueError("include_path and metadata have no effect beside a task_manager. Give them to that.")
+        if include_path is not None and not Path(include_path).is_dir():
+            raise ValueError(f"include_path must be a folder of tasks, but {include_path} is none.")
+        specs = [os.fspath(spec) if isinstance(spec, os.PathLike) else spec for spec in specs]
+        for spec in filter(_is_yaml, specs):
+            if not Path(spec).expanduser().is_file():
+                raise FileNotFoundError(f"The task file {spec} does not exist.")
+        try:
+            self._manager = manager or _manager_for(specs, include_path, metadata)
+            self.specs = [found for spec in specs for found in self._matching(spec)]
+            self._loaded = self._manager.load(self.specs)
+        except Exception as error:  # of YAML, of a template, of the hub or of any format's reader
+            names = ", ".join(spec if isinstance(spec, str) else "a config" for spec in specs)
+            cause = f" ({one_line(error.__cause__)})" if error.__cause__ else ""
+            kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
+            raise ValueError(f"{names} cannot be loaded: {kind}{one_line(error)}{cause}.") from error
+        self.tasks, self.groups = self._loaded["tasks"], self._loaded["groups"]
+        if not self.tasks:
+            raise ValueError("The groups hold no tasks. Give the folder of their YAML files as include_path.")
+
+    @property
+    def task_index(self) -> Any:
+        return self._manager.task_index
+
+    def load(self, specs: Any) -> Any:
+        return self._loaded
+
+    def warn_of_unused(self, options: Mapping[str, Any]) -> None:
+        """The harness passes over these options without a warning."""
+        fixed = [name for name, task in self.tasks.items() if task.get_config("num_fewshot") == 0]
+        rolling = [name for name, task in self.tasks.items() if task.OUTPUT_TYPE == "loglikelihood_rolling"]
+        if options.get("num_fewshot") and fixed:
+            _warn(f"num_fewshot has no effect on {', '.join(fixed)}, whose config sets it to 0.")
+        for name in ("num_fewshot", "apply_chat_template", "system_instruction"):
+            if options.get(name) and rolling:
+                _warn(f"{name} has no effect on {', '.join(rolling)}, whose texts are scored without a prompt.")
+        if options.get("gen_kwargs") and all(task.OUTPUT_TYPE != "generate_until" for task in self.tasks.values()):
+            _warn("gen_kwargs has no effect, since no task generates text.")
+
+    def _matching(self, spec: Any) -> list[Any]:
+        if not isinstance(spec, str) or _is_yaml(spec):
+            return [spec]
+        if found := pattern_match([spec], self._manager.all_tasks):
+            return found
+        close = difflib.get_close_matches(spec, self._manager.all_tasks)
+        advice = f"Did you mean {' or '.join(close)}" if close else "Give a YAML file, or its folder as include_path"
+        raise ValueError(f"there is no task named {spec}. {advice}")
+
+
+def _manager_for(specs: Sequence[Any], include_path: Any, metadata: Any) -> TaskManager:
+    """Reading the harness's own thousands of tasks takes some ten seconds, so it is done only if one may be meant."""
+    local = TaskManager(include_path=include_path, include_defaults=False, metadata=metadata)
+
+    def is_local(spec: Any) -> bool:
+        if _is_yaml(spec):
+            spec = yaml.load(Path(spec).expanduser().read_bytes(), yaml.BaseLoader)  # which runs no `!function`
+            if not isinstance(spec, Mapping):
+                raise ValueError("it must be a mapping with `task` or `group`")
+            return not isinstance(spec.get("task"), list) or is_local(spec)
+        if isinstance(spec, Mapping):
+            members = spec.get("task")
+            if isinstance(members, list):
+                return all(map(is_local, members))
+            return members in local.all_subtasks or not spec.keys().isdisjoint({"dataset_path", "custom_dataset"})
+        if spec in local.all_groups:
+            return is_local(str(local.task_index[spec].yaml_path))
+        return not isinstance(spec, str) or spec in local.all_subtasks
+
+    return local if all(map(is_local, specs)) else TaskManager(include_path=include_path, metadata=metadata)
+
+
+def _is_yaml(spec: Any) -> bool:
+    return isinstance(spec, str) and spec.lower().endswith((".yaml", ".yml"))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

@@ -1,0 +1,109 @@
+"""``lit-loss evaluate``."""
+
+import json
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+
+from lit_loss.data import TextDataModule
+from lit_loss.evaluation import Evaluator
+from lit_loss.models import DiffusionLM, PretrainedCausalLM, PretrainedDiffusionLM
+from tests.harness.command import lit_loss, rows_of_table
+from tests.harness.evaluation import keep_harness_local, save_llama, save_task
+from tests.harness.runs import QUIET
+
+TEXTS = ["the cat sat", "on the mat"]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("llama"), adds_start=True)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A module, and the flags that name its checkpoint."""
+    folder, module = tmp_path_factory.mktemp("run"), DiffusionLM(width=8, layers=1, heads=2)
+    trainer = L.Trainer(accelerator="cpu", max_steps=1, limit_val_batches=0, default_root_dir=folder, **QUIET)
+    (folder / "train.txt").write_text("\n".join(TEXTS))
+    trainer.fit(module, TextDataModule(folder / "train.txt", val_fraction=0, test_fraction=0, max_length=16))
+    trainer.save_checkpoint(folder / "run.ckpt")
+    return module, ["--ckpt_path", folder / "run.ckpt", "--model=lit_loss.models.DiffusionLM"]
+
+
+@pytest.fixture(autouse=True)
+def _text_file():
+    Path("text.txt").write_text("\n".join(TEXTS))
+
+
+def evaluate(*arguments):
+    output = lit_loss("evaluate", "--device=cpu", "--output=out/results.json", *arguments)
+    return output, json.loads(Path("out/results.json").read_text("utf-8"), parse_constant=pytest.fail)
+
+
+def test_a_checkpoint_is_evaluated_on_tasks_a_text_and_its_samples(trained, llama, tmp_path, monkeypatch):
+    keep_harness_local(monkeypatch)
+    module, flags = trained
+    tasks = [save_task(tmp_path), save_task(tmp_path, "writing", "generate_until", generation_kwargs={"until": ["."]})]
+    flags = [*flags, "--tasks", ",".join(tasks), "--text=text.txt", f"--judge={llama}", "--samples=3", "--log_samples"]
+    with pytest.warns(UserWarning, match="of the 24 prompts of sums do not fit into max_length=16"):
+        output, saved = evaluate(*flags, "--draws=4", "--max_new_tokens=4", "--steps=2")
+
+    evaluator = Evaluator(module, draws=4, generation={"max_new_tokens": 4, "steps": 2})  # with its Trainer's data
+    text, samples = evaluator.perplexity(TEXTS), evaluator.generative_perplexity(llama, samples=3)
+    assert (saved["text"]["perplexity"], saved["text"]["perplexity_stderr"]) == (
+        text.perplexity,
+        text.perplexity_stderr,
+    )
+    assert (saved["samples"]["texts"], saved["samples"]["entropy"]) == (samples.samples, samples.entropy)
+    assert saved["settings"].items() >= {"draws": 4, "max_length": 16, "tokenizer": "bytes", "seed": 0}.items()
+
+    of_tasks, notes, of_text, _, of_samples, *_ = output.split("\n\n")
+    accuracy, metrics = rows_of_table(of_tasks)[0], saved["tasks"]["results"]["sums"]
+    assert accuracy["Value"] == f"{metrics['acc,none']:.4f}"
+    assert accuracy["Stderr of masks"] == f"{metrics['acc_sampling_stderr,none']:.4f}"
+    assert "sums: 1 of 24 prompts did not fit" in notes
+    assert (
+        "writing: generated with max_new_tokens=4, until=['.'], steps=2, temperature=0.0, sampler=confidence" in notes
+    )
+    assert rows_of_table(of_text)[0]["Value"] == f"{text.perplexity:.4f}"
+    assert [row["Value"] for row in rows_of_table(of_samples)] == [
+        f"{samples.perplexity:.4f}",
+        f"{samples.entropy:.4f}",
+    ]
+
+
+def test_a_name_its_conversion_and_that_ones_export_need_no_harness(llama, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
+    PretrainedDiffusionLM(llama, block_size=1, shift_logits=True).save_pretrained("export")
+    converted = ["--model=lit_loss.models.PretrainedDiffusionLM", "--model_args=block_size=1,shift_logits=true"]
+    runs = [[f"--model_name={llama}"], [f"--model_name={llama}", *converted], ["--model_name=export"]]
+    saved = [evaluate(*flags, "--text=text.txt")[1] for flags in runs]
+    expected = Evaluator(PretrainedCausalLM(llama)).perplexity(TEXTS).nats
+    assert [run["text"]["nats"] for run in saved] == pytest.approx([expected] * 3, abs=1e-3)
+    assert [run["settings"]["likelihood"] for run in saved] == ["exact", "bound", "bound"]
+    with pytest.raises(SystemExit, match=r"Install lit_loss with its \[evaluation\] extra"):
+        evaluate(*runs[0], "--tasks=sums")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "There is nothing to evaluate"),
+        (["--text=text.txt", "--num_fewshot=0"], "--num_fewshot has no effect without --tasks"),
+        (["--text=text.txt", "--steps=2"], "--steps has no effect without --tasks or --judge"),
+        (["--text=text.txt", "--output=."], "--output must be a file"),
+        (["--text=chats.jsonl"], "chats.jsonl, line 1: --text takes plain texts"),
+        (["--text=text.txt", "--draws=many"], "draws must be an integer of at least 2, but is 'many'"),
+        (["--tasks=missing.yaml"], "The task file missing.yaml does not exist"),
+        (["--tasks=broken.yaml"], "broken.yaml cannot be loaded: "),
+    ],
+)
+def test_bad_input_ends_in_one_line(trained, capsys, flags, message):
+    Path("chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')
+    Path("broken.yaml").write_text("task: [")
+    with pytest.raises(SystemExit):
+        evaluate(*trained[1], *flags)
+    assert message in capsys.readouterr().err.splitlines()[-1]
