@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lit_loss.functional.attention.visibility import Visibility, is_worth_taking_apart
 from lit_loss.functional.documents import attention_mask_of, document_offsets
+from lit_loss.models.hugging_face.block_cache import cached_inputs
 from lit_loss.models.hugging_face.by_document import (
     call_by_document,
     implementation_of,
@@ -19,6 +20,7 @@ from lit_loss.models.hugging_face.reach import Reach
 from lit_loss.models.hugging_face.sequence_parallel import call_on_slice, whole_inputs
 from lit_loss.models.hugging_face.source import Source
 from lit_loss.models.pretrained import PretrainedModule
+from lit_loss.network.cache import KeyValueCache
 from lit_loss.parallel.sequence import SequenceSlice
 from lit_loss.strategies.weights.unread import read_under_transforms
 
@@ -40,6 +42,7 @@ class BothWaysModule(PretrainedModule):
         token_type_ids: Tensor | None = None,
         *,
         sequence_slice: SequenceSlice | None = None,
+        key_value_cache: KeyValueCache | None = None,
     ) -> Tensor:
         read_under_transforms(self)
         if self._own_code is not None:
@@ -53,8 +56,13 @@ class BothWaysModule(PretrainedModule):
         else:
             places = positions.expand_as(ids)
         pack = self._pack_of(ids, mask, positions, places)
-        visible = self._whole_mask(ids, mask, positions, places) if pack is None else torch.ones_like(input_ids)
-        inputs = {"input_ids": input_ids, "attention_mask": visible, "position_ids": places + self._first_position}
+        inputs: dict[str, Any] = {"input_ids": input_ids, "position_ids": places + self._first_position}
+        if key_value_cache is not None:
+            inputs |= cached_inputs(self.net, self._reach, key_value_cache, mask, places)
+        elif pack is None:
+            inputs["attention_mask"] = self._whole_mask(ids, mask, positions, places)
+        else:
+            inputs["attention_mask"] = torch.ones_like(input_ids)
         if hasattr(self.net.config, "type_vocab_size"):
             inputs["token_type_ids"] = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
         return self._call_net(inputs, pack, sequence_slice).logits

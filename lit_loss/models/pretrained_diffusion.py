@@ -14,14 +14,16 @@ from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.models.hugging_face.adapters import has_adapters
 from lit_loss.models.hugging_face.added_tokens import embedded_ids, without_trained_row
 from lit_loss.models.hugging_face.batch_checks import check_no_media, warn_of_rows_too_long
+from lit_loss.models.hugging_face.block_cache import why_no_cache
 from lit_loss.models.hugging_face.conversion import (
     call_options,
     check_is_decoder,
+    check_takes_masks,
     tried_reach,
     warn_of_router_loss,
     widest_row,
 )
-from lit_loss.models.hugging_face.decoding import end_ids_of
+from lit_loss.models.hugging_face.decoding import end_ids_of, longest_cached_row
 from lit_loss.models.hugging_face.denoiser_settings import DenoiserSettings
 from lit_loss.models.hugging_face.noise import warning_of_noise
 from lit_loss.models.hugging_face.own_code import own_options
@@ -53,14 +55,15 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         model_name = str(model_name)
         source = source_of(model_name, kwargs)
         config, tokenizer, saved = source.config(), source.tokenizer(), DenoiserSettings.saved_in(source)
+        given = kwargs | ({} if mask_token_id is None else {"mask_token_id": mask_token_id})
         is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
         self._is_causal = not (is_encoder or source.is_own_denoiser())
         if self._is_causal:
             check_is_decoder(config, model_name, ENCODERS)
+            check_takes_masks(given.get("attn_implementation") or "sdpa", model_name)
         if mask_token_id is not None:
             check_whole_number("mask_token_id", mask_token_id, 0)
 
-        given = kwargs | ({} if mask_token_id is None else {"mask_token_id": mask_token_id})
         inherited = saved if as_exported else None
         taken = {} if inherited is None else inherited.taken_over(given, model_name)
         options = {"mask_token_id": None if saved is None else saved.mask_token_id} | given | taken
@@ -71,11 +74,13 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
             options |= _end_token_option(options, tokenizer)
         own_ids = (options["mask_token_id"], tokenizer.mask_token_id, getattr(config, "mask_token_id", None))
         self._appends_mask = all(i is None for i in own_ids)
-        options["mask_token_id"] = next(i for i in (*own_ids, _id_after(tokenizer.get_vocab())) if i is not None)
+        mask_id = next(i for i in (*own_ids, _id_after(tokenizer.get_vocab())) if i is not None)
 
-        super().__init__(model_name=model_name, vocab_size=len(tokenizer), **options)
+        # The command line finds the options of the base classes only if `kwargs` itself is passed on.
+        kwargs.update({name: value for name, value in options.items() if name != "mask_token_id"})
+        super().__init__(model_name=model_name, mask_token_id=mask_id, vocab_size=len(tokenizer), **kwargs)
         self.save_hyperparameters(ignore="head_kernel")  # a function would keep the checkpoint from loading
-        self.hparams.update({name: value for name, value in taken.items() if name in kwargs})
+        self.hparams.update({name: value for name, value in taken.items() if name in given})  # also the command line's
         self._take_softcap()
         if self._is_causal:
             self._convert()
@@ -131,6 +136,14 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
             check_no_media(batch, self.model_name, self._media_inputs)
             warn_of_rows_too_long(batch, self.model_name, self.net.config.get_text_config())
         return targets
+
+    def _why_net_has_no_cache(self) -> str | None:
+        is_decoder = self._is_causal and self._own_code is None
+        return why_no_cache(self.net) if is_decoder else "only a converted causal model has one"
+
+    @property
+    def _longest_cached_row(self) -> float:
+        return min(longest_cached_row(self.net), widest_row(self.net) or torch.inf)
 
     def _set_up_loss(self) -> None:
         super()._set_up_loss()

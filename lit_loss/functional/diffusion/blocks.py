@@ -57,11 +57,6 @@ def block_diffusion_mask(blocks: Tensor, kept: Tensor, documents: Tensor | None)
     return visible_tokens(kept.repeat(1, 2), None if documents is None else documents.repeat(1, 2), allowed)
 
 
-def block_causal_mask(blocks: Tensor, kept: Tensor) -> Tensor:
-    """``[rows, 1, length, length]``: what training shows a noised block, when every block before it is clean."""
-    return visible_tokens(kept, None, blocks[:, None, :] <= blocks[:, :, None])
-
-
 def logit_columns(targets: Targets, block_size: int | None, shift_logits: bool) -> Tensor:
     """``[rows, length]``: the position of the network's output that predicts each token."""
     length = targets.ids.shape[1]

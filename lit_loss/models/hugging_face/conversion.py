@@ -40,6 +40,14 @@ def check_is_decoder(config: Any, name: str, encoders: tuple[str, ...]) -> None:
         )
 
 
+def check_takes_masks(implementation: str, name: str) -> None:
+    if not takes_whole_masks(implementation):
+        raise ValueError(
+            f"{name} needs a mask to look to its right, which attn_implementation={implementation!r} does not take. "
+            'Leave that out, or set it to "sdpa" or "eager".'
+        )
+
+
 def call_options(net: Any) -> dict[str, Any]:
     """No cache, and no routers' loss, which the model would work out from a mask that it takes to be 2-D."""
     has_routers = getattr(net.config.get_text_config(), "output_router_logits", False)
@@ -49,11 +57,7 @@ def call_options(net: Any) -> dict[str, Any]:
 def tried_reach(net: Any, name: str, first_position: int) -> Reach:
     """The reach of the model's layers. A model that can't be converted is refused."""
     config = net.config.get_text_config()
-    if not takes_whole_masks(own := implementation_of(net)):
-        raise ValueError(
-            f"{name} needs a mask to look to its right, which attn_implementation={own!r} does not take. Leave that "
-            'out, or set it to "sdpa" or "eager".'
-        )
+    check_takes_masks(implementation_of(net), name)
     declared = Reach.of_decoder(config)
     if (cause := _plain_obstacle(net, declared)) is not None:
         raise ValueError(f"{name} can't be made a diffusion model: {cause}. {_ADVICE}")
