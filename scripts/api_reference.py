@@ -16,7 +16,8 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 import lit_loss
 from lit_loss.evaluation import GenerativePerplexity, Perplexity
-from lit_loss.network import Distillation, NetworkOutput, TokenPass
+from lit_loss.functional.diffusion.own_sampler import SamplingStep
+from lit_loss.network import Distillation, KeyValueCache, NetworkOutput, TokenPass
 from lit_loss.verification.report import Check, Report
 
 MODULES = (
@@ -44,6 +45,8 @@ GUIDES = {
     "diffusion.md": "MaskedDiffusionMixin",
     "distillation.md": "DistillationMixin PretrainedDistilledLM linear_kl_divergence",
     "evaluation.md": "Evaluator GenerativePerplexity HarnessLM Perplexity",
+    "generation.md#a-sampler-of-your-own": "SamplingStep",
+    "generation.md#a-cache-for-your-own-network": "KeyValueCache",
     "model-parallel.md": "ExactModelParallelStrategy SequenceSlice VocabShard padded_vocab_size",
     "objectives.md": "Distillation FrozenReference NetworkOutput StartingWeights TokenPass run_network",
     "output-layer.md#the-functions": "linear_cross_entropy linear_log_probs",
@@ -112,6 +115,8 @@ _HANDED = (
     lit_loss.Rollouts,
     lit_loss.SequenceSlice,
     lit_loss.Window,
+    SamplingStep,
+    KeyValueCache,
     NetworkOutput,
     TokenPass,
     Distillation,
