@@ -106,9 +106,10 @@ class PretrainedModule(Splittable, OptimizedModule):
         if attn_implementation is not None:
             arguments["attn_implementation"] = attn_implementation
 
-        if source.is_own_denoiser():  # its call does the checkpointing, since it must set the masks again
+        # A causal module goes on to `_auto_class_for`, which refuses such a denoiser.
+        if source.is_own_denoiser() and not self._is_causal:
             self._own_code = OwnCodeCall(self.model_name, gradient_checkpointing, dropout)
-            gradient_checkpointing = False
+            gradient_checkpointing = False  # that call does it, since it must set the masks again
         auto_class = own_auto_class(config) if self._own_code else self._auto_class_for(config)
         net, stored = load(auto_class, source, config, arguments)
         self._source = replace(source, dtype=net.config.dtype)
