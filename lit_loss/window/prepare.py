@@ -1,8 +1,8 @@
 """The view of a window that the ``prepare_window`` hook gets."""
 
 import operator
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Mapping, Sequence
+from functools import cache, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +11,10 @@ import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lit_loss.window.numbers import Maxima, Sums, in_order_as_ints
+from lit_loss.functional.diffusion.strata import window_strata
+from lit_loss.functional.keyed_random import KeyedRandom, lots_of, read_rows, seeded_random
+from lit_loss.functional.keys import key_of
+from lit_loss.window.numbers import Keys, Maxima, Sums, in_order_as_ints
 from lit_loss.window.ranks import Ranks
 
 T = TypeVar("T")
@@ -67,6 +70,36 @@ class Window:
             value: This rank's value. Anything that can be pickled will do, and shapes may differ between ranks.
         """
         return self._gather("window.gather", value)
+
+    def random(self, rows: Sequence[Mapping[str, Any] | Tensor], *, seed: int = 0) -> list[KeyedRandom]:
+        """Random numbers for each microbatch's rows, which are the same however the window is split.
+
+        They are new in each update, and copies of a row get different ones. In evaluation they depend on the row
+        alone. No generator is used, so a resumed run goes on with the same numbers.
+
+        Args:
+            rows: For each microbatch, fillers included, what identifies its rows. That is a token batch, whose
+                documents are known by their ``sample_id`` or else their tokens. Or it is a tensor with a row for each,
+                such as their indices or the data itself.
+            seed: The seed of all the numbers.
+        """
+        if len(rows) != len(self.is_filler):
+            raise ValueError(f"`window.random` takes the rows of {len(self.is_filler)} microbatches, not {len(rows)}.")
+        found = [read_rows(part) for part in rows]
+        seeds, window_lots = [part.fixed_seeds(seed) for part in found], None
+        if self.is_training:
+            real = [part for part, is_filler in zip(found, self.is_filler, strict=True) if not is_filler]
+            own = [torch.stack([part.keys, part.tiebreaks], 1)[part.is_counted].numpy() for part in real]
+            message = {"keys": Keys(np.concatenate([np.zeros((0, 2), np.int64), *own]))}
+            keys = self._ranks.reduce("window.random", lambda: message)["keys"]
+            of_window = window_strata(*torch.from_numpy(keys.rows).T, seed=seed, step=self.index)[0]
+            shares = iter(of_window[keys.own].split([len(part) for part in own]))
+            for part, of_part, is_filler in zip(found, seeds, self.is_filler, strict=True):
+                of_part.copy_(key_of(of_part, self.index))  # for the rows that take no part in the window's draw
+                if not is_filler:
+                    of_part[part.is_counted] = next(shares)
+            window_lots = cache(lambda name: lots_of(of_window, name).sort().values)
+        return [seeded_random(s, part.index, part.offsets, window_lots) for s, part in zip(seeds, found, strict=True)]
 
     def _reduce(self, purpose: str, value: Any, *, is_sum: bool) -> Any:
         ranks, (form, own) = self._ranks, (None, ()) if self._ranks.is_alone else _as_numbers(value)
