@@ -1,9 +1,12 @@
 """How a batch is split never changes what the model learns or what is reported."""
 
 from lit_loss import functional, moved  # noqa: F401
+from lit_loss.functional.diffusion.own_sampler import SamplingStep
+from lit_loss.functional.keyed_random import KeyedRandom
 from lit_loss.functional.terms import KeyedCount, LossTerm
 from lit_loss.loops.validation import ValidateEvery
 from lit_loss.mixins import BalanceLossMixin, MaskedDiffusionMixin, NormalizedLossMixin, TokenLossMixin, WindowLossMixin
+from lit_loss.mixins.diffusion.row_bounds import RowBounds
 from lit_loss.mixins.distillation import DistillationMixin
 from lit_loss.mixins.grpo import DiffusionGRPOMixin, Rollouts, step_penalty
 from lit_loss.mixins.preference import PreferenceMixin
@@ -21,11 +24,14 @@ __all__ = [
     "ExactDeepSpeedStrategy",
     "ExactModelParallelStrategy",
     "KeyedCount",
+    "KeyedRandom",
     "LossTerm",
     "MaskedDiffusionMixin",
     "NormalizedLossMixin",
     "PreferenceMixin",
     "Rollouts",
+    "RowBounds",
+    "SamplingStep",
     "SequenceSlice",
     "TokenLossMixin",
     "ValidateEvery",

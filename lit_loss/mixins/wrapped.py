@@ -20,7 +20,8 @@ _MIXINS = ("lit_loss.mixins.", "lit_loss.network.")
 _FRAMEWORKS = ("builtins", "torch", "lightning", "lightning_fabric", "pytorch_lightning")
 _LOADING_ARGUMENTS = set(inspect.signature(LightningModule.load_from_checkpoint).parameters)
 _SHARED_OPTIONS = {"vocab_size", "microbatches_per_window"}  # the names that mean the same to both
-_YIELDED_OPTIONS = {"regroup"}  # newer than modules that may use the name for something else, and keep it
+# These are newer than modules that may use the name for something else, and keep it.
+_YIELDED_OPTIONS = {"regroup", "probe_denoiser"}
 
 
 class WrappingMixin(_Base):
@@ -112,12 +113,12 @@ def _wrapped_classes(kind: type) -> tuple[type, ...]:
     return kind.__mro__[kind.__mro__.index(WrappingMixin) + 1 :]
 
 
-def _option_names(kind: type) -> set[str]:
+def option_names(kind: type) -> set[str]:
     return {name for base in kind.__mro__ if base.__module__.startswith(_MIXINS) for name in _arguments([base])}
 
 
 def _refuse_clashes(kind: type, names: Iterable[str], finding: str) -> None:
-    if clashes := sorted(_option_names(kind).intersection(names) - _SHARED_OPTIONS - _YIELDED_OPTIONS):
+    if clashes := sorted(option_names(kind).intersection(names) - _SHARED_OPTIONS - _YIELDED_OPTIONS):
         raise TypeError(
             f"{finding} `{clashes[0]}`, which is also an option of the mixin and would be lost. Rename it or, if it "
             "means the same, give it to the mixin instead."

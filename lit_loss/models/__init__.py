@@ -7,6 +7,7 @@ from lit_loss.models.optimization.schedule import WarmupSchedule
 from lit_loss.models.planner import PlannerHead
 from lit_loss.models.pretrained_causal import PretrainedCausalLM
 from lit_loss.models.pretrained_diffusion import PretrainedDiffusionLM
+from lit_loss.models.pretrained_diffusion_preference import PretrainedDiffusionPreferenceLM
 from lit_loss.models.pretrained_distilled import PretrainedDistilledLM
 from lit_loss.models.pretrained_masked import PretrainedMaskedLM
 from lit_loss.models.pretrained_preference import PretrainedPreferenceLM
@@ -19,6 +20,7 @@ __all__ = [
     "PlannerHead",
     "PretrainedCausalLM",
     "PretrainedDiffusionLM",
+    "PretrainedDiffusionPreferenceLM",
     "PretrainedDistilledLM",
     "PretrainedMaskedLM",
     "PretrainedPreferenceLM",

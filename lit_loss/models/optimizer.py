@@ -10,9 +10,10 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
 from lit_loss.models.optimization.building import WARMUP_ARGUMENTS, build_optimizer, build_scheduler
 from lit_loss.models.optimization.groups import Groups, muon_groups
-from lit_loss.models.optimization.recipe import Given, Recipe
+from lit_loss.models.optimization.recipe import UNSAVED, Given, Recipe
 from lit_loss.models.optimization.saved import groups_for, take_up
 from lit_loss.models.optimization.schedule import WarmupSchedule
+from lit_loss.models.saved_functions import make_options_plain
 
 _ADAMW = Recipe(torch.optim.AdamW, {"betas": (0.9, 0.95)})
 _COSINE = Recipe(WarmupSchedule)
@@ -49,7 +50,7 @@ class OptimizedModule(LightningModule):
 
     def save_hyperparameters(self, *args: Any, frame: Any = None, **kwargs: Any) -> None:
         super().save_hyperparameters(*args, frame=frame or inspect.currentframe().f_back, **kwargs)  # type: ignore[union-attr]
-        self._save_recipes()
+        self._save_functions()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         schedule = self.scheduler_recipe or _COSINE
@@ -88,12 +89,13 @@ class OptimizedModule(LightningModule):
         if self._has_built_optimizer and len(self.trainer.optimizers) == 1:
             take_up(self, checkpoint, self.scheduler_recipe or _COSINE)
 
-    def _save_recipes(self) -> None:
+    def _save_functions(self) -> None:
         """As plain values, since a function would keep the checkpoint from loading."""
         for saved in (self.hparams, vars(self).get("_hparams_initial", {})):
+            make_options_plain(self, saved)
             for key, recipe in (("optimizer", self.optimizer_recipe), ("lr_scheduler", self.scheduler_recipe)):
                 if recipe is not None and key in saved:
-                    saved[key] = recipe.as_config()
+                    saved[key] = recipe.as_config() or UNSAVED
 
     def _report(self, used: dict[str, Any], builder: str) -> None:
         """What the optimizer or the scheduler was given itself wins over the module's settings, but never silently."""
@@ -132,4 +134,4 @@ def give_recipes(module: OptimizedModule, optimizer: Recipe | None, lr_scheduler
     """As if they had been the module's arguments, so that its checkpoints remember them."""
     module.optimizer_recipe = optimizer or module.optimizer_recipe
     module.scheduler_recipe = lr_scheduler or module.scheduler_recipe
-    module._save_recipes()
+    module._save_functions()

@@ -119,6 +119,11 @@ class Diffusion(Task):
 
     def objective(self, net, rows):
         """Each row also holds the ``masked`` positions and the ``rates`` that it was drawn."""
+        totals, counts = self.totals_and_counts(net, rows)
+        groups = torch.tensor([int(row.get("group_id", 0)) for row in rows])
+        return reduce_rows(totals, counts, groups, self.options)
+
+    def totals_and_counts(self, net, rows):
         totals, counts = [], []
         for row in map(self.on_canvas, rows):
             ones = torch.ones(len(row["labels"]), dtype=torch.float64)
@@ -131,8 +136,7 @@ class Diffusion(Task):
                     losses.append(weight * (self.losses(net, row, masked, rate) * factors).sum())
             totals.append(sum(losses, 0 * net.head.weight.sum()))
             counts.append(weights[[i for block in self.blocks(row) for i in block]].sum())
-        groups = torch.tensor([int(row.get("group_id", 0)) for row in rows])
-        return reduce_rows(torch.stack(totals), torch.stack(counts), groups, self.options)
+        return torch.stack(totals), torch.stack(counts)
 
     def nelbo(self, net, row):
         """By enumeration: the mean over sizes k and subsets of (L / k) times the subset's losses, for each block."""

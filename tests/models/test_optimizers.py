@@ -188,11 +188,15 @@ def test_a_checkpoint_holds_the_choice_as_plain_values(is_lambda):
         trainer.save_checkpoint("saved.ckpt")
 
     run(ONE_DEVICE, script, max_steps=1)
-    expected = None if is_lambda else {"class_path": "torch.optim.SGD", "init_args": {"momentum": 0.5}}
-    assert torch.load("saved.ckpt", weights_only=True)["hyper_parameters"]["optimizer"] == expected
-    assert CausalLM.load_from_checkpoint("saved.ckpt").optimizer_recipe == (
-        None if is_lambda else module.optimizer_recipe
-    )
+    loaded = CausalLM.load_from_checkpoint("saved.ckpt", weights_only=True)
+    if not is_lambda:
+        assert loaded.hparams["optimizer"] == {"class_path": "torch.optim.SGD", "init_args": {"momentum": 0.5}}
+        assert loaded.optimizer_recipe == module.optimizer_recipe
+        return
+    with pytest.raises(ValueError, match="give it to load_from_checkpoint again, as optimizer="):
+        run(ONE_DEVICE, lambda trainer, _: trainer.fit(loaded, plain(2)()))
+    module = CausalLM.load_from_checkpoint("saved.ckpt", optimizer=optimizer)
+    run(ONE_DEVICE, script, max_steps=1)
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])

@@ -4,7 +4,7 @@ The model then learns where an answer ends. Padding to the longest row instead w
 For block diffusion the canvas can be a whole number of blocks, since a short last block gives the end away.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,10 +43,18 @@ class Canvas:
         return {**batch, **moved}
 
 
-def plan_canvas(targets: Targets, end_token_id: int, *, canvas_length: int | None, block_size: int | None) -> Canvas:
+def plan_canvas(
+    targets: Targets,
+    end_token_id: int,
+    *,
+    canvas_length: int | None,
+    block_size: int | None,
+    further_end_ids: Sequence[int] = (),
+) -> Canvas:
     """Add tokens after each document's last target until it has ``canvas_length``. One with no target gets none.
 
-    With no ``canvas_length``, a last target that is the end token is repeated to the end of its block.
+    With no ``canvas_length``, a last target that is the end token, or one of ``further_end_ids``, is followed by end
+    tokens to the end of its block.
     """
     kept, scored = kept_of(targets), targets.scored
     offsets = document_offsets(kept, targets.documents)
@@ -58,7 +66,8 @@ def plan_canvas(targets: Targets, end_token_id: int, *, canvas_length: int | Non
 
     lengths = count_in_document(scored)
     if canvas_length is None:
-        missing = (-1 - last) % (block_size or 1) * count_in_document((targets.ids == end_token_id) & (offsets == last))
+        is_end = torch.isin(targets.ids, targets.ids.new_tensor([end_token_id, *further_end_ids]))
+        missing = (-1 - last) % (block_size or 1) * count_in_document(is_end & (offsets == last))
     elif (lengths > canvas_length).any():
         raise ValueError(
             f"An answer has {lengths.max()} tokens, more than canvas_length={canvas_length}. "

@@ -1,7 +1,9 @@
 """Schedules: the masking rate m(t), which rises from m(0) = 0 to m(1) = 1."""
 
 import math
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
@@ -16,9 +18,36 @@ _JUMP_TOLERANCE = 1e-3
 _NEAR_THE_ENDS = (1e-300, 1 - 1e-15)
 
 
-def schedule_of(schedule: ScheduleName | Schedule, power: float) -> Schedule:
+@dataclass(frozen=True, eq=False)
+class TabulatedSchedule:
+    """Straight lines between the rates at evenly spaced times from 0 to 1."""
+
+    rates: Sequence[float]
+
+    def __call__(self, times: Tensor) -> Tensor:
+        rates, steps = times.new_tensor(self.rates), len(self.rates) - 1
+        before = (times.detach() * steps).long().clamp(0, steps - 1)
+        return rates[before].lerp(rates[before + 1], times * steps - before)
+
+
+def as_function(schedule: Any) -> Any:
+    """The function that an import path or a list of rates stands for. Anything else is returned as it is."""
+    if isinstance(schedule, list | tuple):
+        return TabulatedSchedule(schedule)
+    if not (isinstance(schedule, str) and "." in schedule):
+        return schedule
+    try:
+        return pkgutil.resolve_name(schedule)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"The schedule {schedule} cannot be imported: {error}. Make it importable, or give the function itself as "
+            "schedule=..., also to `load_from_checkpoint`."
+        ) from error
+
+
+def schedule_of(schedule: ScheduleName | Schedule | list[float], power: float) -> Schedule:
     """The function that a name stands for. The cosine is that of Shi et al. 2024 (MD4)."""
-    if callable(schedule):
+    if callable(schedule := as_function(schedule)):
         return schedule
     if schedule not in get_args(ScheduleName):
         raise ValueError(f"schedule must be one of {get_args(ScheduleName)} or a function, but is {schedule!r}.")
@@ -41,6 +70,12 @@ def rates_and_slopes(schedule: Schedule, times: Tensor) -> tuple[Tensor, Tensor]
 def rate_grid(schedule: Schedule, steps: int) -> Tensor:
     """``[steps + 1]``: m(0), m(1 / steps), ..., m(1), in float64 on the host."""
     return schedule(torch.arange(steps + 1, dtype=torch.float64, device="cpu") / steps)
+
+
+def has_parameters(schedule: Schedule) -> bool:
+    """Whether the rates depend on a tensor that requires a gradient, be it in a module or a closure."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return rate_grid(schedule, 2).requires_grad
 
 
 def check_schedule(schedule: Schedule, *, needs_slopes: bool) -> None:

@@ -47,6 +47,11 @@ def window_strata(keys: Tensor, tiebreaks: Tensor, *, seed: int, step: int) -> t
     return torch.from_numpy(seeds).to(keys.device), torch.from_numpy(jitters).div_(size).to(keys.device)
 
 
+def one_of_several(seeds: Tensor, uniforms: Tensor, *, index: int, draws: int) -> tuple[Tensor, Tensor]:
+    """What :func:`window_strata` gave, for one of several draws. Each has its own masks and part of the rates."""
+    return key_of(_LEVELS, seeds, index) if index else seeds, (index + uniforms) / draws
+
+
 def _drawn(keys: np.ndarray, occurrences: np.ndarray, seed: int, step: int) -> tuple[np.ndarray, ...]:
     """Each unit's lot, the seed of its levels, and where in its stratum it falls."""
     lots, seeds, jitters = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64), np.empty(len(keys))

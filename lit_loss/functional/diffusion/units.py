@@ -1,6 +1,6 @@
 """Which positions of a batch may be masked, and how they fall into units that are named by what they hold."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,9 @@ class Units:
     tiebreaks: Tensor  # [n]: these differ if anything about two documents differs
     document_keys: Tensor  # [n]
     of_position: Tensor  # [rows, length]: each position's unit, prompt and padding included; n where there is none
+    documents: Tensor  # [n]: each unit's document, counted over the batch
+    document_of: Tensor  # [rows, length]
+    contents: Tensor  # a hash of each document, also of one without a target
 
 
 def diffusion_targets(batch: Mapping[str, Any], *, shift_logits: bool) -> Targets:
@@ -98,21 +101,40 @@ def find_units(batch: Mapping[str, Any], targets: Targets, block_size: int | Non
     def at_units(values: Tensor) -> Tensor:
         return values.expand_as(offsets).flatten()[firsts]
 
-    def hash_of_document(tokens: Tensor, is_counted: Tensor) -> Tensor:
-        sums = torch.zeros_like(unit_of_span).index_add(0, document_of[is_counted], tokens[is_counted])
-        return sums[at_units(document_of)]
+    def hashes(tokens: Tensor, is_counted: Tensor) -> Tensor:
+        count = int(document_of.max()) + 1 if document_of.numel() else 0
+        return offsets.new_zeros(count).index_add(0, document_of[is_counted], tokens[is_counted])
 
+    of_units = at_units(document_of)
     tokens = key_of(2 * offsets + targets.scored, batch["input_ids"])
     sample_ids = sample_ids_of(batch, targets)
     if sample_ids is None:
         # Only up to the last target: with no attention mask, what follows it may be padding.
-        document_keys = hash_of_document(tokens, kept & (offsets <= last_scored(offsets, document_of, targets.scored)))
+        is_before_end = offsets <= last_scored(offsets, document_of, targets.scored)
+        document_keys = hashes(tokens, kept & is_before_end)[of_units]
     else:
         document_keys = key_of(at_units(sample_ids))
     factors = [part.double().view(torch.int64) for part in (targets.weights, targets.scales) if part is not None]
     groups = [] if targets.group_ids is None else [targets.group_ids]
-    tiebreaks = hash_of_document(key_of(tokens, *(part * targets.scored for part in factors + groups)), kept)
-    return Units(lengths, key_of(document_keys, at_units(blocks)), tiebreaks, document_keys, unit_of_span[span_of])
+    contents = hashes(key_of(tokens, *(part * targets.scored for part in factors + groups)), kept)
+    keys = key_of(document_keys, at_units(blocks))
+    return Units(
+        lengths, keys, contents[of_units], document_keys, unit_of_span[span_of], of_units, document_of, contents
+    )
+
+
+def tiebreaks_together(parts: Sequence[Units]) -> list[Tensor]:
+    """For token batches whose i-th documents belong together, as the two sides of pairs do.
+
+    Copies of a document get different noise. If their partners differ, the loss depends on which copy gets which, so
+    that must follow from the partners, and not from the order of the rows.
+    """
+    if len(parts) == 1:
+        return [parts[0].tiebreaks]
+    if len({len(part.contents) for part in parts}) > 1:
+        return [key_of(part.tiebreaks, index) for index, part in enumerate(parts)]
+    together = key_of(*(part.contents for part in parts))
+    return [key_of(together[part.documents], index) for index, part in enumerate(parts)]
 
 
 def number_runs(*labels: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """What masked diffusion works out on the host before a step: the canvas, and noise that is spread over the window."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_loss.functional.diffusion.canvas import Canvas, plan_canvas
+from lit_loss.functional.diffusion.canvas import Canvas
 from lit_loss.functional.diffusion.noise import Noise, NoiseSource
-from lit_loss.functional.diffusion.strata import window_strata
-from lit_loss.functional.diffusion.units import check_clean, diffusion_targets
+from lit_loss.functional.diffusion.strata import one_of_several, window_strata
+from lit_loss.functional.diffusion.units import check_clean, diffusion_targets, tiebreaks_together
 from lit_loss.functional.targets import TOKEN_KEYS
-from lit_loss.mixins.diffusion.options import DiffusionOptions
+from lit_loss.mixins.diffusion.hooks import NoiseHooks, hooked_noise
 from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.network.view import Network
 from lit_loss.window.numbers import Keys
@@ -24,28 +24,29 @@ from lit_loss.window.objective import Precomputation
 
 @dataclass(eq=False)
 class StepNoise:
-    """What a step needs besides its batch. Its loss is the mean over ``noises``."""
+    """What a step needs besides its batch. There is one for each of its token batches."""
 
     shape: tuple[int, ...]  # of the ids as they were given, before any are added for the canvas
     targets_in_text: Tensor  # also without the canvas; a tensor, so that `torch.compile` does not specialize on it
     canvas: Canvas | None
     scored: Tensor
-    noises: tuple[Noise, ...]
+    noises: tuple[Noise, ...]  # the loss is the mean over these
+    # In training, `noises` is one draw. This makes any number of them, for an objective that asks for more.
+    redraw: Callable[[int], tuple[Noise, ...]] | None = None
+    errors: list[Exception] = field(default_factory=list)  # of the user's hooks, for the step to raise on all ranks
     scored_ids: Tensor | None = None  # the rows that the step scored first, which no other batch may follow
 
 
 class HostBatch:
     """A batch's tokens on the host, and on the canvas if there is one."""
 
-    def __init__(self, batch: Mapping[str, Any], options: DiffusionOptions) -> None:
+    def __init__(self, batch: Mapping[str, Any], options: NoiseHooks) -> None:
         self._options = options
         self.batch = {k: v.cpu() if k in TOKEN_KEYS and isinstance(v, Tensor) else v for k, v in batch.items()}
         self.targets = diffusion_targets(self.batch, shift_logits=options.shift_logits)
         self._given, self._given_targets = self.batch, self.targets
-        self.canvas = None
-        if options.end_token_id is not None:
-            sizes = {"canvas_length": options.canvas_length, "block_size": options.block_size}
-            self.canvas = plan_canvas(self.targets, options.end_token_id, **sizes)
+        self.canvas = options._canvas_for(self.targets)
+        if self.canvas is not None:
             self.batch = self.canvas.apply(self.batch)
             self.targets = diffusion_targets(self.batch, shift_logits=options.shift_logits)
 
@@ -60,9 +61,32 @@ class HostBatch:
     def evaluation_noise(self, draws: int) -> StepNoise:
         return self.with_noise(self.source.for_evaluation(self._options.seed, draws))
 
+    def training_noise(self, share: tuple[Tensor, Tensor] | None) -> StepNoise:
+        """From the units' share of ``window_strata``. A filler has none, and any noise will do for it."""
+        errors: list[Exception] = []
+
+        def draw(index: int, draws: int) -> Noise:
+            try:
+                if share is not None:
+                    seeds, uniforms = one_of_several(*share, index=index, draws=draws)
+                    return hooked_noise(self._options, self.batch, self.source, seeds, uniforms)
+            except Exception as error:  # this is outside any collective, so raising would leave the other ranks waiting
+                errors.append(error)
+            return self.source.evaluation_draw(self._options.seed, index, draws)
+
+        def redraw(draws: int) -> tuple[Noise, ...]:
+            return tuple(draw(index, draws) for index in range(draws))
+
+        return replace(self.with_noise(redraw(1)), redraw=redraw, errors=errors)
+
     def checked(self) -> "HostBatch":
         """Refuse what cannot be scored, and warn of what would let the layout reach the network."""
         options, batch, targets = self._options, self._given, self._given_targets
+        if batch.get("mask_rate") is not None:
+            raise ValueError(
+                "The batch has a `mask_rate`, but the rates are drawn for it, and the network gets those. Remove it. "
+                "To choose the rates yourself, give it another name, and read it in `token_mask_rates`."
+            )
         check_clean(batch, targets, options.mask_token_id)
         options._check_values(targets)
         has_own_mask = batch.get("attention_mask") is not None and targets.kept is None
@@ -98,25 +122,34 @@ def _warn(finding: str) -> None:
     warnings.warn(f"{finding}, or a network that looks both ways sees what a row was batched with.", stacklevel=1)
 
 
-class WindowNoise(Precomputation):
-    """Every rank learns the keys of all the window's documents or blocks, and so finds the same strata."""
+def parts_of(module: NoiseHooks, batch: Any) -> list[HostBatch]:
+    return [HostBatch(mapping_of(module, part), module) for part in module.token_batches(batch)]
 
-    def __init__(self, batches: list[HostBatch], options: DiffusionOptions) -> None:
-        self._options, self._own = options, batches
-        keys = [torch.stack([host.source.units.keys, host.source.units.tiebreaks], 1).numpy() for host in self._own]
-        self.shared = Keys(np.concatenate([np.zeros((0, 2), np.int64), *keys]))
+
+class WindowNoise(Precomputation):
+    """Every rank learns the keys of all the window's documents or blocks, and so finds the same strata.
+
+    ``batches`` has the `parts_of` each microbatch.
+    """
+
+    def __init__(self, batches: list[list[HostBatch]], options: NoiseHooks) -> None:
+        self._options, self._own, keys = options, batches, [np.zeros((0, 2), np.int64)]
+        for parts in batches:
+            units = [host.source.units for host in parts]
+            named = zip(units, tiebreaks_together(units), strict=True)
+            keys += [torch.stack([part.keys, tiebreaks], 1).numpy() for part, tiebreaks in named]
+        self.shared = Keys(np.concatenate(keys))
 
     def of_lone_batch(self, index: int) -> StepNoise:
-        """For a window that is one batch on one rank."""
-        return next(self.for_each_microbatch(self.shared, index=index, fillers=[]))
+        """For a window that is one token batch on one rank."""
+        return next(self.for_each_microbatch(self.shared, index=index, fillers=[]))[0]
 
-    def for_each_microbatch(self, shared: Any, *, index: int, fillers: list[Any]) -> Iterator[StepNoise]:
-        options, estimator = self._options, self._options._training_estimator()
+    def for_each_microbatch(self, shared: Any, *, index: int, fillers: list[Any]) -> Iterator[list[StepNoise]]:
         rows, own = shared
-        seeds, uniforms = window_strata(*torch.from_numpy(rows).T, seed=options.seed, step=index)
-        end = own.start or 0
-        for host in self._own:
-            start, end = end, end + len(host.source.units.keys)
-            yield host.with_noise([host.source.for_training(estimator, seeds[start:end], uniforms[start:end])])
-        for filler in fillers:  # they take no stratum, and any noise will do
-            yield HostBatch(mapping_of(options, filler), options).evaluation_noise(draws=1)
+        drawn = window_strata(*torch.from_numpy(rows).T, seed=self._options.seed, step=index)
+        sizes = [len(host.source.units.keys) for parts in self._own for host in parts]
+        shares = zip(*(values[own].split(sizes) for values in drawn), strict=True)
+        for parts in self._own:
+            yield [host.training_noise(next(shares)) for host in parts]
+        for filler in fillers:
+            yield [host.training_noise(None) for host in parts_of(self._options, filler)]

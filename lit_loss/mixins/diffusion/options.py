@@ -1,15 +1,17 @@
 """The options of masked diffusion, and their checks."""
 
-from typing import Any
+from typing import Any, cast, get_args
 
 import torch
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lit_loss.functional.diffusion.bound import Estimator, EstimatorName
-from lit_loss.functional.diffusion.canvas import plan_canvas
-from lit_loss.functional.diffusion.schedules import Schedule, ScheduleName, check_schedule, schedule_of
+from lit_loss.functional.diffusion.canvas import Canvas, plan_canvas
+from lit_loss.functional.diffusion.schedules import Schedule, ScheduleName, check_schedule, has_parameters, schedule_of
 from lit_loss.functional.diffusion.units import diffusion_targets
 from lit_loss.functional.options import check_choice, check_whole_number
+from lit_loss.functional.targets import Targets
 from lit_loss.mixins.regroup import padded_part
 from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
 from lit_loss.network.inference import Prompts
@@ -26,7 +28,8 @@ class DiffusionOptions(TokenBatchMixin):
         mask_token_id: The id that hides a token. It may lie inside or beyond ``vocab_size``, and is never predicted.
         seed: The seed of all noise, which also depends on the update's index and on the sample.
         estimator: How training estimates the bound. Evaluation always uses ``"count"``.
-        schedule: The masking rate over time: a name, or a function of a tensor that rises from 0 to 1.
+        schedule: The masking rate over time: a name, a function of a tensor that rises from 0 to 1, or a list of the
+            rates at evenly spaced times.
         schedule_power: The exponent of ``schedule="polynomial"``.
         time_steps: The number of steps of ``estimator="discrete"``.
         block_size: Denoise blocks of this many tokens, each given the clean blocks before it.
@@ -45,7 +48,7 @@ class DiffusionOptions(TokenBatchMixin):
     mask_token_id: int
     seed: int = 0
     estimator: EstimatorName = "count"
-    schedule: ScheduleName | Schedule = "linear"
+    schedule: ScheduleName | Schedule | list[float] = "linear"
     schedule_power: float = 2.0
     time_steps: int | None = None
     block_size: int | None = None
@@ -55,6 +58,7 @@ class DiffusionOptions(TokenBatchMixin):
     end_token_id: int | None = None
     biased_rate_range: tuple[float, float] | None = None
     biased_flat_weights: bool = False
+    _further_end_ids = cast(tuple[int, ...], ())  # other tokens that a document may end in, as a chat's answer does
 
     def _training_estimator(self) -> Estimator:
         lowest, highest = self.biased_rate_range or (0.0, 1.0)
@@ -68,10 +72,15 @@ class DiffusionOptions(TokenBatchMixin):
         """A row costs what it does on its canvas, or many short prompts together would outgrow the memory."""
         batch, lengths = mapping_of(self, given), None
         targets = diffusion_targets(batch, shift_logits=self.shift_logits)
-        if self.end_token_id is not None:
-            sizes = {"canvas_length": self.canvas_length, "block_size": self.block_size}
-            lengths = plan_canvas(targets, self.end_token_id, **sizes).kept.sum(1)
+        if (canvas := self._canvas_for(targets)) is not None:
+            lengths = canvas.kept.sum(1)
         return padded_part(given, batch, targets, lengths)
+
+    def _canvas_for(self, targets: Targets) -> Canvas | None:
+        if self.end_token_id is None:
+            return None
+        sizes = {"canvas_length": self.canvas_length, "block_size": self.block_size}
+        return plan_canvas(targets, self.end_token_id, further_end_ids=self._further_end_ids, **sizes)
 
     def _prompts_to_fill(
         self, ids: Tensor, attention_mask: Tensor | None, new_tokens: int, seed: int, sample_id: Tensor | None
@@ -100,6 +109,39 @@ class DiffusionOptions(TokenBatchMixin):
                 f"`{missing[0]}`. It must use the `attention_mask` that hides the answers, and the `position_ids`."
             )
 
+    def _set_up_loss(self) -> None:
+        super()._set_up_loss()
+        if self.trainer.state.fn == "fit":
+            self._check_training()
+
+    def _check_training(self) -> None:
+        """What matters only to training, so that a checkpoint with such options can still be scored and sampled."""
+        if has_parameters(self._training_estimator().schedule):
+            raise ValueError(
+                "The schedule has parameters, which would never be trained: the masks are drawn before the step, and "
+                "the bound is the same under every schedule. Freeze them with `requires_grad_(False)`."
+            )
+        for option, reason in self._options_without_effect().items():
+            rank_zero_warn(f"{option} has no effect {reason}")
+
+    def _options_without_effect(self) -> dict[str, str]:
+        """Each option that is set to no purpose, and the end of a sentence that says why."""
+        found = {}
+        if self.schedule_power != 2 and self.schedule != "polynomial":
+            found["schedule_power"] = 'without schedule="polynomial". Set that, or leave it out.'
+        if self.schedule != "linear" and self.estimator == "count":
+            found["schedule"] = (
+                'on training with estimator="count", which needs none. Only the ancestral sampler follows it. To train '
+                'by it, set estimator="time" or "discrete".'
+            )
+        elif self.schedule != "linear" and self.time_steps == 1:
+            found["schedule"] = "on training with time_steps=1, which masks everything. Only the sampler follows it."
+        if self.block_size == 1 and self.estimator == "count":
+            for name in ("biased_rate_range", "biased_flat_weights"):
+                if getattr(self, name):
+                    found[name] = 'with block_size=1 and estimator="count", which masks each token with the weight 1.'
+        return found
+
     def _check_estimator(self) -> None:
         check_choice("estimator", self.estimator, EstimatorName)
         if (self.estimator == "discrete") != (self.time_steps is not None):
@@ -108,7 +150,7 @@ class DiffusionOptions(TokenBatchMixin):
                 f"and time_steps is {self.time_steps}."
             )
         schedule = schedule_of(self.schedule, self.schedule_power)
-        if callable(self.schedule):
+        if self.schedule not in get_args(ScheduleName):
             check_schedule(schedule, needs_slopes=self.estimator == "time")
         rates = self.biased_rate_range
         if rates is not None and not (len(rates) == 2 and 0 <= rates[0] <= rates[1] <= 1 and rates[1] > 0):

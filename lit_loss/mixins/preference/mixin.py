@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from lit_loss.functional.options import check_choice
+from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.functional.preferences import PairValues, PreferenceLoss, count_documents, pair_values, scored_pairs
 from lit_loss.functional.terms import Count, LossTerm
+from lit_loss.mixins.diffusion import MaskedDiffusionMixin
+from lit_loss.mixins.grpo import DiffusionGRPOMixin
 from lit_loss.mixins.normalized import NormalizedLossMixin
+from lit_loss.mixins.preference.answers import DiffusionScores, TokenScores
 from lit_loss.mixins.token import TokenLossMixin
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.reference import FrozenReference
@@ -37,32 +41,39 @@ class PreferenceOptions(_Base):
         beta: The factor that turns an answer's score into its reward. A higher one keeps the model nearer its start.
         target_margin: For SimPO, the gamma by which the chosen answer's reward should lead.
         token_loss_weight: The weight of a second term, ``tokens``: the cross-entropy of the chosen answers.
+        train_draws: Over diffusion, the number of masks from which training estimates an answer's ELBO. Each takes a
+            forward pass and keeps its activations.
     """
 
     preference_loss: PreferenceLoss = "dpo"
     beta: float = 0.1
     target_margin: float = 0.0
     token_loss_weight: float = 0.0
+    train_draws: int = 1
 
 
 class PreferenceMixin(PreferenceOptions):
     """DPO, IPO or SimPO, as a mean over the window's pairs. List it before ``TokenLossMixin``.
 
+    Before ``MaskedDiffusionMixin`` instead, an answer's score is an estimate of its ELBO, under the same masks for the
+    model and the reference. With DPO, that is VRPO.
+
     A batch is ``{"chosen": ..., "rejected": ...}``, each a padded or packed batch of ``TokenLossMixin``, with their
     documents in the same order. A pair counts if both of its sides have a scored token.
 
     Args:
-        **kwargs: The options of ``PreferenceOptions`` and of ``TokenLossMixin``.
+        **kwargs: The options of ``PreferenceOptions`` and of the mixin that follows.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kinds = type(self).__mro__
-        if TokenLossMixin not in kinds[kinds.index(PreferenceMixin) :]:
+        following = kinds[kinds.index(PreferenceMixin) :]
+        if not {TokenLossMixin, MaskedDiffusionMixin}.intersection(following) or DiffusionGRPOMixin in kinds:
             raise TypeError(
-                f"PreferenceMixin scores answers with TokenLossMixin, and not yet by diffusion. List both, in this "
-                f"order: class {type(self).__name__}(PreferenceMixin, TokenLossMixin, LightningModule)."
+                f"PreferenceMixin scores answers with TokenLossMixin or MaskedDiffusionMixin. List one of them after "
+                f"it: class {type(self).__name__}(PreferenceMixin, TokenLossMixin, LightningModule)."
             )
-        if type(self).token_terms is not TokenLossMixin.token_terms:
+        if TokenLossMixin in following and type(self).token_terms is not TokenLossMixin.token_terms:
             raise TypeError(
                 f"{type(self).__name__} has its own `token_terms`, as for distillation, which PreferenceMixin would "
                 "pass over. Add your terms in `loss_counts` and `loss_terms`."
@@ -103,25 +114,25 @@ class PreferenceMixin(PreferenceOptions):
         sides = _sides_of(batch)
         chosen, rejected = map(self.read_targets, sides)
         self.refuse_if(count_documents(chosen) != count_documents(rejected), f"{_UNPAIRED}.")
-        passes, log_probs = zip(*(self.score_tokens(s, in_perplexity=not i) for i, s in enumerate(sides)), strict=True)
-        first, second = self._reference_log_probs(sides)
+        scores = [self._scores_of(side, part) for part, side in enumerate(sides)]
+        first, second = self._reference_scores(scores)
         values = pair_values(
-            log_probs[0] - first,
+            scores[0].by_token - first,
             chosen,
-            log_probs[1] - second,
+            scores[1].by_token - second,
             rejected,
             kind=self.preference_loss,
             beta=self.beta,
             target_margin=self.target_margin,
         )
-        loss, *reported = (part.sum().to(log_probs[0].dtype) for part in values)
+        loss, *reported = (part.sum().to(scores[0].by_token.dtype) for part in values)
         pairs = scored_pairs(chosen, rejected).sum()
         terms = {_TERM: LossTerm(loss, pairs)}
         terms |= {name: LossTerm(total.detach(), pairs, 0.0) for name, total in zip(_REPORTED, reported, strict=True)}
         if self.token_loss_weight:
-            terms[_TOKEN_TERM] = passes[0].term(-log_probs[0], coefficient=self.token_loss_weight)
-        for tokens, own in zip(passes, log_probs, strict=True):
-            tokens.report_with(terms[_TERM], own)
+            terms[_TOKEN_TERM] = scores[0].term(self.token_loss_weight)
+        for side in scores:
+            side.report_with(terms[_TERM])
         return terms
 
     def _padded_part(self, given: Any) -> PaddedPart:
@@ -134,18 +145,21 @@ class PreferenceMixin(PreferenceOptions):
             )
         return part
 
+    def _scores_of(self, side: Any, part: int) -> TokenScores | DiffusionScores:
+        if isinstance(self, MaskedDiffusionMixin):
+            return DiffusionScores(self, side, part=part, draws=self.train_draws, in_perplexity=not part)
+        return TokenScores(self, side, in_perplexity=not part)
+
     @torch.compiler.disable
-    def _reference_log_probs(self, sides: list[Any]) -> list[Tensor | float]:
+    def _reference_scores(self, scores: list[TokenScores | DiffusionScores]) -> list[Tensor | float]:
         if self.preference_loss == "simpo":
             return [0.0, 0.0]
-        if (model := self.reference_model()) is None:
-            with self.starting_weights.in_place():
-                return [self.score_tokens(side)[1] for side in sides]
-        reference = FrozenReference(model)
-        if self._checked_reference != id(model):
-            reference.check_vocabulary(self)
+        model = self.reference_model()
+        if model is not None and self._checked_reference != id(model):
+            FrozenReference(model).check_vocabulary(self)
             self._checked_reference = id(model)
-        return [reference.run(self.token_batch(s), beside=self).log_probs(self.read_targets(s).ids) for s in sides]
+        with self.starting_weights.in_place() if model is None else nullcontext():
+            return [side.of_reference(model) for side in scores]
 
     def _compares_with_start(self) -> bool:
         return self.preference_loss != "simpo" and self.reference_model() is None
@@ -157,6 +171,9 @@ class PreferenceMixin(PreferenceOptions):
         for name in ("target_margin", "token_loss_weight"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, but is {getattr(self, name)}.")
+        check_whole_number("train_draws", self.train_draws, 1)
+        if self.train_draws != 1 and not isinstance(self, MaskedDiffusionMixin):
+            raise ValueError("train_draws is for MaskedDiffusionMixin. TokenLossMixin's scores are exact in one pass.")
         if self.target_margin and self.preference_loss != "simpo":
             raise ValueError(f'target_margin is for preference_loss="simpo", not {self.preference_loss!r}.')
         if self.reduction != "token_mean" and not self.token_loss_weight:

@@ -16,6 +16,9 @@ from lit_loss.models.optimization.schedule import ScheduleName, WarmupSchedule, 
 # A parser leaves a string and a dict as they are, where it would fill a callable's arguments with their defaults.
 Given = str | dict[str, Any] | Callable[..., Any] | None
 
+# What a checkpoint holds in place of a function.
+UNSAVED = "a function that the checkpoint could not hold, so give it to load_from_checkpoint again"
+
 _SCHEDULE_PATH = "lit_loss.models.WarmupSchedule"
 _BASES = {"optimizer": Optimizer, "lr_scheduler": LRScheduler}
 
@@ -36,6 +39,8 @@ class Recipe:
         """``key`` is "optimizer" or "lr_scheduler"."""
         if given is None:
             return None
+        if given == UNSAVED:  # only training needs it, so the module still loads
+            return cls(partial(_refuse_unsaved, key))
         if key == "lr_scheduler" and given in get_args(ScheduleName):
             return cls(WarmupSchedule, {"name": given})
         if isinstance(given, str):
@@ -75,11 +80,15 @@ class Recipe:
 
     def as_config(self) -> dict[str, Any] | None:
         """As plain values, which a checkpoint can hold. None if it has no such form, like a lambda."""
-        if not isinstance(self.function, type) or (path := _path_of(self.function)) is None:
+        if not isinstance(self.function, type) or (path := path_of(self.function)) is None:
             return None
-        arguments = {name: _path_of(value) if callable(value) else value for name, value in self.arguments.items()}
+        arguments = {name: path_of(value) if callable(value) else value for name, value in self.arguments.items()}
         is_whole = all(arguments[name] is not None for name, value in self.arguments.items() if callable(value))
         return {"class_path": path, "init_args": arguments} if is_whole and _is_plain(arguments) else None
+
+
+def _refuse_unsaved(key: str, _: Any) -> None:
+    raise ValueError(f"This module's {key} was {UNSAVED}, as {key}=... To train with the default, give None.")
 
 
 def harmless_class_paths() -> set[str]:
@@ -137,7 +146,7 @@ def _torch_class(key: str, name: str) -> type:
     return classes[short]
 
 
-def _path_of(thing: Any) -> str | None:
+def path_of(thing: Any) -> str | None:
     """The name under which another process could import it."""
     if thing is WarmupSchedule:
         return _SCHEDULE_PATH

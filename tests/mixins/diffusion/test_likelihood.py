@@ -51,7 +51,8 @@ def test_a_row_is_enumerated_as_soon_as_the_draws_allow_whatever_its_batch_mates
 
 class CountsPasses(Denoiser):
     def denoise(self, noised_ids, mask_rate, batch):
-        self.seen.append(len(noised_ids))
+        if not self.is_filler:
+            self.seen.append(len(noised_ids))
         return super().denoise(noised_ids, mask_rate, batch)
 
 

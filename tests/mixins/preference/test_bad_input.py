@@ -67,7 +67,7 @@ def test_batches_that_would_be_misread_are_refused():
     assert_all_raise(fit(ONE_DEVICE, task, pairs, may_fail=True), ValueError, "pairs=True")
 
 
-@pytest.mark.parametrize("mixins", [(PreferenceMixin, MaskedDiffusionMixin), (TokenLossMixin, PreferenceMixin)])
+@pytest.mark.parametrize("mixins", [(MaskedDiffusionMixin, PreferenceMixin), (TokenLossMixin, PreferenceMixin)])
 def test_it_must_come_before_the_token_mixin(mixins):
     with pytest.raises(TypeError, match=r"\(PreferenceMixin, TokenLossMixin, LightningModule\)"):
         type("DPO", (*mixins, L.LightningModule), {})(shift=True)

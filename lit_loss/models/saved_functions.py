@@ -1,0 +1,42 @@
+"""Functions among a shipped module's arguments, which a checkpoint can't hold as they are.
+
+Lightning drops a lambda, so the module would come back with the default in its place. It pickles any other function,
+and the checkpoint then no longer loads with ``weights_only``.
+"""
+
+import math
+import pkgutil
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from lit_loss.functional.diffusion.schedules import Schedule, rate_grid
+from lit_loss.mixins.wrapped import option_names
+from lit_loss.models.optimization.recipe import UNSAVED, path_of
+
+_TABLE_STEPS = 1000
+
+
+def make_options_plain(module: LightningModule, saved: MutableMapping[str, Any]) -> None:
+    """Replace each function among the mixins' options by what reloads it, or by what is refused when it is needed."""
+    for name in option_names(type(module)) & saved.keys():
+        value = saved[name]
+        if name == "schedule" and callable(value):
+            saved[name] = _plain_schedule(value, getattr(module, "time_steps", None))
+        elif name == "head_kernel" or (isinstance(value, Mapping) and any(map(callable, value.values()))):
+            del saved[name]  # our own kernel gives the same results, and a run without its rewards is refused
+        elif callable(value):
+            saved[name] = UNSAVED
+
+
+def _plain_schedule(schedule: Schedule, time_steps: Any) -> str | list[float]:
+    """Its import path or, if it has none, a table that holds every time of ``estimator="discrete"``."""
+    with suppress(ImportError, AttributeError, ValueError):
+        if (path := path_of(schedule)) is not None and pkgutil.resolve_name(path) is schedule:
+            return path
+    try:
+        return rate_grid(schedule, math.ceil(_TABLE_STEPS / (time_steps or 1)) * (time_steps or 1)).tolist()
+    except Exception:  # the options' checks will say what is wrong with it
+        return UNSAVED
