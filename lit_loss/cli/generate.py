@@ -19,6 +19,7 @@ from lit_loss.data.tokenizer import HuggingFaceTokenizer, Tokenizer, tokenizer_o
 from lit_loss.functional.diffusion.own_sampler import Sampler
 from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
+from lit_loss.mixins.diffusion.sampling import can_draw
 from lit_loss.models.hugging_face.decoding import end_ids_of
 from lit_loss.models.pretrained import PretrainedModule
 
@@ -132,7 +133,7 @@ def _generate(options: argparse.Namespace) -> list[str]:
             raise ValueError("The prompt is as long as a training row. To go on all the same, give --max_new_tokens.")
     ending = [tokenizer.end_id] if has_blanks and not new_tokens else []  # the prompt is then a whole document
     if new_tokens and isinstance(module, MaskedDiffusionMixin):
-        arguments["end_token_id"] = [i for i in end_ids if i != mask_id and i < (module.vocab_size or i + 1)]
+        arguments["end_token_id"] = [token for token in end_ids if can_draw(module, token)]
     if options.stop:
         if not new_tokens:
             raise ValueError("--stop ends new text, and has no effect on blanks. Add --max_new_tokens.")

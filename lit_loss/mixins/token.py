@@ -160,6 +160,8 @@ class TokenLossMixin(TokenBatchMixin):
             newer, own_inputs = Network(self).options_and_inputs(top_k=top_k, stop=stop)
             sampler, inputs = TokenSampler(temperature, top_p, newer["top_k"]), inputs | own_inputs
             endings = Endings(self._default_end_ids() if end_token_id is None else end_token_id, newer["stop"])
+            if newer["stop"] is not None and not 0 <= endings.end_ids[0] < (self.vocab_size or torch.inf):
+                raise ValueError(f"`stop` fills rows with end_token_id={endings.end_ids[0]}, which is no token's id.")
             prompts = Prompts(input_ids, attention_mask, max_new_tokens, 0, seed, sample_id)
             if max_new_tokens and not prompts.lengths.all():
                 raise ValueError("A prompt is empty, so nothing predicts its first token. Start it with a start token.")

@@ -73,6 +73,21 @@ def test_a_block_model_writes_the_sentence_with_each_sampler(sampler, trained):
     assert generate(trained["block_diffusion"], "--temperature=0", *sampler) == SENTENCE
 
 
+@pytest.mark.parametrize("config", ["causal_lm", "block_diffusion"])
+def test_top_k_the_cache_and_stop_texts_serve_both_kinds_of_model(config, trained):
+    assert generate(trained[config], "--top_k=1", "--cache=false") == SENTENCE
+    assert generate(trained[config], "--top_k=1", "--prompt=the c", "--stop=he", "--stop= sa", "--cache") == "the cat"
+
+
+def test_a_sampler_is_imported_and_passes_are_counted_to_the_texts_end(trained, monkeypatch, capsys):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("own_samplers.py").write_text("def at_once(step):\n    return step.tokens\n")
+    assert generate(trained["block_diffusion"], "--temperature=0", "--sampler=own_samplers.at_once") == SENTENCE
+    assert "12 in 4.00 a sample" in capsys.readouterr().err
+    assert "can't import" in refusal(capsys, trained["block_diffusion"], "--sampler=own_samplers.missing")
+    assert "no effect on blanks" in refusal(capsys, trained["block_diffusion"], "--prompt=[MASK]", "--stop=.")
+
+
 def test_the_seed_decides_the_text(trained):
     first, again, other = (generate(trained["masked_diffusion"], "--temperature=3", f"--seed={s}") for s in (1, 1, 2))
     assert first == again != other

@@ -19,6 +19,9 @@ EVEN = (torch.arange(1000, dtype=torch.float64) + 0.5) / 1000
         (TokenSampler(temperature=0.5), [1 / 46, 0, 36 / 46, 9 / 46]),
         (TokenSampler(temperature=0), [0, 0, 1, 0]),
         (TokenSampler(temperature=1e-320), [0, 0, 1, 0]),
+        (TokenSampler(top_k=2), [0, 0, 2 / 3, 1 / 3]),
+        (TokenSampler(top_k=9), [0.1, 0, 0.6, 0.3]),
+        (TokenSampler(top_k=2, top_p=0.65), [0, 0, 1, 0]),
         (TokenSampler(top_p=0.7), [0, 0, 2 / 3, 1 / 3]),
         (TokenSampler(temperature=0.5, top_p=0.7), [0, 0, 1, 0]),
     ],
@@ -83,3 +86,21 @@ def test_rows_stop_at_the_end_token():
 def test_what_cannot_be_continued_is_refused(shift, arguments, text):
     with pytest.raises(ValueError, match=text):
         LM(Tokens(shift=shift)).generate(**{"input_ids": PROMPT, "max_new_tokens": 2} | arguments)
+
+
+def test_top_k_keeps_exactly_k_of_tied_tokens():
+    logits = torch.tensor([[0.0, 1, 1, 2, 1]] * 99)
+    assert TokenSampler(top_k=2)(logits, torch.linspace(0.01, 0.99, 99))[0].unique().tolist() == [1, 3]
+
+
+def test_a_causal_model_takes_top_k_and_stops_where_a_function_says():
+    module, prompts = Tokens().module(), PROMPT.repeat(2, 1)
+    greedy = module.generate(PROMPT, max_new_tokens=8, temperature=0)
+    assert torch.equal(module.generate(PROMPT, max_new_tokens=8, top_k=1), greedy)
+    free = module.generate(prompts, max_new_tokens=8)[:, PROMPT.shape[1] :].tolist()
+    wanted = [free[0][:2], free[1][:4]]
+    unused = min({*range(module.vocab_size)} - {*wanted[0], *wanted[1]})
+    with pytest.raises(ValueError, match="no token's id"):
+        module.generate(prompts, max_new_tokens=8, end_token_id=99, stop=lambda row, new: True)
+    found = module.generate(prompts, max_new_tokens=8, end_token_id=unused, stop=lambda row, new: new == wanted[row])
+    assert found[:, PROMPT.shape[1] :].tolist() == [[*wanted[0], unused, unused], wanted[1]]

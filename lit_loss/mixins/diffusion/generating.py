@@ -10,7 +10,7 @@ from lit_loss.functional.diffusion.own_sampler import Sampler
 from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.functional.endings import Endings, Stop
 from lit_loss.mixins.diffusion.options import DiffusionOptions
-from lit_loss.mixins.diffusion.sampling import Sample, Sampling
+from lit_loss.mixins.diffusion.sampling import Sample, Sampling, can_draw
 from lit_loss.network.continuation import with_other_ranks
 from lit_loss.network.inference import evaluating
 from lit_loss.network.view import Network
@@ -86,7 +86,7 @@ class GeneratingMixin(DiffusionOptions):
             if not new_tokens and (Endings(newer["end_token_id"]).end_ids or newer["stop"] is not None):
                 warnings.warn("end_token_id and stop have no effect without max_new_tokens.", stacklevel=1)
             if newer["end_token_id"] is None:
-                newer["end_token_id"] = self._default_end_ids()
+                newer["end_token_id"] = [token for token in self._default_end_ids() if can_draw(self, token)]
             sampling = Sampling(
                 sampler=sampler,
                 steps=steps,

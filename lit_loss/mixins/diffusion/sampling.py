@@ -24,6 +24,10 @@ from lit_loss.network.inference import Prompts
 from lit_loss.network.view import is_ours
 
 
+def can_draw(module: DiffusionOptions, token: int) -> bool:
+    return token != module.mask_token_id and 0 <= token < (module.vocab_size or token + 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """The options, as ``generate`` describes them. Here an ``end_token_id`` of None never stops."""
@@ -45,7 +49,7 @@ class Sampling:
             raise ValueError(f"cache must be True, False or None, but is {self.cache!r}.")
         endings = Endings(self.end_token_id, self.stop)
         for token in endings.end_ids:
-            if token == module.mask_token_id or not 0 <= token < (module.vocab_size or token + 1):
+            if not can_draw(module, token):
                 raise ValueError(f"end_token_id holds {token}, which is never drawn: the mask id, or no token's id.")
         return self._unmasker(module), TokenSampler(self.temperature, self.top_p, self.top_k), endings
 
