@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import torch
 
-from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, run_command
+from lit_loss.cli.saved_run import SavedRun, add_checkpoint_arguments, available_device, run_command
 from lit_loss.data.chats import ChatEncoder
 from lit_loss.data.chats.choice import chosen_template
 from lit_loss.data.text_format import TextFormat
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--stop", action="append", metavar="TEXT", help="end a sample before this text; may be given several times")
     add("--cache", type=_true_or_false, nargs="?", const=True, help="false: read whole rows, with no key-value cache")
     add("--seed", type=int, default=0, help="the same seed gives the same text")
-    add("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", type=available_device, default="cuda" if torch.cuda.is_available() else "cpu")
     add = parser.add_argument_group("for diffusion models").add_argument
     add(
         "--sampler",
@@ -60,13 +60,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--block_size", type=int, help="finish this many tokens before the next")
     add_checkpoint_arguments(parser)
     return parser
-
-
-def _device(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise argparse.ArgumentTypeError(f"{name} is not available: {error}") from None
 
 
 def _true_or_false(word: str) -> bool:

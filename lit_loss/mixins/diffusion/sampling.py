@@ -19,6 +19,7 @@ from lit_loss.mixins.diffusion.caching import why_inexact, why_not_offered
 from lit_loss.mixins.diffusion.generation import Denoising
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import check_planner
+from lit_loss.mixins.diffusion.probe.mixin import probe_for_sampling
 from lit_loss.network.cache import CachedRows
 from lit_loss.network.inference import Prompts
 from lit_loss.network.view import is_ours
@@ -122,6 +123,7 @@ class Sample:
         progress, cached = self._progress, None
         while goes_on(has_more := bool(progress.pending.any())):
             if self.count == 0:
+                probe_for_sampling(self._module, self._prompts, self._inputs, may_fuse=self._may_fuse)
                 cached = self._cache()
             if has_more:
                 done = self._unmasker.advance(progress, partial(self._propose, cached))

@@ -170,7 +170,7 @@ def test_the_network_gets_a_mask_if_it_may_want_one_and_no_positions_that_traini
     module = Diffusion(module_class=Notes).module()
     module.generate(PROMPT, max_new_tokens=1)
     module.log_likelihood(PROMPT, draws=1)
-    assert module.seen == [["attention_mask", "input_ids"]] * 2
+    assert set(map(tuple, module.seen)) == {("attention_mask", "input_ids")}
 
 
 def test_a_canvas_is_the_default_length():

@@ -36,7 +36,7 @@ class Table(MaskedDiffusionMixin, L.LightningModule):
         self.table, self.passes = torch.as_tensor(probabilities).log(), 0
 
     def forward(self, input_ids, attention_mask=None, position_ids=None):
-        self.passes += 1
+        self.passes += not self.is_filler
         return self.table[: input_ids.shape[1]].expand(len(input_ids), -1, -1)
 
 
