@@ -1,8 +1,10 @@
 """Tokenizers: bytes, which need no download, or one of Hugging Face's."""
 
 import hashlib
+import json
 import re
 import threading
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -15,6 +17,7 @@ from lit_loss.data.extras import import_extra
 _DOCUMENT_BOUNDARY = 256
 _BOUNDARY_MARKER = "<|boundary|>"
 BYTE_VOCAB_SIZE = 257
+ADDED_MASK_SETTING = "lit_loss_added_mask"  # in the config of a tokenizer whose mask token an export has added
 
 _ANCHORS = ("\n", "0", "|")  # in most vocabularies, one of these never merges with what follows it
 _ENCODING = threading.Lock()  # a call changes the tokenizer's settings, and two threads may make one
@@ -107,6 +110,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size, self.chat_template = len(tokenizer), tokenizer.chat_template
         self.named_markers = dict(tokenizer.special_tokens_map)
         added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        if tokenizer.init_kwargs.get(ADDED_MASK_SETTING) and self._backend is not None:
+            self._backend = _never_matching(self._backend, added.pop(tokenizer.mask_token_id).content)
         # Many vocabularies have no such token, and name their end token in its place.
         self.unknown_id = tokenizer.unk_token_id if "unk" in str(tokenizer.unk_token).lower() else None
         self.markers = {token.content: i for i, token in added.items()}
@@ -171,6 +176,15 @@ def _plain_backend(tokenizer: Any) -> Any:
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer.backend_tokenizer
+
+
+def _never_matching(backend: Any, token: str) -> Any:
+    """A copy to which this added token's spelling is plain text, also in a chat. Removing it would move later ids."""
+    rules = json.loads(backend.to_str())
+    for entry in rules["added_tokens"]:
+        if entry["content"] == token:
+            entry["content"] = uuid.uuid4().hex
+    return type(backend).from_str(json.dumps(rules))
 
 
 def _model_stop_ids(name: str, options: dict[str, Any]) -> list[int]:
