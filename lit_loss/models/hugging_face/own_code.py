@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 from lit_loss.data.extras import import_extra
 
@@ -29,30 +30,41 @@ def own_auto_class(config: Any) -> str:
 
 def own_options(name: str, config: Any, tokenizer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The ``mask_token_id`` and ``shift_logits`` that the model was trained with. Others would be silently wrong."""
-    mask_ids = (getattr(config, "mask_token_id", None), tokenizer.mask_token_id)
-    options = {
-        "mask_token_id": next((i for i in mask_ids if i is not None), None),
-        "shift_logits": _SHIFTS_LOGITS.get(config.model_type, getattr(config, "shift_logits", None)),
-    }
-    meanings = {
-        "mask_token_id": "which id hides a token. Set mask_token_id",
-        "shift_logits": "whether it predicts each token one position earlier, as Dream does. Set shift_logits to True "
-        "if it does, and to False if not",
-    }
-    for option, own in options.items():
-        value = given.get(option)
-        if own is None and value is None:
-            raise ValueError(f"{name} comes with its own code, and its files don't say {meanings[option]}.")
-        if own is not None and value not in (None, own):
-            raise ValueError(f"{name} was trained with {option}={own}, but is given {value}. Leave {option} out.")
-        options[option] = value if own is None else own
     if given.get("compile"):
         raise ValueError(
             f"lit_loss replaces the attention of {name} in each call, which can't be compiled. Leave compile out."
         )
     if given.get("attn_implementation") not in (None, "sdpa"):
         raise ValueError(f"lit_loss runs the attention of {name} itself. Leave attn_implementation out.")
-    return options
+    return {
+        "mask_token_id": _mask_id(name, config, tokenizer, given.get("mask_token_id")),
+        "shift_logits": _shifts_logits(name, config, bool(given.get("shift_logits"))),
+    }
+
+
+def _mask_id(name: str, config: Any, tokenizer: Any, given: int | None) -> int:
+    ids = [i for i in (getattr(config, "mask_token_id", None), tokenizer.mask_token_id, given) if i is not None]
+    if not ids:
+        raise ValueError(f"{name} has its own code, and its files don't say which id hides a token. Set mask_token_id.")
+    if given not in (None, ids[0]):
+        raise ValueError(f"{name} was trained with mask_token_id={ids[0]}, but is given {given}. Leave it out.")
+    return ids[0]
+
+
+def _shifts_logits(name: str, config: Any, is_asked_for: bool) -> bool:
+    """False is no choice: it is the default, which the command passes whether or not the user wrote it."""
+    own = _SHIFTS_LOGITS.get(config.model_type, getattr(config, "shift_logits", None))
+    if own is None and not is_asked_for:
+        rank_zero_warn(
+            f"{name} has its own code, and its files don't say whether it predicts each token one position earlier, as "
+            "Dream does. It is taken not to. If it does, every result is wrong until you set shift_logits=True. If it "
+            'does not, "shift_logits": false in its config.json ends this warning.'
+        )
+    if own and not is_asked_for:
+        rank_zero_info(f"{name} predicts each token one position earlier, so shift_logits is set to True.")
+    if own is False and is_asked_for:
+        raise ValueError(f"{name} was trained with shift_logits=False, but is given True. Leave it out.")
+    return bool(own) or is_asked_for
 
 
 @contextmanager

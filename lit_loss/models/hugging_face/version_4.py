@@ -20,14 +20,14 @@ def check_transformers(name: str, published: dict[str, Any], *, is_own_denoiser:
     """Refuse a model that the installed version can't be trusted with, by its ``config.json``, before its code runs."""
     transformers = import_extra("transformers")
     if is_version_4() and not is_own_denoiser:
-        raise RuntimeError(
+        raise ImportError(
             f"{name} needs transformers 5, but {transformers.__version__} is installed. lit_loss takes 4.57 only for "
             'denoisers that come with their own code, such as LLaDA and Dream. Run pip install "transformers>=5".'
         )
     if is_version_4():
         check_version(transformers, ("4.57", "5"))
     elif is_own_denoiser and str(published.get("transformers_version", "4.")).startswith("4."):
-        raise RuntimeError(
+        raise ImportError(
             f"{name} comes with code that was written for transformers 4, but {transformers.__version__} is installed. "
             f"Run {_INSTALL_4}, in an environment of its own if you train other models too. If that code has been "
             "ported, set transformers_version in its config.json to the version that it is for."

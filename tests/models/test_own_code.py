@@ -1,0 +1,89 @@
+"""Denoisers that come with their own code. LLaDA's and Dream's kind need transformers 4.57, and so fresh processes."""
+
+import sys
+
+import pytest
+import torch
+
+from benchmarks.own_code import batches, own_model, relative, shrink
+from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM
+from tests.harness.exactness import FLOAT32
+from tests.harness.launch import launch
+from tests.harness.own_code import MASK, save_code
+
+UNDER_VERSION_4 = """
+import os, sys
+
+sys.path.insert(0, os.path.join(sys.prefix, "transformers-4.57"))
+os.environ.update(OWN_CODE_RANK=sys.argv[1], HF_MODULES_CACHE=os.path.abspath(f"modules-{sys.argv[1]}"))
+from tests.scripts.own_code import check_all
+
+check_all()
+"""
+
+
+@pytest.fixture
+def ported(tmp_path, monkeypatch):
+    """Saves a model of an unknown type, whose code is for transformers 5."""
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", [*sys.path])
+    modules = set(sys.modules)
+
+    def save(**settings):
+        code = save_code(tmp_path / "code", "unknown", transformers_version="5.0.0", **settings)
+        return shrink(code, tmp_path / "tiny")
+
+    yield save
+    for name in [name for name in sys.modules.keys() - modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]
+
+
+@pytest.mark.fsdp
+def test_llada_and_dream_are_exact_under_transformers_4():
+    commands = [["-c", UNDER_VERSION_4, rank] for rank in range(2)]
+    assert all("All cases passed." in output for output in launch(*commands))
+
+
+@pytest.mark.parametrize("kind", ["llada", "Dream", "unknown"])
+@pytest.mark.parametrize("module", [PretrainedDiffusionLM, PretrainedCausalLM])
+def test_code_for_transformers_4_is_refused_before_it_runs(kind, module, tmp_path):
+    folder = save_code(tmp_path / "code", kind)
+    (folder / "modeling.py").write_text("raise SystemExit")
+    with pytest.raises(ImportError, match=r'pip install "transformers==4\.57\.\*"'):
+        module(folder, trust_remote_code=True)
+
+
+def test_an_unknown_model_must_be_told_what_its_files_omit(ported):
+    folder = ported(mask_token_id=None)
+    with pytest.raises(ValueError, match="Set mask_token_id"):
+        PretrainedDiffusionLM(folder, trust_remote_code=True)
+    with pytest.warns(UserWarning, match="until you set shift_logits=True"):
+        PretrainedDiffusionLM(folder, trust_remote_code=True, mask_token_id=MASK)
+    module = PretrainedDiffusionLM(folder, trust_remote_code=True, mask_token_id=MASK, shift_logits=True)
+    assert (module.mask_token_id, module.shift_logits) == (MASK, True)
+
+
+@pytest.mark.filterwarnings("error:.*shift_logits")
+@pytest.mark.parametrize("longest", [9, 300])
+def test_a_scale_and_shared_keys_hold_in_any_layout(longest, ported):
+    folder = ported(trait="grouped", shift_logits=False)
+    module, net = PretrainedDiffusionLM(folder, trust_remote_code=True), own_model(folder)
+    rows = [torch.randint(5, 50, (n,), generator=torch.Generator().manual_seed(n)) for n in (4, longest, 7)]
+    expected = torch.cat([net(row[None]).logits[0] for row in rows])
+    for batch in batches(rows, 2).values():
+        assert relative(module.token_logits(batch)[batch["attention_mask"] == 1], expected) <= FLOAT32
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("trait", "text"),
+    [
+        ("no_positions", "ignores `position_ids`"),
+        ("convolution", "mixes tokens outside its attention"),
+        ("own_kernel", "do not call torch's scaled_dot_product_attention"),
+        ("causal", "a rule of its own"),
+    ],
+)
+def test_code_that_padding_would_reach_is_refused(trait, text, dtype, ported):
+    with pytest.raises(ValueError, match=text):
+        PretrainedDiffusionLM(ported(trait=trait, shift_logits=False), trust_remote_code=True, dtype=dtype)
