@@ -194,7 +194,7 @@ class Trials:
         to_left = self._columns - torch.where(changed, self._columns, -far).cummax(1).values
         to_right = torch.where(changed, self._columns, 2 * far).flip(1).cummin(1).values.flip(1) - self._columns
         distances = to_left.minimum(to_right).masked_fill(~among, far).flatten()
-        chosen = distances.argsort(stable=True)[:_WATCHED]
+        chosen = distances.argsort(descending=True, stable=True)[-_WATCHED:]  # of equals, the later ones see more
         chosen = chosen[distances[chosen] < far]
         return torch.zeros_like(distances, dtype=torch.bool).index_fill(0, chosen, True).view_as(among)
 
@@ -220,8 +220,11 @@ class Trials:
             return torch.full((len(places), 1), torch.nan, device="cpu")
 
     def _typical(self, errors: Tensor) -> float:
-        """Coarse rounding may send one token to another expert, so there most of the watched tokens must differ."""
-        return float(errors.median()) if len(errors) and is_coarse(self._rows.tolerance) else _largest(errors)
+        """Coarse rounding may send a token to another expert. One that differs alone then neither fails nor passes."""
+        tolerance = self._rows.tolerance
+        if not len(errors) or not is_coarse(tolerance):
+            return _largest(errors)
+        return max(float(errors.median()), min(_largest(errors), tolerance))
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:

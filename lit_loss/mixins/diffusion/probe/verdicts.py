@@ -58,7 +58,7 @@ def verdicts(
     for check, fault in _LEAKS.items():
         if is_leak(found, check):
             decided[check] = fault
-        elif context > floor and UNTRIED < found[check] <= max(context / 1000, min(floor, context) / 10):
+        elif context > floor and UNTRIED < found[check] <= context / 1000:
             decided[check] = None
     return {check: fault for check, fault in decided.items() if check in checks}
 
