@@ -124,6 +124,15 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
     checkpoint = {} if options.ckpt_path is None else {"checkpoint": str(options.ckpt_path)}
     report: dict[str, Any] = {"settings": checkpoint | evaluator.settings}
 
+    if options.tasks:  # first, since their data is the likeliest to be missing
+        tasks = [task.strip() for given in options.tasks for task in _split(given) if task.strip()]
+        passed = _given(
+            options, "include_path", "num_fewshot", "limit", "system_instruction", "confirm_run_unsafe_code"
+        )
+        report["tasks"] = evaluator.evaluate(  # type: ignore[attr-defined]
+            tasks, apply_chat_template=options.chat, log_samples=options.log_samples, warn_of_unused=False, **passed
+        )
+        report["settings"] |= {"chat": options.chat, "system_instruction": options.system_instruction}
     if options.judge:
         count = _DEFAULT_SAMPLES if options.samples is None else options.samples
         judged = asdict(evaluator.generative_perplexity(options.judge, samples=count))
@@ -132,15 +141,6 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
         report["samples"] |= {"texts": samples} if options.log_samples else {}
     if texts is not None:
         report["text"] = {"files": options.text, **asdict(evaluator.perplexity(texts))}
-    if options.tasks:  # last, since it warns of the options that nothing has used
-        tasks = [task.strip() for given in options.tasks for task in _split(given) if task.strip()]
-        passed = _given(
-            options, "include_path", "num_fewshot", "limit", "system_instruction", "confirm_run_unsafe_code"
-        )
-        report["tasks"] = evaluator.evaluate(  # type: ignore[attr-defined]
-            tasks, apply_chat_template=options.chat, log_samples=options.log_samples, **passed
-        )
-        report["settings"] |= {"chat": options.chat, "system_instruction": options.system_instruction}
     evaluator.warn_of_unused_options()
     return report
 

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 from lightning.pytorch import LightningModule
 from lm_eval.api.instance import Instance
@@ -51,11 +52,14 @@ class HarnessLM(Evaluator, LM):
         self._logs: dict[str, _TaskLog] = defaultdict(_TaskLog)
         self._writes_chats = False
 
-    def evaluate(self, tasks: str | os.PathLike[str] | Sequence[Any], **options: Any) -> dict[str, Any]:
+    def evaluate(
+        self, tasks: str | os.PathLike[str] | Sequence[Any], *, warn_of_unused: bool = True, **options: Any
+    ) -> dict[str, Any]:
         """Run the harness's ``simple_evaluate``, and add each metric's error from the masks.
 
         Args:
             tasks: Names of tasks, groups or tags, YAML files, or configs as dicts.
+            warn_of_unused: Call ``warn_of_unused_options`` at the end. Set False if more is evaluated afterwards.
             **options: Those of ``simple_evaluate``, such as ``num_fewshot``, ``apply_chat_template`` and ``limit``.
                 ``include_path`` is a folder of further tasks.
 
@@ -65,25 +69,25 @@ class HarnessLM(Evaluator, LM):
         """
         from lm_eval.evaluator import simple_evaluate  # which takes seconds, and brings `datasets`
 
-        from lit_loss.evaluation.tasks import LoadedTasks
+        from lit_loss.evaluation.tasks import Tasks
 
         if refused := sorted(options.keys() & {"model", "model_args", "batch_size", "max_batch_size", "device"}):
             raise ValueError(f"`{refused[0]}` would have no effect here. Set it on the module or on HarnessLM.")
         if isinstance(options.get("apply_chat_template"), str):
             raise ValueError("Choose the template by HarnessLM's chat_template, and set apply_chat_template=True.")
-        specs = [tasks] if isinstance(tasks, str | os.PathLike | dict) else tasks
-        sources = (options.pop(name, None) for name in ("task_manager", "include_path", "metadata"))
-        loaded = LoadedTasks(specs, *sources)
-        loaded.warn_of_unused(options)
+        found = Tasks([tasks] if isinstance(tasks, str | os.PathLike | dict) else tasks, options)
+        passed = {name: value for name, value in options.items() if name != "include_path"} | {"task_manager": found}
         self._logs.clear()
         self._writes_chats = False
-        results = simple_evaluate(model=self, tasks=loaded.specs, task_manager=loaded, **options)
+        with patch.dict(os.environ, LOCAL_RANK="0"):  # after a fit on several ranks, the others would get None
+            results = simple_evaluate(model=self, tasks=found.specs, **passed)
         results["config"] |= self.get_model_info()  # the harness overwrites the batch size and device with None
         if self._is_diffusion:
-            add_sampling_errors(results["results"], loaded.tasks, loaded.groups)
+            add_sampling_errors(results["results"], found.tasks, found.groups)
             for name, metrics in results.get("groups", {}).items():
                 metrics |= results["results"][name]
-        self.warn_of_unused_options()
+        if warn_of_unused:
+            self.warn_of_unused_options()
         return results
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:

@@ -1,5 +1,6 @@
 """The log-likelihood of continuations: exact for a causal module, and a bound with its error for a diffusion module."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -41,6 +42,8 @@ class Estimate(float):
     stderr: float
 
     def __new__(cls, value: float, stderr: float = 0.0) -> "Estimate":
+        if math.isnan(value):  # a task would take it for the likeliest answer
+            raise ValueError("The model gave a likelihood that is NaN. If it runs in float16, try bfloat16 or float32.")
         estimate = super().__new__(cls, value)
         estimate.stderr = stderr
         return estimate

@@ -3,7 +3,8 @@
 import difflib
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,14 @@ from lm_eval.utils import pattern_match
 from lit_loss.data.files.limits import one_line
 
 
-class LoadedTasks:
-    """Tasks that are loaded once. It takes the place of the harness's ``TaskManager``, so they stay at hand."""
+class Tasks:
+    """Takes the place of the harness's ``TaskManager`` for one run, and keeps the tasks that it has loaded.
 
-    def __init__(self, specs: Sequence[Any], manager: Any, include_path: Any, metadata: Any) -> None:
+    They are loaded only when the harness asks, after it has set its seeds, since some shuffle their answers then.
+    """
+
+    def __init__(self, specs: Sequence[Any], options: Mapping[str, Any]) -> None:
+        manager, include_path, metadata = (options.get(name) for name in ("task_manager", "include_path", "metadata"))
         if not specs:
             raise ValueError("There are no tasks. Give their names, or their YAML files.")
         if manager is not None and (include_path is not None or metadata is not None):
@@ -28,27 +33,33 @@ class LoadedTasks:
         for spec in filter(_is_yaml, specs):
             if not Path(spec).expanduser().is_file():
                 raise FileNotFoundError(f"The task file {spec} does not exist.")
-        try:
+        self._options, self._names = options, ", ".join(spec if isinstance(spec, str) else "A task" for spec in specs)
+        with self._naming():
             self._manager = manager or _manager_for(specs, include_path, metadata)
             self.specs = [found for spec in specs for found in self._matching(spec)]
-            self._loaded = self._manager.load(self.specs)
-        except Exception as error:  # of YAML, of a template, of the hub or of any format's reader
-            names = ", ".join(spec if isinstance(spec, str) else "a config" for spec in specs)
-            cause = f" ({one_line(error.__cause__)})" if error.__cause__ else ""
-            kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
-            raise ValueError(f"{names} cannot be loaded: {kind}{one_line(error)}{cause}.") from error
-        self.tasks, self.groups = self._loaded["tasks"], self._loaded["groups"]
-        if not self.tasks:
-            raise ValueError("The groups hold no tasks. Give the folder of their YAML files as include_path.")
-
-    @property
-    def task_index(self) -> Any:
-        return self._manager.task_index
+        self.task_index = self._manager.task_index
+        self.tasks: Mapping[str, Any] = {}
+        self.groups: Mapping[str, Any] = {}
 
     def load(self, specs: Any) -> Any:
-        return self._loaded
+        with self._naming():
+            loaded = self._manager.load(specs)
+        self.tasks, self.groups = loaded["tasks"], loaded["groups"]
+        if not self.tasks:
+            raise ValueError("The groups hold no tasks. Give the folder of their YAML files as include_path.")
+        self._warn_of_unused(self._options)
+        return loaded
 
-    def warn_of_unused(self, options: Mapping[str, Any]) -> None:
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # of YAML, of a template, of the hub or of any format's reader
+            cause = f" ({one_line(error.__cause__)})" if error.__cause__ else ""
+            kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
+            raise ValueError(f"{self._names} cannot be loaded: {kind}{one_line(error)}{cause}.") from error
+
+    def _warn_of_unused(self, options: Mapping[str, Any]) -> None:
         """The harness passes over these options without a warning."""
         fixed = [name for name, task in self.tasks.items() if task.get_config("num_fewshot") == 0]
         rolling = [name for name, task in self.tasks.items() if task.OUTPUT_TYPE == "loglikelihood_rolling"]

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from lit_loss.data.chats import ChatEncoder
 from lit_loss.data.tokenizer import Tokenizer
 from lit_loss.evaluation import HarnessLM
-from lit_loss.models import PretrainedDiffusionLM
+from lit_loss.models import DiffusionGRPOLM, PretrainedDiffusionLM
 from tests.harness.evaluation import END, Parrot, answers, likelihoods, request, rolling, small, small_causal
 from tests.harness.pretrained import save_encoder
 
@@ -105,6 +105,23 @@ def test_a_bounds_error_survives_the_harnesss_cache():
     copy = pickle.loads(pickle.dumps(value))
     assert (copy, copy.stderr) == (value, value.stderr)
     assert value.stderr > 0
+
+
+def test_a_likelihood_that_is_nan_is_refused():
+    module = small_causal()
+    module.net.norm.weight.data[0] = math.nan
+    with pytest.raises(ValueError, match="a likelihood that is NaN"):
+        likelihoods(model_of(module), [("a", "b")])
+
+
+def test_a_module_of_grpo_answers_as_in_its_rollouts_but_is_greedy_by_confidence():
+    module = small(DiffusionGRPOLM, max_new_tokens=4, rollout_block_size=2, rewards={"one": lambda rollouts: 1})
+    plain, model = small(), model_of(module, draws=2)
+    plain.net.load_state_dict(module.net.state_dict())
+    assert likelihoods(model, PAIRS) == likelihoods(model_of(plain, draws=2), PAIRS)
+    answers(model, ["a"])
+    (used,) = model.get_model_info()["requests"]["t"]["generation"]
+    assert (used["max_new_tokens"], used["block_size"], used["sampler"]) == (4, 2, module.rollout_sampler)
 
 
 def test_greedy_means_that_confidence_decoding_writes_the_continuation():

@@ -1,12 +1,16 @@
 """Whole tasks, and their errors from the masks."""
 
+import json
 import math
+import random
+from pathlib import Path
 
 import pytest
 import yaml
 
 from lit_loss.evaluation import HarnessLM
-from tests.harness.evaluation import QUESTIONS, rolling, save_task, small
+from tests.harness.docs import blocks_in
+from tests.harness.evaluation import QUESTIONS, rolling, save_task, small, small_causal
 
 pytestmark = pytest.mark.usefixtures("local_harness")
 
@@ -50,3 +54,21 @@ def test_options_without_effect_are_warned_of(tmp_path):
     ]
     with pytest.raises(ValueError, match="`batch_size` would have no effect here"):
         model.evaluate("sums.yaml", batch_size=2)
+
+
+def test_a_task_that_shuffles_when_it_is_loaded_is_seeded_on_any_rank(tmp_path, monkeypatch):
+    def shuffled(documents):
+        return documents.select(order.setdefault("rows", random.sample(range(6), 6)))
+
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    order, config = {}, yaml.safe_load(Path(save_task(tmp_path)).read_text())
+    results = HarnessLM(small_causal(), max_length=32).evaluate(config | {"process_docs": shuffled})
+    assert [sample["doc"] for sample in results["samples"]["sums"]] == random.Random(0).sample(QUESTIONS, 6)
+
+
+def test_the_manuals_task_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    Path("quiz.yaml").write_text(blocks_in("text")["evaluation#a-task-of-your-own"].code)
+    Path("quiz.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
+    results = HarnessLM(small_causal(), max_length=64).evaluate(Path("quiz.yaml"))
+    assert results["n-samples"]["quiz"]["effective"] == len(QUESTIONS)
