@@ -7,6 +7,8 @@ import torch
 
 from benchmarks.own_code import batches, own_model, relative, shrink
 from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM
+from lit_loss.patches import Patches
+from lit_loss.verification.controls import switch_dropout_off
 from tests.harness.exactness import FLOAT32
 from tests.harness.launch import launch
 from tests.harness.own_code import MASK, save_code
@@ -70,8 +72,10 @@ def test_a_scale_and_shared_keys_hold_in_any_layout(longest, ported):
     module, net = PretrainedDiffusionLM(folder, trust_remote_code=True), own_model(folder)
     rows = [torch.randint(5, 50, (n,), generator=torch.Generator().manual_seed(n)) for n in (4, longest, 7)]
     expected = torch.cat([net(row[None]).logits[0] for row in rows])
-    for batch in batches(rows, 2).values():
-        assert relative(module.token_logits(batch)[batch["attention_mask"] == 1], expected) <= FLOAT32
+    with Patches() as patches:
+        switch_dropout_off(module, patches)  # as `verify` does, which wraps torch's attention function
+        for batch in batches(rows, 2).values():
+            assert relative(module.token_logits(batch)[batch["attention_mask"] == 1], expected) <= FLOAT32
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

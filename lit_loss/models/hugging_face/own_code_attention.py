@@ -166,7 +166,8 @@ class _Replacing(TorchFunctionMode):
         self._attention, self._recording = attention, _recording()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not F.scaled_dot_product_attention:
+        # By name, since `F` may hold a wrapper of it, as it does under `verify`.
+        if getattr(function, "__name__", None) != "scaled_dot_product_attention":
             return function(*args, **kwargs or {})
         _refuse_other_checkpointing(self._attention.name, self._recording)
         return self._attention(*args, **kwargs or {})

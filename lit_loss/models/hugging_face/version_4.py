@@ -29,8 +29,9 @@ def check_transformers(name: str, published: dict[str, Any], *, is_own_denoiser:
     elif is_own_denoiser and str(published.get("transformers_version", "4.")).startswith("4."):
         raise ImportError(
             f"{name} comes with code that was written for transformers 4, but {transformers.__version__} is installed. "
-            f"Run {_INSTALL_4}, in an environment of its own if you train other models too. If that code has been "
-            "ported, set transformers_version in its config.json to the version that it is for."
+            f"Run {_INSTALL_4}, in an environment of its own if you train other models too. Add `datasets` to that "
+            "command if you use it, so that pip picks a version that fits. If the model's code has been ported, "
+            "set transformers_version in its config.json to the version that it is for."
         )
 
 
