@@ -86,7 +86,7 @@ def test_with_sharded_weights_the_ranks_stop_when_the_last_is_exact(layout):
 
     def build():
         torch.manual_seed(0)
-        return DiffusionLM(vocab_size=VOCAB, width=8, heads=2, learning_rate=0)
+        return DiffusionLM(vocab_size=VOCAB, width=8, heads=2, learning_rate=0, probe_denoiser=False)
 
     def script(trainer, rank):
         trainer.fit(module := build(), loader_of(batches[:1]))
@@ -98,6 +98,17 @@ def test_with_sharded_weights_the_ranks_stop_when_the_last_is_exact(layout):
 
     for outcome, batch in zip(run(layout, script, use_distributed_sampler=False), batches, strict=True):
         assert outcome.result == (pytest.approx(build().log_likelihood(**batch, draws=128).value.item(), rel=1e-5), 4)
+
+
+@on(ZERO_3)
+def test_with_sharded_weights_bad_input_on_one_rank_is_raised_on_all(layout):
+    def script(trainer, rank):
+        trainer.fit(module := Diffusion().module(), loader_of([right_padded(short_rows())]))
+        module.log_likelihood(torch.tensor([[1, VOCAB if rank else 2]]), draws=2)
+
+    first, second = (str(o.error) for o in run(layout, script, use_distributed_sampler=False, may_fail=True))
+    assert "failed on another rank" in first
+    assert "is among the targets" in second
 
 
 def test_without_labels_every_kept_token_is_scored():

@@ -3,7 +3,7 @@
 import lightning as L
 import pytest
 
-from lit_loss import DistillationMixin, MaskedDiffusionMixin, PreferenceMixin, TokenLossMixin
+from lit_loss import DiffusionGRPOMixin, DistillationMixin, MaskedDiffusionMixin, PreferenceMixin, TokenLossMixin
 from tests.harness.layouts import ONE_DEVICE, ZERO_3, on
 from tests.harness.preferences import PreferenceLM, Preferences, uneven_pairs
 from tests.harness.runs import assert_all_raise, evaluate, fit
@@ -67,10 +67,17 @@ def test_batches_that_would_be_misread_are_refused():
     assert_all_raise(fit(ONE_DEVICE, task, pairs, may_fail=True), ValueError, "pairs=True")
 
 
-@pytest.mark.parametrize("mixins", [(MaskedDiffusionMixin, PreferenceMixin), (TokenLossMixin, PreferenceMixin)])
-def test_it_must_come_before_the_token_mixin(mixins):
+@pytest.mark.parametrize(
+    ("mixins", "options"),
+    [
+        ((TokenLossMixin, PreferenceMixin), {"shift": True}),
+        ((MaskedDiffusionMixin, PreferenceMixin), {"mask_token_id": 0}),
+        ((PreferenceMixin, DiffusionGRPOMixin), {"mask_token_id": 0}),
+    ],
+)
+def test_it_must_come_before_a_mixin_that_scores_answers(mixins, options):
     with pytest.raises(TypeError, match=r"\(PreferenceMixin, TokenLossMixin, LightningModule\)"):
-        type("DPO", (*mixins, L.LightningModule), {})(shift=True)
+        type("DPO", (*mixins, L.LightningModule), {})(**options)
 
 
 def test_a_teacher_that_would_be_ignored_is_refused():
