@@ -20,7 +20,7 @@ from lit_loss.loops.resume.progress import progress_of
 from lit_loss.mixins.normalized import NormalizedLossMixin
 from lit_loss.mixins.regroup import RegroupOption
 from lit_loss.mixins.wrapped import share_vocab_size
-from lit_loss.network.isolation import BLOCK_ADVICE, PackingProbe, Packs, has_hugging_face_model
+from lit_loss.network.isolation import PackingProbe, Packs, has_hugging_face_model
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.options import HeadOptions
 from lit_loss.network.outputs import Outputs, Scores, check_labels
@@ -243,15 +243,13 @@ class TokenBatchMixin(RegroupOption, TokenBatchOptions):
                 continue
             yield from mappings
 
-    def _refuse_leaks(self, batch: Mapping[str, Any], targets: Targets, *, has_blocks: bool = False) -> None:
+    def _refuse_leaks(self, batch: Mapping[str, Any], targets: Targets) -> None:
         """A Hugging Face model keeps documents apart only under some arguments, so the first such batch tests it."""
         probe = self._packing_probe
-        if probe is None or not (has_blocks or probe.packs.has_positions or batch.get("position_ids") is not None):
+        if probe is None or not (probe.packs.has_positions or batch.get("position_ids") is not None):
             return
         probe.try_what_is_due(self, batch, self._clean_logits, self._clean_outputs)
-        if probe.leaks and has_blocks:
-            self._refuse_if(torch.tensor(True), BLOCK_ADVICE)
-        elif (harm := probe.harm(targets.documents, targets.kept)) is not None:
+        if (harm := probe.harm(targets.documents, targets.kept)) is not None:
             self._refuse_if(*harm)
 
     def _refuse_if(self, is_harmful: Tensor, advice: str) -> None:

@@ -21,10 +21,6 @@ PACKING_ADVICE = (
     "`position_ids`, use_cache=False and no 2-D `attention_mask`; an encoder needs a 4-D mask. Some architectures "
     "cannot keep documents apart at all. Pass those arguments, use one of `lit_loss.models`, or don't pack."
 )
-BLOCK_ADVICE = (
-    "The network does not obey the `attention_mask` and `position_ids` of block diffusion, so it sees its answers. "
-    'Pass both on, and load the model with attn_implementation="sdpa": eager attention needs an additive mask.'
-)
 COLUMN_ADVICE = (
     "The rows are packed, but the model gives a document other logits far into a pack than at its start. Keep packs to "
     "at most {limit} tokens, or don't pack."

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from lit_loss.functional.documents import number_documents
 from lit_loss.loops.attach import current_run, trainer_of
+from lit_loss.mixins.diffusion.hooks import NoiseHooks
 from lit_loss.mixins.diffusion.noise import HostBatch
-from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.probe.rows import Rows, Use, made_up_batch
 from lit_loss.mixins.diffusion.probe.trials import Check, Differences, Trials
 from lit_loss.mixins.diffusion.probe.verdicts import Agenda, is_leak, verdicts
@@ -23,6 +23,7 @@ from lit_loss.mixins.wrapped import is_used_by, is_wrapped_argument, share_optio
 from lit_loss.network.inference import Prompts
 from lit_loss.network.isolation import entries_to_probe, has_hugging_face_model
 from lit_loss.network.probing import leaving_no_trace
+from lit_loss.network.reference import place_beside
 from lit_loss.network.view import Network, overrides
 from lit_loss.parallel.placement import is_sharded
 from lit_loss.window.objective import step_of
@@ -33,10 +34,11 @@ Agree = Callable[[Tensor], Tensor]  # the maximum over the ranks that must make 
 
 _OPTION = "probe_denoiser"
 _LAYOUTS = (Check.PADDING, Check.DOCUMENTS)  # which are checked once some batch has them
+_FROZEN = "In the frozen reference: "
 _OPT_OUT = f"If this is intended, set {_OPTION}=False."
 
 
-class ProbingMixin(DiffusionOptions):
+class ProbingMixin(NoiseHooks):
     """A base of ``MaskedDiffusionMixin``.
 
     Args:
@@ -92,9 +94,22 @@ class ProbingMixin(DiffusionOptions):
             parts = [mapping_of(self, part) for part in self.token_batches(moved)]
             return HostBatch(max(parts, key=lambda part: _merit([part], due)), self).batch
 
-        probe = partial(self._probe, agenda, due, example, use, window.max, ranks_of(window).warn)
+        def probe() -> str | None:
+            warn, reference = ranks_of(window).warn, self._reference_to_probe()
+            fault = self._probe(agenda, due, example, use, window.max, warn)
+            if fault or not isinstance(reference, ProbingMixin) or (own := reference._agenda("window")) is None:
+                return fault
+            place_beside(reference, self)
+            if checks := due & own.open:
+                fault = reference._probe(own, checks, example, Use(), window.max, lambda text: warn(_FROZEN + text))
+            return fault and _FROZEN + fault
+
         if fault := probe() if run is None else run.engine.call_inside(probe):
             raise ValueError(fault)
+
+    def _reference_to_probe(self) -> nn.Module | None:
+        """A frozen module that scores the same rows. It is probed whenever this one is."""
+        return None
 
     # Otherwise it runs before a call's first pass, where all the ranks of a sharded network must meet.
 
