@@ -52,8 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--sampler",
         type=_sampler,
-        help=f"{', '.join(get_args(SamplerName))}, or your own function as module.name; "
-        "default: ancestral, or that of the model's rollouts",
+        choices=_NamesOrFunction(get_args(SamplerName)),
+        help="or your own function, as module.name; default: ancestral, or that of the model's rollouts",
     )
     add("--steps", type=int, help="the most forward passes for a block; default: one a token")
     add("--threshold", type=float, help="the probability at which a token is revealed; default: 0.9, or by chance")
@@ -68,11 +68,14 @@ def _true_or_false(word: str) -> bool:
     return word.lower() == "true"
 
 
+class _NamesOrFunction(list[str]):
+    def __contains__(self, sampler: object) -> bool:
+        return callable(sampler) or super().__contains__(sampler)
+
+
 def _sampler(name: str) -> str | Sampler:
-    if name in get_args(SamplerName):
-        return name
     if "." not in name:
-        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(get_args(SamplerName))}, nor module.name")
+        return name
     try:
         sampler = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
