@@ -118,9 +118,9 @@ def _check_flags(options: argparse.Namespace) -> None:
 def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
     texts = _read_texts(options.text, options.columns) if options.text else None
     module, as_trained = open_model(options)
-    arguments = as_trained | _given(options, *_EVALUATOR_FLAGS) | {"generation": _given(options, *_GENERATION_FLAGS)}
+    arguments = as_trained | _given(options, *_EVALUATOR_FLAGS)
     kind = evaluation.HarnessLM if options.tasks else evaluation.Evaluator
-    evaluator = kind(module.to(options.device), **arguments)
+    evaluator = kind(module.to(options.device), generation=_given(options, *_GENERATION_FLAGS), **arguments)
     checkpoint = {} if options.ckpt_path is None else {"checkpoint": str(options.ckpt_path)}
     report: dict[str, Any] = {"settings": checkpoint | evaluator.settings}
 

@@ -61,5 +61,5 @@ def padded(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
 
 def text_config_of(module: nn.Module) -> Any:
     """The config of the Hugging Face model inside a module, or None."""
-    configs = (getattr(child, "config", None) for child in module.modules())
+    configs: Iterator[Any] = (getattr(child, "config", None) for child in module.modules())
     return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)

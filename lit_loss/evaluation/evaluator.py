@@ -152,8 +152,9 @@ class Evaluator:
             judge = Evaluator(loaded, tokenizer=str(judge), batch_size=self._batcher.size)
         if judge._is_diffusion:
             raise ValueError("A judge must be a causal model, since a diffusion model gives only a bound.")
+        generation: dict[str, Any] = {}
         if isinstance(samples, Iterable):
-            texts, generation = _checked_texts(samples, "samples"), {}
+            texts = _checked_texts(samples, "samples")
             answers = [Answer(self._prompting.plain(text, parse_markers=False), text, False) for text in texts]
         else:
             answers, generation = self._samples(samples)
@@ -237,7 +238,7 @@ class Evaluator:
         return Writer(self._module, self._prompting, decoding, end_ids, self._seed).answers(prompts, self._batcher)
 
 
-def _checked_module(module: LightningModule) -> LightningModule:
+def _checked_module(module: LightningModule) -> Any:
     if not (isinstance(module, MaskedDiffusionMixin) or (isinstance(module, TokenLossMixin) and module.shift)):
         raise ValueError(
             f"{type(module).__name__} can't be evaluated on text. That needs MaskedDiffusionMixin, or TokenLossMixin "

@@ -70,7 +70,7 @@ def causal_scores(module: TokenLossMixin, pairs: Iterable[Pair], batcher: Batche
     for pair in set(pairs):
         readers[pair.row[:-1]].append(pair)
     scores = {}
-    with evaluating(module):  # type: ignore[arg-type]
+    with evaluating(module):
         for rows in batcher(readers, "Scoring", len):
             members = [(index, pair) for index, row in enumerate(rows) for pair in sorted(readers[row])]
             sizes = [len(pair.continuation) for _, pair in members]
@@ -84,7 +84,7 @@ def _next_token_scores(
     module: TokenLossMixin, rows: list[Ids], members: list[tuple[int, Pair]]
 ) -> tuple[Tensor, Tensor]:
     """For each token of the pairs, which are given with their rows: its log-probability, and whether it is the top."""
-    network, device = Network(module), module.device  # type: ignore[arg-type]
+    network, device = Network(module), module.device
     prompts = Prompts(*padded(rows), 0, 0, 0, None)
     outputs = network.run(prompts.batcher(network, {}, device, sees_padding=False, may_fuse=True)(prompts.ids), None)
     outputs.check_shape(prompts.ids.shape)
@@ -113,7 +113,7 @@ def bounds(
         needed = draws_to_enumerate(min(len(pair.continuation), module.block_size or len(pair.continuation)))
         return needed if draws == "exact" else min(needed, draws)
 
-    scores = {}
+    scores: dict[Pair, Estimate] = {}
     with _without_filling(module):
         for batch in batcher(pairs, "Scoring", lambda pair: len(pair.row), passes):
             ids, mask = padded([pair.row for pair in batch])

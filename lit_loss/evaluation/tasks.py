@@ -77,7 +77,7 @@ class Tasks:
         if found := pattern_match([spec], self._manager.all_tasks):
             return found
         close = difflib.get_close_matches(spec, self._manager.all_tasks)
-        advice = f"Did you mean {' or '.join(close)}" if close else "Give a YAML file, or its folder as include_path"
+        advice = f"Similar names are {', '.join(close)}" if close else "Give a YAML file, or its folder as include_path"
         raise ValueError(f"there is no task named {spec}. {advice}")
 
 

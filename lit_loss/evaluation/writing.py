@@ -43,7 +43,8 @@ class Writer:
         self._until = [stop for stop in decoding.until if stop not in tokenizer.special_markers]
 
     def answers(self, prompts: Iterable[Prompt], batcher: Batcher) -> dict[Prompt, Answer]:
-        decoding, answers = self._decoding, {}
+        decoding = self._decoding
+        answers: dict[Prompt, Answer] = {}
         for batch in batcher(prompts, "Generating", lambda prompt: len(prompt.ids) + decoding.max_new_tokens):
             ids, mask = padded([prompt.ids for prompt in batch])
             rows = self._module.generate(

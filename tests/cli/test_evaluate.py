@@ -75,6 +75,20 @@ def test_a_checkpoint_is_evaluated_on_tasks_a_text_and_its_samples(trained, llam
     ]
 
 
+def test_a_pretrained_checkpoint_is_prompted_with_the_template_of_its_run(llama, tmp_path, monkeypatch):
+    keep_harness_local(monkeypatch)
+    template = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}{% endif %}"
+    data = TextDataModule("text.txt", tokenizer_name=llama, chat_template=template, val_fraction=0, test_fraction=0)
+    module = PretrainedDiffusionLM(llama, block_size=2, lora={"r": 2}, learning_rate=0.1, warmup_steps=0)
+    trainer = L.Trainer(accelerator="cpu", max_steps=1, limit_val_batches=0, **QUIET)
+    trainer.fit(module, data)
+    trainer.save_checkpoint("run.ckpt")
+    flags = ["--ckpt_path=run.ckpt", "--model=lit_loss.models.PretrainedDiffusionLM", "--text=text.txt"]
+    _, saved = evaluate(*flags, "--tasks", save_task(tmp_path), "--chat", "--limit=1", "--log_samples")
+    assert saved["tasks"]["samples"]["sums"][0]["arguments"][0] == ["1+2=<|end|>", "3"]
+    assert saved["text"]["nats"] == pytest.approx(Evaluator(module).perplexity(TEXTS).nats)
+
+
 def test_a_name_its_conversion_and_that_ones_export_need_no_harness(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     PretrainedDiffusionLM(llama, block_size=1, shift_logits=True).save_pretrained("export")
