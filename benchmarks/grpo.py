@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.sums import DIGITS, Sums, is_right
 from lit_loss.cli import main as lit_loss
+from lit_loss.data.sums import DIGITS, Sums, is_right
 from lit_loss.models import DiffusionGRPOLM, DiffusionLM
 
 CONFIGS = Path(__file__).parents[1] / "configs"

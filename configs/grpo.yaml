@@ -1,4 +1,4 @@
-# A planner learns which digits of a sum can be written at once. From the clone's root, run grpo_denoiser.yaml first.
+# A planner learns which digits of a sum can be written at once. In the same folder, run grpo_denoiser.yaml first.
 seed_everything: 0
 trainer:
   devices: 1
@@ -21,12 +21,12 @@ model:
     warm_start_steps: 40
     kl_coefficient: 0.05
     rewards:
-      right: benchmarks.sums.adds_up
+      right: lit_loss.data.sums.adds_up
       steps: lit_loss.step_penalty
     reward_weights:
       steps: 1.0
 data:
-  class_path: benchmarks.sums.Sums
+  class_path: lit_loss.data.sums.Sums
   init_args:
     global_batch_size: 8
     batch_size: 8

@@ -14,7 +14,7 @@ model:
     heads: 4
     learning_rate: 0.006
 data:
-  class_path: benchmarks.sums.Sums
+  class_path: lit_loss.data.sums.Sums
   init_args:
     global_batch_size: 60
     batch_size: 60

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
+from lit_loss.data.tokenizer import BYTE_VOCAB_SIZE, Tokenizer
 from lit_loss.mixins.grpo import DiffusionGRPOMixin
 from lit_loss.models.diffusion_lm import DiffusionLM
 from lit_loss.models.planner import PlannerHead
@@ -20,14 +21,12 @@ class DiffusionGRPOLM(DiffusionGRPOMixin, DiffusionLM):
 
     Args:
         denoiser_path: A checkpoint file of a ``DiffusionLM`` with the same sizes. Training starts from its weights, and
-            it is the reference of ``kl_coefficient``.
+            it is the reference of ``kl_coefficient``. Without it, the reference is the starting weights.
     """
 
     def __init__(self, *, denoiser_path: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.save_hyperparameters(ignore="head_kernel")
-        if any(map(callable, (self.hparams.get("rewards") or {}).values())):  # from Python; a config gives their names
-            del self.hparams["rewards"], vars(self)["_hparams_initial"]["rewards"]
+        self.save_hyperparameters()
         self.denoiser_path = denoiser_path
         self.planner = PlannerHead(self.net.head.in_features)
         self._frozen: list[DiffusionLM] = []  # in a list, so that it stays out of checkpoints and optimizers
@@ -53,6 +52,11 @@ class DiffusionGRPOLM(DiffusionGRPOMixin, DiffusionLM):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._is_restored = True  # as by `load_from_checkpoint`, whose weights a later fit must keep
+
+    def _own_tokenizer_and_ends(self) -> tuple[Any, list[int]]:
+        tokenizer, end_ids = super()._own_tokenizer_and_ends()
+        has_bytes = tokenizer is None and self.vocab_size == BYTE_VOCAB_SIZE
+        return (Tokenizer(), [Tokenizer.end_id]) if has_bytes else (tokenizer, end_ids)
 
     def _read_denoiser(self, path: str) -> DiffusionLM:
         saved = torch.load(path, map_location="cpu", weights_only=True)

@@ -62,6 +62,11 @@ class Policy(DiffusionGRPOMixin, Reference):
         return records
 
 
+class PolicyNearItsStart(Policy):
+    def reference_model(self):
+        return None
+
+
 @dataclass
 class GRPO(Task):
     options: dict = field(default_factory=dict)
@@ -85,8 +90,18 @@ class GRPO(Task):
         net.reference, net.teacher = reference, TinyLM()
         return net
 
-    def predict(self, net, ids, rates):
-        """The tokens' log-probabilities and the planner's logits, at each position of one row."""
+    def predict(self, net, ids, rates, sampled_by=None):
+        """The tokens' log-probabilities and the planner's logits, at each position of one row.
+
+        With ``rollout_top_k``, only the likeliest tokens of the network that they were ``sampled_by`` have any.
+        """
+        log_probs, planned = self.predict_all(net, ids, rates)
+        if k := self.options.get("rollout_top_k"):
+            ranked = self.predict_all(sampled_by or net, ids, rates)[0]
+            log_probs = log_probs.masked_fill(ranked < ranked.topk(k).values[:, -1:], -torch.inf).log_softmax(-1)
+        return log_probs, planned
+
+    def predict_all(self, net, ids, rates):
         positions = torch.arange(len(ids))
         blocks, captured = positions // self.options.get("block_size", 64), []
         with net.head.register_forward_pre_hook(lambda _, inputs: captured.append(self.scale * inputs[0][0])):
@@ -95,19 +110,20 @@ class GRPO(Task):
         shift = int(self.options.get("shift_logits", False))
         return logits.log_softmax(-1).roll(shift, 0), net.planner(captured[0])[:, 0].roll(shift, 0)
 
-    def steps(self, net, ids, reveal_step):
+    def steps(self, net, ids, reveal_step, sampled_by=None):
         """For each step: its tokens' log-probability, the eligible positions' logits, and which are revealed."""
+        reveal_step, last = reveal_step.masked_fill(reveal_step == -2, 1000), int(reveal_step.max())  # left by a stop
         generated = (reveal_step >= 0).nonzero()[:, 0].tolist()
         trained, size = self.options.get("block_size"), self.options.get("rollout_block_size", 64)
         block_of = {i: i // trained if trained else place // size for place, i in enumerate(generated)}
-        for step in range(int(reveal_step.max()) + 1):
+        for step in range(last + 1):
             masked = [i for i in generated if reveal_step[i] >= step]
             block = [i for i in generated if block_of[i] == block_of[masked[0]]]
             eligible = [i for i in block if i in masked]
             rates = torch.full((len(ids),), len(masked) / len(generated), dtype=torch.float64)
             if trained:
                 rates = (torch.arange(len(ids)) // trained == block_of[masked[0]]).double() * len(eligible) / len(block)
-            log_probs, logits = self.predict(net, ids.masked_fill(reveal_step >= step, MASK), rates)
+            log_probs, logits = self.predict(net, ids.masked_fill(reveal_step >= step, MASK), rates, sampled_by)
             revealed = reveal_step == step
             yield log_probs[revealed, ids[revealed]].sum(), logits[eligible], revealed[eligible]
 
@@ -141,15 +157,19 @@ class GRPO(Task):
             with hook:
                 steps = list(self.steps(net, ids, reveal_step))
             return torch.stack([-torch.where(shown, z.sigmoid(), 1 - z.sigmoid()).log().sum() for _, z, shown in steps])
+        is_near_start = self.module_class is PolicyNearItsStart
+        models = net, old, network_at(self, row["start"]) if is_near_start else old.reference
         if options.get("likelihood") == "one_pass":
             generated = reveal_step >= 0
-            seen, rates = ids.masked_fill(generated | row["hidden_prompt"], MASK), torch.ones(len(ids)).double()
-            models = net, old, old.reference
+            seen, rates = (
+                ids.masked_fill((reveal_step != -1) | row["hidden_prompt"], MASK),
+                torch.ones(len(ids)).double(),
+            )
             new, before, reference = (self.predict(m, seen, rates)[0][generated, ids[generated]] for m in models)
             reference = reference.detach()
         else:
             found = []
-            for steps in zip(*(self.steps(m, ids, reveal_step) for m in (net, old, old.reference)), strict=True):
+            for steps in zip(*(self.steps(m, ids, reveal_step, old) for m in models), strict=True):
                 (tokens, logits, revealed), (old_tokens, old_logits, _), (its_tokens, its_logits, _) = steps
                 own = chance_of(revealed, logits, forced=old_logits.argmax()).log()
                 its = chance_of(revealed, its_logits).log().detach() if self.reference_class is Reference else own
@@ -236,8 +256,12 @@ def assert_exact_with_rollouts(layout, task, shards, accumulation, *, clip=None,
     alone = _UNSPLIT_RUNS[key]
     outcomes = fit(layout, task, shards, accumulate_grad_batches=accumulation, **arguments)
     uses = task.options.get("updates_per_rollout", 1)
+    start = {"start": outcomes[0].weights[0]}
     windows = [
-        [row | {"old": outcomes[0].weights[index * uses], "update": index * uses} for row in rollouts_in(record)]
+        [
+            row | start | {"old": outcomes[0].weights[index * uses], "update": index * uses}
+            for row in rollouts_in(record)
+        ]
         for index, (record,) in enumerate(alone.result)
         for _ in range(uses)
     ]

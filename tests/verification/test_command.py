@@ -52,6 +52,13 @@ def small(name):
         folder = (save_decoder if is_chat else save_encoder)(Path("model").absolute())
         path = [f"--data.path={CONFIGS / ('dpo' if name == 'dpo' else 'sft')}_example.jsonl"] * is_chat
         return [f"--model.model_name={folder}", f"--data.tokenizer_name={folder}", *path]
+    if name == "grpo_pretrained":  # a random model never answers rightly, so it needs a reward that varies
+        folder, rewards = save_decoder(Path("model").absolute()), {"any": "tests.harness.grpo.share_of_even"}
+        return [
+            f"--model.model_name={folder}",
+            f"--data.tokenizer_name={folder}",
+            f"--model.rewards={json.dumps(rewards)}",
+        ]
     if name == "distillation":
         student, teacher = (save_decoder(Path(kind).absolute(), kind) for kind in ("llama", "gpt2"))
         return [f"--model.model_name={student}", f"--model.teacher_name={teacher}", f"--data.tokenizer_name={student}"]

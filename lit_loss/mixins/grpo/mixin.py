@@ -27,6 +27,10 @@ from lit_loss.window.objective import runs_network, step_of
 from lit_loss.window.prepare import Window, ranks_of
 
 _RECORDED_FLOATS = ("old_log_probs", "reference_log_probs", "advantages", "reward", "rewards")
+# For a module that version 0.1.0 has pickled.
+_ADDED_SINCE_RELEASE = {"rollout_stop": False} | dict.fromkeys(
+    ["rollout_steps", "rollout_threshold", "rollout_top_k", "rollout_cache"]
+)
 
 
 class DiffusionGRPOMixin(GRPOOptions):
@@ -41,9 +45,16 @@ class DiffusionGRPOMixin(GRPOOptions):
     ``GRPOOptions`` describes the options, beside those of ``MaskedDiffusionMixin``.
     """
 
+    _scores_its_batches = False  # so the denoiser is probed on the first rollouts
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._starting_weights = StartingWeights(self, is_needed=self._compares_with_start)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_ADDED_SINCE_RELEASE | state)
+        if "_starting_weights" not in state:
+            self._starting_weights = StartingWeights(self, is_needed=self._compares_with_start)
 
     def prepare_window(self, microbatches: list[Any], window: Window) -> list[Any]:
         """Replace each microbatch of prompts by its rollouts, with their rewards and ``advantages``."""
@@ -93,6 +104,7 @@ class DiffusionGRPOMixin(GRPOOptions):
             seed: The seed of the random draws. By default, the module's.
         """
         self._check_options()
+        self._check_ends()
         check_whole_number("copies", copies, 1)
         prompts, seed = self._prompts(batch), self.seed if seed is None else seed
         with evaluating(self):
@@ -115,12 +127,16 @@ class DiffusionGRPOMixin(GRPOOptions):
         return replay.steps(passes_of(record)).sum((0, 2))
 
     def generate(self, input_ids: Tensor, **options: Any) -> Tensor:
-        """``MaskedDiffusionMixin.generate``, by default with the rollouts' sampler, length, blocks and temperature.
+        """``MaskedDiffusionMixin.generate``, by default with all of the rollouts' options.
 
         Args:
             **options: The keyword arguments of ``MaskedDiffusionMixin.generate``.
         """
-        own = {"sampler": self.rollout_sampler, "block_size": self.rollout_block_size, "temperature": self.temperature}
+        self._check_options()
+        own = {name: value for name, value in vars(self._sampling()).items() if value not in (None, [])}
+        unfit = ["steps", "threshold"] * (options.get("sampler", self.rollout_sampler) != self.rollout_sampler)
+        unfit += ["top_k"] * (options.get("temperature") == 0) + ["end_token_id"] * (options.get("max_new_tokens") == 0)
+        own = {name: value for name, value in own.items() if name not in unfit}
         options = {**own, "max_new_tokens": self.max_new_tokens, **options}
         return super().generate(input_ids, **options)
 
@@ -134,6 +150,7 @@ class DiffusionGRPOMixin(GRPOOptions):
         if run is None or step_of(self) is None:
             self._check_options()
             self._check_rewards()
+            self._check_ends()
             record = judge(int)
         else:
             window = Window(run.trainer.global_step, [self.is_filler], run.ranks)

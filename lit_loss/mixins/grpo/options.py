@@ -3,23 +3,30 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import field
-from typing import Any, Literal, cast
+from dataclasses import field, replace
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import nn
 
-from lit_loss.functional.diffusion.unmasking import SamplerName, Unmasker
+from lit_loss.functional.diffusion.own_sampler import Sampler
+from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.loops.attach import trainer_of
 from lit_loss.mixins.diffusion import MaskedDiffusionMixin
 from lit_loss.mixins.diffusion.prediction import check_planner, has_planner
+from lit_loss.mixins.diffusion.sampling import Sampling
 from lit_loss.mixins.grpo.rewards import Reward
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.reference import check_frozen, place_beside
 from lit_loss.network.starting_weights import StartingWeights
+from lit_loss.network.view import overrides
 
 Likelihood = Literal["trajectory", "one_pass"]
+
+# The defaults of the options that only say how the bound's noise is drawn.
+_OF_THE_BOUND = {"estimator": "count", "eval_draws": 2, "biased_rate_range": None, "biased_flat_weights": False}
+_HOOKS_OF_THE_BOUND = ("token_mask_rates", "mask_rate_weight", "corrupt_tokens")
 
 
 @keyword_options
@@ -34,6 +41,11 @@ class GRPOOptions(MaskedDiffusionMixin):
             prompt are filled in too.
         group_size: The number of rollouts of each prompt.
         rollout_sampler: Chooses the positions that each forward pass reveals, as ``sampler`` does in ``generate``.
+        rollout_steps: The most forward passes for a block, as ``steps`` in ``generate``. By default, one a token.
+        rollout_threshold: The probability at which ``rollout_sampler="threshold"`` reveals a draw. By default 0.9.
+        rollout_top_k: Draw each token from this many likeliest. The loss normalizes over those same tokens.
+        rollout_stop: End a rollout at its first end token. True takes the data's end tokens, and a list names them.
+        rollout_cache: Whether a block model keeps its keys and values, as ``cache`` in ``generate``.
         rollout_block_size: Finish this many positions before the next. By default ``block_size``, or all at once.
         temperature: The temperature for sampling tokens, and for their log-probabilities in the loss.
         likelihood: ``"trajectory"`` is the exact probability of a rollout, with a policy ratio for each step.
@@ -53,7 +65,12 @@ class GRPOOptions(MaskedDiffusionMixin):
     reward_weights: dict[str, float] = field(default_factory=dict)
     max_new_tokens: int | None = None
     group_size: int = 8
-    rollout_sampler: SamplerName = "planner"
+    rollout_sampler: SamplerName | Sampler = "planner"
+    rollout_steps: int | None = None
+    rollout_threshold: float | None = None
+    rollout_top_k: int | None = None
+    rollout_stop: bool | list[int] = False
+    rollout_cache: bool | None = None
     rollout_block_size: int | None = None
     temperature: float = 1.0
     likelihood: Likelihood = "trajectory"
@@ -78,9 +95,7 @@ class GRPOOptions(MaskedDiffusionMixin):
     @torch.jit.unused
     def starting_weights(self) -> StartingWeights:
         """The reference, unless :meth:`reference_model` gives one. Call its ``reset`` before a new round."""
-        if "_starting_weights" not in vars(self):  # version 0.1.0 pickled modules without them
-            self._starting_weights = StartingWeights(self, is_needed=self._compares_with_start)
-        return self._starting_weights
+        return vars(self)["_starting_weights"]
 
     @contextmanager
     def _reference(self) -> Iterator[MaskedDiffusionMixin]:
@@ -104,23 +119,38 @@ class GRPOOptions(MaskedDiffusionMixin):
 
     def _tokenizer_and_ends(self) -> tuple[Any, list[int]]:
         """What decodes the rollouts, if anything does, and the tokens that end a text."""
-        for owner in (getattr(trainer_of(self), "datamodule", None), self):
-            if callable(getattr(tokenizer := getattr(owner, "tokenizer", None), "decode", None)):
-                own = [getattr(tokenizer, name, None) for name in ("end_id", "eos_token_id")]
-                return tokenizer, list(getattr(owner, "end_ids", [token for token in own if token is not None]))
-        return None, []
+        tokenizer, end_ids = _tokenizer_and_ends_of(getattr(trainer_of(self), "datamodule", None))
+        if tokenizer is None:
+            tokenizer, end_ids = self._own_tokenizer_and_ends()
+        return tokenizer, end_ids + ([] if self.end_token_id is None else [self.end_token_id])
 
-    def _unmasker(self, *, is_warm_start: bool = False) -> Unmasker:
-        schedule = self._training_estimator().schedule
-        if is_warm_start:
-            return Unmasker("threshold", schedule, threshold=self.warm_start_threshold)
-        return Unmasker(self.rollout_sampler, schedule)
+    def _own_tokenizer_and_ends(self) -> tuple[Any, list[int]]:
+        return _tokenizer_and_ends_of(self)
+
+    def _stop_ids(self) -> list[int]:
+        return self._tokenizer_and_ends()[1] if self.rollout_stop is True else list(self.rollout_stop or ())
+
+    def _sampling(self, *, is_warm_start: bool = False) -> Sampling:
+        sampling = Sampling(
+            sampler=self.rollout_sampler,
+            steps=self.rollout_steps,
+            threshold=self.rollout_threshold,
+            block_size=self.rollout_block_size,
+            temperature=self.temperature,
+            top_k=self.rollout_top_k,
+            end_token_id=self._stop_ids(),
+            cache=self.rollout_cache,
+        )
+        return (
+            replace(sampling, sampler="threshold", threshold=self.warm_start_threshold) if is_warm_start else sampling
+        )
 
     def _set_up_loss(self) -> None:
         super()._set_up_loss()
         self._check_rewards()
         if self.kl_coefficient and self.trainer.state.fn == "fit" and (reference := self.reference_model()) is not None:
             self._check_reference(reference)
+        self._check_ends()
         if self._has_transfer_hooks:
             raise ValueError(
                 "Rollouts are drawn before Lightning's batch-transfer hooks, which would then change only their "
@@ -133,13 +163,15 @@ class GRPOOptions(MaskedDiffusionMixin):
         super()._check_options()
         for name, lowest in (("group_size", 2), ("updates_per_rollout", 1), ("warm_start_steps", 0)):
             check_whole_number(name, getattr(self, name), lowest)
-        for name in ("max_new_tokens", "rollout_block_size"):
+        for name in ("max_new_tokens", "rollout_block_size", "rollout_steps", "rollout_top_k"):
             if getattr(self, name) is not None:
                 check_whole_number(name, getattr(self, name), 1)
         ranges = {"prompt_mask_rate": 1, "warm_start_threshold": 1, "clip_low": 1, "clip_high": math.inf}
         for name, highest in (ranges | {"kl_coefficient": math.inf}).items():
             if not 0 <= getattr(self, name) <= highest:
                 raise ValueError(f"{name} must lie between 0 and {highest}, but is {getattr(self, name)}.")
+        if self.rollout_top_k == 1:
+            raise ValueError("Rollouts must differ, so rollout_top_k must be at least 2.")
         if not 0 < self.temperature < math.inf:
             raise ValueError(f"Rollouts must differ, so temperature must be above 0, but it is {self.temperature}.")
         if self.min_advantage is not None and math.isnan(self.min_advantage):
@@ -156,9 +188,22 @@ class GRPOOptions(MaskedDiffusionMixin):
 
     def _check_sampler(self) -> None:
         check_choice("likelihood", self.likelihood, Likelihood)
-        if self._unmasker().sampler == "planner":
-            check_planner(self)
-        elif self.likelihood == "trajectory" or self.warm_start_steps:
+        if not callable(self.rollout_sampler) and self.rollout_sampler not in get_args(SamplerName):
+            raise ValueError(
+                f"rollout_sampler must be a function or one of {get_args(SamplerName)}, but is "
+                f"{self.rollout_sampler!r}. A checkpoint can't hold a function. Give it again when you load one."
+            )
+        if not isinstance(self.rollout_stop, bool | list | tuple):
+            raise ValueError(f"rollout_stop must be True, False or a list of token ids, but is {self.rollout_stop!r}.")
+        if self.rollout_steps is not None and self.rollout_sampler in ("planner", "threshold"):
+            raise ValueError(
+                f"rollout_sampler={self.rollout_sampler!r} decides itself how many passes it takes. Leave "
+                'rollout_steps out, or set rollout_sampler="confidence" and likelihood="one_pass".'
+            )
+        if self.rollout_threshold is not None and self.rollout_sampler != "threshold":
+            raise ValueError('rollout_threshold goes with rollout_sampler="threshold", and only with that.')
+        self._sampling().checked(self)
+        if self.rollout_sampler != "planner" and (self.likelihood == "trajectory" or self.warm_start_steps):
             raise ValueError(
                 f'likelihood="trajectory" and warm_start_steps need rollout_sampler="planner", but it is '
                 f'{self.rollout_sampler!r}. Without a planner, set likelihood="one_pass".'
@@ -168,6 +213,38 @@ class GRPOOptions(MaskedDiffusionMixin):
                 f"warm_start_steps={self.warm_start_steps} would end between two updates on the same rollouts. "
                 f"Make it a multiple of updates_per_rollout={self.updates_per_rollout}."
             )
+
+    def _check_ends(self) -> None:
+        if self.rollout_stop is True and not self._stop_ids():
+            raise ValueError(
+                "rollout_stop=True takes the end tokens from a TextDataModule or from the module's `tokenizer`, but "
+                "there is neither. List their ids, as in rollout_stop=[2]."
+            )
+
+    def _options_without_effect(self) -> dict[str, str]:
+        idle = [name for name, default in _OF_THE_BOUND.items() if getattr(self, name) != default]
+        idle += [name for name in _HOOKS_OF_THE_BOUND if overrides(self, name)]
+        found = super()._options_without_effect() | dict.fromkeys(idle, "under GRPO, which draws no noise to train on.")
+        found.pop("schedule", None)
+        follows_schedule = self.rollout_steps and (
+            self.rollout_sampler == "ancestral" or callable(self.rollout_sampler)
+        )
+        if self.schedule != "linear" and not follows_schedule:
+            found["schedule"] = 'under GRPO, unless rollout_steps is set for "ancestral" or for a sampler of your own.'
+        if self.prompt_mask_rate != 0.15 and self.likelihood != "one_pass":
+            found["prompt_mask_rate"] = 'without likelihood="one_pass".'
+        if self.warm_start_threshold != 0.9 and not self.warm_start_steps:
+            found["warm_start_threshold"] = "without warm_start_steps."
+        for name in ("clip_low", "clip_high"):
+            if getattr(self, name) != 0.2 and self.updates_per_rollout == 1:
+                found[name] = "with updates_per_rollout=1, where every policy ratio is 1."
+        if self.rollout_stop and not (self.max_new_tokens or self.canvas_length):
+            found["rollout_stop"] = "without max_new_tokens."
+        if self.rollout_top_k is not None and self.rollout_top_k >= (self.vocab_size or math.inf):
+            found["rollout_top_k"] = f"on a vocabulary of {self.vocab_size} tokens."
+        if not self.kl_coefficient and overrides(self, "reference_model") and self.reference_model() is not None:
+            found["reference_model"] = "without kl_coefficient."
+        return found
 
     def _check_rewards(self) -> None:
         rewards = self.rewards
@@ -192,3 +269,12 @@ class GRPOOptions(MaskedDiffusionMixin):
                 )
         if has_planner(reference):
             check_planner(reference)
+
+
+def _tokenizer_and_ends_of(owner: Any) -> tuple[Any, list[int]]:
+    """Of a DataModule or a module, whose ``tokenizer`` may be ours or one of Hugging Face's."""
+    tokenizer = getattr(owner, "tokenizer", None)
+    if not callable(getattr(tokenizer, "decode", None)):
+        return None, []
+    own = [getattr(tokenizer, name, None) for name in ("end_id", "eos_token_id")]
+    return tokenizer, list(getattr(owner, "end_ids", [token for token in own if token is not None]))

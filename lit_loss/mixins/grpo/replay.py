@@ -12,18 +12,21 @@ from torch.autograd import Variable
 from torch.utils.checkpoint import checkpoint
 
 from lit_loss.functional.diffusion.planner import draw_log_prob, unmask_log_prob
-from lit_loss.functional.diffusion.unmasking import Frontier
+from lit_loss.functional.diffusion.progress import Frontier
 from lit_loss.mixins.diffusion.generation import Denoising
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import Prediction
+from lit_loss.mixins.grpo.candidates import column_of, likeliest_columns, log_probs_among
 from lit_loss.mixins.grpo.options import GRPOOptions
+from lit_loss.mixins.grpo.rewards import NEVER_REVEALED
 from lit_loss.network.inference import Prompts
 
 
 class Replay:
     """Runs ``module``, the policy or its reference, on a record that is on the host. It reads nothing from the device.
 
-    Each method makes as many passes as it is told, whatever the rows need, so that ranks stay in step.
+    Each method makes as many passes as it is told, whatever the rows need, so that ranks stay in step. With
+    ``top_k``, a token is normalized over the record's ``candidates`` or, without those, over the likeliest now.
     """
 
     def __init__(
@@ -32,7 +35,9 @@ class Replay:
         self._module, self._temperature = module, policy.temperature
         self._ids, self._reveal_step = record["input_ids"], record["reveal_step"]
         self._mask_id, self._device = policy.mask_token_id, policy.device
-        at_first = self._ids.masked_fill(self._reveal_step >= 0, self._mask_id)
+        self._top_k, self._candidates = policy.rollout_top_k, record.get("candidates")
+        self._is_left = self._reveal_step == NEVER_REVEALED
+        at_first = self._ids.masked_fill((self._reveal_step >= 0) | self._is_left, self._mask_id)
         prompts = Prompts(at_first, record["attention_mask"], 0, self._mask_id, 0, None)
         if not torch.equal(prompts.kept, record["attention_mask"] != 0):
             raise ValueError("Rollouts must be padded on the right, and no further than their longest row.")
@@ -50,7 +55,7 @@ class Replay:
         def score(step: int) -> Tensor:
             prediction, eligible, revealed = self._predict(step)
             logits = prediction.planner_logits() if with_planner else None
-            tokens = prediction.log_probs(self._ids, revealed, self._temperature).sum(1)
+            tokens = self._log_probs(prediction, revealed).sum(1)
             if logits is None:
                 return torch.stack([tokens, torch.zeros_like(tokens)])
             sets = prediction.on_device(eligible), prediction.on_device(revealed)
@@ -75,17 +80,33 @@ class Replay:
     def one_pass(self, hidden_prompt: Tensor) -> Tensor:
         """``[rows, length]``: each generated token's log-probability when all of them, and these, are masked."""
         generated = self._reveal_step >= 0
-        ids = self._ids.masked_fill(generated | hidden_prompt, self._mask_id)
+        ids = self._ids.masked_fill(generated | self._is_left | hidden_prompt, self._mask_id)
         with _without_dropout(self._module):
             prediction = self._denoising.predict(ids, torch.ones_like(ids), generated)
-            log_probs = prediction.log_probs(self._ids, generated, self._temperature)
+            log_probs = self._log_probs(prediction, generated)
         return _without_dropout_in_backward(self._module, log_probs)
 
     def _predict(self, step: int) -> tuple[Prediction, Tensor, Tensor]:
-        denoising, masked = self._denoising, self._reveal_step >= step
+        denoising, is_later = self._denoising, self._reveal_step >= step
+        masked = is_later | (self._is_left & is_later.any(1, keepdim=True))  # a row that has stopped takes no step
         frontier = Frontier(masked, denoising.masked, denoising.blocks)
         ids, rates = self._ids.masked_fill(masked, self._mask_id), frontier.rates(denoising.is_block_causal)
         return denoising.predict(ids, rates, frontier.eligible), frontier.eligible, self._reveal_step == step
+
+    def _log_probs(self, prediction: Prediction, wanted: Tensor) -> Tensor:
+        """``[rows, length]``: those with which the wanted positions' tokens are drawn, and 0 elsewhere."""
+        if self._top_k is None:
+            return prediction.log_probs(self._ids, wanted, self._temperature)
+        logits, sent = prediction.logits(wanted), prediction.on_device
+        if self._candidates is None:
+            candidates = likeliest_columns(logits, self._top_k)
+        else:
+            candidates = sent(self._candidates[wanted].long())
+        drawn = sent(column_of(self._ids[wanted], self._mask_id))
+        found = log_probs_among(logits, candidates, drawn, self._temperature)
+        return (
+            found.new_zeros(wanted.numel()).index_put((sent(wanted.flatten().nonzero()[:, 0]),), found).view_as(wanted)
+        )
 
     def _each(self, score: Callable[[int], Tensor], passes: int) -> Tensor:
         def run(step: int, _: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lit_loss.mixins.grpo.columns import Columns
 
+NEVER_REVEALED = -2  # in `reveal_step`
+
 
 @dataclass(frozen=True, eq=False)
 class Rollouts:
@@ -19,7 +21,8 @@ class Rollouts:
     Attributes:
         input_ids: ``[n, length]``: each prompt, then its new tokens, then padding.
         attention_mask: ``[n, length]``, 0 at padding.
-        reveal_step: ``[n, length]``: the index of the forward pass that revealed each position, or -1 where none did.
+        reveal_step: ``[n, length]``: the index of the forward pass that revealed each position, or -1 in the prompt
+            and the padding. It is -2 where a row had stopped before revealing a position, which holds an end token.
         answers: The tokens that the batch's ``labels`` marked in each row, which the model has not seen.
         batch: The batch's other tensors and lists, with an entry for each of the n rows. From ``TextDataModule``, these
             are the columns of each prompt's record, with None where a record lacks one.
@@ -39,7 +42,7 @@ class Rollouts:
 
     @property
     def completions(self) -> list[list[int]]:
-        """Each row's generated tokens."""
+        """Each row's generated tokens, with any that were revealed to the right of its end token."""
         return [ids[steps >= 0].tolist() for ids, steps in zip(self.input_ids, self.reveal_step, strict=True)]
 
     @property
@@ -55,7 +58,7 @@ class Rollouts:
     @property
     def prompt_texts(self) -> list[str]:
         """Each row's prompt as the model saw it, with what a chat template has added."""
-        is_prompt = (self.attention_mask != 0) & (self.reveal_step < 0)
+        is_prompt = (self.attention_mask != 0) & (self.reveal_step == -1)
         return [self._decoded(ids[chosen].tolist()) for ids, chosen in zip(self.input_ids, is_prompt, strict=True)]
 
     @property

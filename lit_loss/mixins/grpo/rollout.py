@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.diffusion.planner import is_likeliest_alone, unmask_log_prob
+from lit_loss.functional.diffusion.progress import Pass
 from lit_loss.functional.keys import key_of, uniform
 from lit_loss.functional.policy import group_advantages
-from lit_loss.functional.sampling import TokenSampler
 from lit_loss.loops.attach import trainer_of
-from lit_loss.mixins.diffusion.generation import Denoising
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import has_planner
+from lit_loss.mixins.diffusion.sampling import Sample
+from lit_loss.mixins.grpo.candidates import candidates_in
 from lit_loss.mixins.grpo.options import GRPOOptions
 from lit_loss.mixins.grpo.prompts import PromptRows
 from lit_loss.mixins.grpo.replay import Replay
-from lit_loss.mixins.grpo.rewards import Rollouts, checked_reward
+from lit_loss.mixins.grpo.rewards import NEVER_REVEALED, Rollouts, checked_reward
 from lit_loss.network.view import Network
 
 MaxOverRanks = Callable[[int], int]
@@ -55,36 +56,39 @@ class DrawnRollouts:
         self._inputs = model_inputs(module, prompts.others)
         new_tokens = (module.max_new_tokens or module.canvas_length or 0) if prompts.count else 0
         self._start = start = module._prompts_to_fill(prompts.ids, prompts.kept, new_tokens, seed, prompts.keys)
-        denoising = Denoising(
-            module, start, self._inputs, module.rollout_block_size, module.device, skips_finished=True
-        )
-        if prompts.count and not denoising.masked.any(1).all():
+        self._sampling = module._sampling(is_warm_start=is_warm_start)
+        sample = Sample(module, start, self._inputs, self._sampling, skips_finished=True)
+        if prompts.count and not sample.masked.any(1).all():
             raise ValueError("A row has nothing to generate. Set max_new_tokens, or put the mask id in each prompt.")
-        unmasker, draw = module._unmasker(is_warm_start=is_warm_start), TokenSampler(module.temperature)
 
-        ids, left, passes = start.ids, denoising.masked, denoising.passes(unmasker, draw)
-        reveal_step = torch.full_like(ids, -1)
-        self._log_probs, self._is_forced, self._passes = [], [], 0
-        while max_over_ranks(int(left.any())):
-            if left.any():
-                ids, eligible, revealed, proposal = next(passes)
-                reveal_step[revealed], left = self._passes, left & ~revealed
-                if (logits := proposal.planner_logits) is not None:
-                    tokens = torch.zeros_like(ids).double().masked_scatter(eligible, proposal.log_probs.double())
-                    positions = unmask_log_prob(logits.double(), eligible, revealed)
-                    self._log_probs.append(torch.stack([(tokens * revealed).sum(1), positions]))
-                    self._is_forced.append(is_likeliest_alone(logits, eligible, revealed))
-            else:
-                denoising.idle(unmasker, draw)
-            self._passes += 1
-        self._rows = {"input_ids": ids, "attention_mask": start.kept.long(), "reveal_step": reveal_step}
+        self._log_probs: list[Tensor] = []
+        self._is_forced: list[Tensor] = []
+        self._candidates: dict[str, Tensor] = {}
+        row_passes = torch.zeros_like(start.ids[:, :1])
+        for done in sample.passes(lambda has_more: max_over_ranks(int(has_more))):
+            self._note(done)
+            row_passes += done.eligible.any(1, keepdim=True)
+        self._passes, self._rows = sample.count, _finished_rows(sample, start.kept, row_passes)
+
+    def _note(self, done: Pass) -> None:
+        """Keep what replay needs of a pass."""
+        ids, eligible, revealed, proposal = done
+        if (logits := proposal.planner_logits) is not None:
+            tokens = torch.zeros_like(ids).double().masked_scatter(eligible, proposal.log_probs.double())
+            positions = unmask_log_prob(logits.double(), eligible, revealed)
+            self._log_probs.append(torch.stack([(tokens * revealed).sum(1), positions]))
+            self._is_forced.append(is_likeliest_alone(logits, eligible, revealed))
+        if (k := self._sampling.top_k) is not None and k < proposal.logits.shape[1]:
+            if not self._candidates:
+                self._candidates["candidates"] = torch.zeros(*ids.shape, k, dtype=torch.int32, device="cpu")
+            self._candidates["candidates"][revealed] = candidates_in(done, k, self._module.mask_token_id).int()
 
     def rollouts(self) -> Rollouts:
         prompts, real = self._prompts, slice(self._prompts.count)
         others = {key: values[real] for key, values in prompts.others.items()}
         rows = {key: values[real] for key, values in self._rows.items()}
         tokenizer, end_ids = self._module._tokenizer_and_ends()
-        text = {"answers": prompts.answers[real], "tokenizer": tokenizer, "end_ids": end_ids}
+        text = {"answers": prompts.answers[real], "tokenizer": tokenizer, "end_ids": end_ids + self._module._stop_ids()}
         return Rollouts(**rows, **text, batch=others, device=self._module.device)
 
     def judged(self) -> dict[str, Any]:
@@ -107,7 +111,7 @@ class DrawnRollouts:
             return record
         rewards, scale = record["reward"].view(-1, size), module.scale_advantages and size > 1
         record["advantages"] = group_advantages(rewards, scale=scale, lowest=module.min_advantage).flatten()
-        return record | (self._by_step() if module.likelihood == "trajectory" else self._by_token())
+        return record | self._candidates | (self._by_step() if module.likelihood == "trajectory" else self._by_token())
 
     def _by_step(self) -> dict[str, Tensor]:
         rows, passes = len(self._start.ids), max(self._passes, 1)
@@ -123,7 +127,7 @@ class DrawnRollouts:
         return found
 
     def _by_token(self) -> dict[str, Tensor]:
-        is_prompt = self._start.kept & (self._rows["reveal_step"] < 0)
+        is_prompt = self._start.kept & (self._rows["reveal_step"] == -1)
         hidden = is_prompt & (uniform(key_of(self._start.keys, _PROMPT_MASK)) < self._module.prompt_mask_rate)
         found = {"old_log_probs": self._replay(self._module).one_pass(hidden).cpu().double()}
         if self._module.kl_coefficient:
@@ -132,6 +136,18 @@ class DrawnRollouts:
         return found | {"hidden_prompt": hidden}
 
     def _replay(self, model: DiffusionOptions) -> Replay:
-        replay = Replay(self._module, model, self._rows, self._inputs)
+        replay = Replay(self._module, model, self._rows | self._candidates, self._inputs)
         self._meet_other_ranks()  # it may have refused this rank's rows
         return replay
+
+
+def _finished_rows(sample: Sample, kept: Tensor, row_passes: Tensor) -> dict[str, Tensor]:
+    """A token that was revealed to the right of a row's end stays, since the passes after it have seen it."""
+    is_left = sample.masked & (sample.reveal_step < 0)
+    # The last passes of a user's sampler may have changed nothing. They count all the same.
+    is_last = (sample.reveal_step >= 0) & (sample.reveal_step == sample.reveal_step.amax(1, keepdim=True))
+    return {
+        "input_ids": torch.where(is_left, sample.text(), sample.ids),
+        "attention_mask": kept.long(),
+        "reveal_step": torch.where(is_last, row_passes - 1, sample.reveal_step).masked_fill(is_left, NEVER_REVEALED),
+    }

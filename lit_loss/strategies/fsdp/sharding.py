@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
+from torch.utils.module_tracker import ModuleTracker
 
 from lit_loss.parallel.hooks import drop_hooks
 from lit_loss.patches import Patches, require
@@ -66,7 +67,8 @@ def align_replicas(module: nn.Module, tensor: DeviceMesh, device: torch.device) 
 def call_gathered(module: nn.Module, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """As :func:`step_gathered`, and then free the gathered weights, since no backward pass may follow to do so."""
     result = step_gathered(module, function, *args, **kwargs)
-    if vars(module)[_ENTRY] is not None:
+    # Activation checkpointing repeats the call inside a backward pass, which needs the weights and frees them itself.
+    if vars(module)[_ENTRY] is not None and not ModuleTracker().is_bw:
         cast(FSDPModule, module).reshard()
     return result
 

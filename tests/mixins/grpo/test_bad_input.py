@@ -59,6 +59,12 @@ def with_method(name, method):
         (GRPO({"clip_low": -0.1}), "clip_low must lie"),
         (GRPO({"likelihood": "elbo"}), "likelihood must be"),
         (GRPO({"rollout_sampler": "confidence"}), 'need rollout_sampler="planner"'),
+        (GRPO({"rollout_sampler": lambda step: step.tokens}), 'set likelihood="one_pass"'),
+        (GRPO({"rollout_steps": 2}), "Leave rollout_steps out"),
+        (GRPO({"rollout_threshold": 0.5}), "rollout_threshold goes with"),
+        (GRPO({"rollout_top_k": 1}), "rollout_top_k must be at least 2"),
+        (GRPO({"rollout_stop": True}), "List their ids"),
+        (GRPO({"rollout_stop": 2}), "a list of token ids"),
         (GRPO({"label_smoothing": 0.1}), "label_smoothing"),
         (GRPO({"max_new_tokens": None}), "nothing to generate"),
         (GRPO({"warm_start_steps": 3, "updates_per_rollout": 2}), "multiple of updates_per_rollout"),
@@ -78,6 +84,17 @@ def with_method(name, method):
 )
 def test_a_bad_set_up_is_refused(task, text):
     assert_all_raise(fit(ONE_DEVICE, task, prompt_shards(1, 2), may_fail=True), ValueError, text)
+
+
+def test_options_without_effect_are_warned_of():
+    idle = {"estimator": "time", "eval_draws": 4, "schedule": "cosine", "prompt_mask_rate": 0.3, "clip_high": 0.3}
+    idle |= {"warm_start_threshold": 0.5}
+    for options in (idle, {}):
+        (outcome,) = fit(ONE_DEVICE, GRPO(options), prompt_shards(1, 1))
+        assert {text.split()[0] for text in outcome.warnings if "has no effect" in text} == {
+            *options,
+            "reference_model",
+        }
 
 
 def test_reuse_refuses_an_accumulation_that_changes():

@@ -3,14 +3,16 @@
 import json
 import os
 import re
+import sys
 from unittest.mock import patch
 
 import lightning as L
 import pytest
 import torch
 
-from benchmarks import grpo, sums
+from benchmarks import grpo
 from lit_loss import step_penalty
+from lit_loss.data import sums
 from lit_loss.models import DiffusionGRPOLM, DiffusionLM
 from tests.harness.command import CONFIGS, ON_CPU, lit_loss, printed, rows_of_table
 from tests.harness.pool import on_ranks
@@ -51,6 +53,14 @@ def test_the_config_ends_the_same_under_zero_3_and_its_planner_decodes(arguments
 
     assert generate(found, "--samples=3") == generate(expected, "--samples=3", "--sampler=planner")
     assert generate(expected, "--threshold=0")[1] == "9.00"
+
+
+def test_the_configs_need_nothing_but_the_package(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("benchmarks", "examples")]:
+        monkeypatch.setitem(sys.modules, name, None)  # so that importing it fails; the working folder is an empty one
+    for name in ("grpo_denoiser", "grpo"):
+        output = lit_loss("fit", "--config", CONFIGS / f"{name}.yaml", *SMALL, *ON_CPU, "--trainer.max_steps=1")
+        assert os.path.exists(printed(output, "Checkpoint"))
 
 
 def test_a_teacher_is_chosen_in_yaml(arguments):

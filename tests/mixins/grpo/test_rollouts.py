@@ -52,6 +52,53 @@ def test_trajectories_add_up_to_1_and_come_as_often_as_they_are_likely(options):
     assert ((seen - due).square() / due).sum() < len(every) + 4 * (2 * len(every)) ** 0.5  # chi-squared
 
 
+def test_with_top_k_and_a_stop_rollouts_come_as_often_as_replay_says():
+    options = {"vocab_size": 3, "max_new_tokens": 3, "rollout_top_k": 2, "rollout_stop": [0, 2], "temperature": 2.0}
+    task, draws = GRPO(options), 10_000
+    module = task.module().double()
+    drawn = module.rollout({"input_ids": torch.tensor([[1]])}, copies=draws)
+    distinct, seen = torch.cat([drawn.input_ids, drawn.reveal_step], 1).unique(dim=0, return_counts=True)
+    ids, reveal_step = distinct.chunk(2, 1)
+    assert (reveal_step == -2).any()
+    found = module.trajectory_log_prob(as_rollouts(ids, reveal_step))
+    assert_close(
+        found, torch.stack([task.log_prob(network_at(task), *row) for row in zip(ids, reveal_step, strict=True)])
+    )
+    due = draws * found.exp()
+    assert 0.995 * draws < due.sum() < draws + 1e-6  # the rest is too rare to have come
+    assert ((seen - due).square() / due).sum() < len(ids) + 4 * (2 * len(ids)) ** 0.5  # chi-squared
+
+
+@pytest.mark.parametrize("sampler", ["ancestral", "confidence", "entropy", "margin"])
+def test_rollouts_are_what_generate_gives_and_take_at_most_their_steps(sampler):
+    options = {"rollout_sampler": sampler, "rollout_steps": 2, "rollout_top_k": 3, "max_new_tokens": 6}
+    module = GRPO(options | {"likelihood": "one_pass", "temperature": 1e-6}).module().double()
+    batch = {"input_ids": torch.tensor([[1, 2]])}
+    drawn, passes = module.rollout(batch), []
+    generated = module.generate(batch["input_ids"], on_step=passes.append)
+    assert int(drawn.passes) <= 2 >= len(passes)
+    assert sampler == "ancestral" or torch.equal(drawn.input_ids, generated)  # whose order is random
+
+
+def test_a_sampler_of_your_own_is_charged_all_its_passes_and_must_keep_to_top_k():
+    def rollout(sampler, **options):
+        options |= {"rollout_sampler": sampler, "rollout_steps": 3, "likelihood": "one_pass"}
+        return GRPO(options).module().rollout(right_padded(PROMPTS))
+
+    assert set(rollout(lambda step: torch.where(step.masked, step.tokens, step.ids)).passes.tolist()) == {3}
+    with pytest.raises(ValueError, match="not among the 2 likeliest"):
+        rollout(lambda step: step.ids.masked_scatter(step.editable, step.logits[:, :5].argmin(1)), rollout_top_k=2)
+
+
+def test_the_surrogate_normalizes_over_the_tokens_that_each_draw_was_made_among():
+    options = {"rollout_sampler": "margin", "rollout_steps": 1, "rollout_top_k": 3, "prompt_mask_rate": 0}
+    task = GRPO(options | {"likelihood": "one_pass", "temperature": 0.7})
+    (record,) = task.module().double().prepare_window([{"input_ids": torch.tensor([[1, 2]])}], ALONE)
+    # In a single step, the surrogate sees the very row that the tokens were drawn from.
+    log_probs, _ = task.predict(network_at(task), torch.tensor([1, 2, MASK, MASK]), torch.ones(4).double())
+    assert_close(record["old_log_probs"][:, 2:], log_probs[[2, 3], record["input_ids"][:, 2:]])
+
+
 @pytest.mark.parametrize("options", DECODINGS, ids=str)
 def test_replay_equals_rollout_whatever_the_dropout(options):
     class Noisy(Policy):
@@ -161,7 +208,13 @@ def test_under_autocast_the_steps_gradients_add_up_in_float32():
 
 @pytest.mark.parametrize(
     "options",
-    [*DECODINGS, {"likelihood": "one_pass"}, {"warm_start_steps": 1}, {"reduction": "group_mean"}],
+    [
+        *DECODINGS,
+        {"likelihood": "one_pass"},
+        {"warm_start_steps": 1},
+        {"reduction": "group_mean"},
+        {"rollout_top_k": 3},
+    ],
     ids=str,
 )
 def test_the_step_reads_no_value_from_the_device(options):

@@ -13,6 +13,7 @@ from tests.harness.grpo import (
     EVERYTHING,
     GRPO,
     Policy,
+    PolicyNearItsStart,
     ShippedGRPO,
     assert_exact_with_rollouts,
     left_padded,
@@ -41,6 +42,38 @@ def test_it_is_exact_on_uneven_ranks_with_reuse_a_reference_and_a_teacher(layout
     assert [update["train_clipped"] > 0 for update in first.updates] == [False, True] * 2
     if layout.ranks > 1:
         assert len({int(outcome.result[0][0]["reveal_step"].max()) for outcome in outcomes}) == 2
+
+
+@on(ZERO_3, FSDP, TENSOR)
+def test_it_is_exact_with_top_k_stops_and_the_starting_weights_as_the_reference(layout):
+    options = {"rollout_top_k": 4, "rollout_stop": [0, 2, 4, 6, 8], "max_new_tokens": 5, "temperature": 0.8}
+    options |= {"kl_coefficient": 0.5, "updates_per_rollout": 2}
+    task = GRPO(options, module_class=PolicyNearItsStart)
+    outcomes = assert_exact_with_rollouts(layout, task, prompt_shards(layout.ranks, [2, 1]), 2)
+    assert any((record["reveal_step"] == -2).any() for outcome in outcomes for record in outcome.result[0])
+    assert [update["train_kl"] > 1e-6 for update in outcomes[0].updates] == [False, True]
+
+
+def test_the_starting_weights_are_those_after_the_warm_start():
+    task = GRPO({"kl_coefficient": 0.5, "warm_start_steps": 1}, module_class=PolicyNearItsStart)
+    (outcome,) = fit(ONE_DEVICE, task, prompt_shards(1, 3))
+    assert not torch.equal(*outcome.weights[:2])
+    assert [update["train_kl"] > 1e-6 for update in outcome.updates[1:]] == [False, True]
+
+
+def remasking(step):
+    """Draws every mask, and before the last step hides half of the block again."""
+    ids = torch.where(step.masked, step.tokens, step.ids)
+    return ids.masked_fill((step.uniform() < 0.5) & (step.next_rate > 0), step.mask_token_id)
+
+
+@on(DDP)
+@pytest.mark.parametrize("sampler", ["entropy", remasking], ids=["entropy", "own"])
+def test_the_surrogate_is_exact_for_other_samplers_with_steps_and_stops(layout, sampler):
+    options = {"rollout_sampler": sampler, "rollout_steps": 2, "rollout_block_size": 3, "max_new_tokens": 6}
+    task = GRPO(SURROGATE | options | {"rollout_stop": [0, 3, 6]}, module_class=PolicyNearItsStart, learning_rate=2.0)
+    (record,) = assert_exact_with_rollouts(layout, task, prompt_shards(2, 1), 1)[0].result[0]
+    assert (record["reveal_step"] == -2).any()
 
 
 @on(FSDP, TENSOR)

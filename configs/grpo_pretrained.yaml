@@ -1,0 +1,54 @@
+# Trains a small chat model by GRPO, with LoRA, to answer with the bare number. It needs the [hf] extra, and downloads
+# 270 MB. For prompts of your own, add --data.dataset=null --data.path=prompts.jsonl.
+seed_everything: 0
+trainer:
+  devices: 1
+  max_steps: 12
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+  num_sanity_val_steps: 0
+model:
+  class_path: lit_loss.models.PretrainedGRPOLM
+  init_args:
+    model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+    # With these two, a causal model is a denoiser as it is. For larger blocks, train it as PretrainedDiffusionLM first,
+    # and name its export and its block size here.
+    block_size: 1
+    shift_logits: true
+    lora: {r: 16, lora_alpha: 32, target_modules: all-linear}  # the reference is the model without these adapters
+    save_frozen: false  # checkpoints hold the adapters and the planner, and take the rest from model_name
+    learning_rate: 0.0005
+    warmup_steps: 2
+    max_new_tokens: 4
+    rollout_stop: true
+    rollout_top_k: 20
+    group_size: 6
+    kl_coefficient: 0.01
+    rewards:
+      right:
+        class_path: lit_loss.models.AnswerReward
+      bare:
+        class_path: lit_loss.models.FormatReward
+        init_args: {pattern: '\d+'}
+data:
+  class_path: lit_loss.data.TextDataModule
+  init_args:
+    dataset:
+      - {instruction: "What is 2 + 3?", answer: 5}
+      - {instruction: "What is 4 + 4?", answer: 8}
+      - {instruction: "What is 1 + 6?", answer: 7}
+      - {instruction: "What is 9 - 3?", answer: 6}
+      - {instruction: "What is 7 - 5?", answer: 2}
+      - {instruction: "What is 3 * 3?", answer: 9}
+      - {instruction: "What is 2 * 2?", answer: 4}
+      - {instruction: "What is 8 - 7?", answer: 1}
+      - {instruction: "What is 6 / 2?", answer: 3}
+      - {instruction: "What is 5 + 1?", answer: 6}
+      - {instruction: "What is 7 + 2?", answer: 9}
+      - {instruction: "What is 8 - 4?", answer: 4}
+    tokenizer_name: HuggingFaceTB/SmolLM2-135M-Instruct
+    val_fraction: 0.3
+    test_fraction: 0
+    max_length: 128
+    batch_size: 2
+    global_batch_size: 2
