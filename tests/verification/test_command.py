@@ -52,13 +52,14 @@ def small(name):
         folder = (save_decoder if is_chat else save_encoder)(Path("model").absolute())
         path = [f"--data.path={CONFIGS / ('dpo' if name == 'dpo' else 'sft')}_example.jsonl"] * is_chat
         return [f"--model.model_name={folder}", f"--data.tokenizer_name={folder}", *path]
-    if name == "grpo_pretrained":  # a random model never answers rightly, so it needs a reward that varies
-        folder, rewards = save_decoder(Path("model").absolute()), {"any": "tests.harness.grpo.share_of_even"}
-        return [
-            f"--model.model_name={folder}",
+    if name == "grpo_pretrained":  # the tiny model has no digits, so it needs other prompts and another reward
+        folder = save_decoder(Path("model").absolute())
+        data = [
             f"--data.tokenizer_name={folder}",
-            f"--model.rewards={json.dumps(rewards)}",
+            "--data.dataset=null",
+            f"--data.path={CONFIGS / 'sft_example.jsonl'}",
         ]
+        return [f"--model.model_name={folder}", '--model.rewards={"even": "tests.harness.grpo.share_of_even"}', *data]
     if name == "distillation":
         student, teacher = (save_decoder(Path(kind).absolute(), kind) for kind in ("llama", "gpt2"))
         return [f"--model.model_name={student}", f"--model.teacher_name={teacher}", f"--data.tokenizer_name={student}"]
