@@ -43,16 +43,29 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         mask_token_id: The id that hides a token. By default the model's own mask token, or else a new one.
         as_exported: If ``model_name`` is an export of this module, options that are left at their defaults, such as
             ``block_size`` and ``shift_logits``, get the values that it was trained with. False keeps only its mask.
+        router_loss_weight: A mixture of experts is trained without its load-balancing loss, with a warning. Set this
+            to 0 to accept that. Other weights are refused.
     """
 
-    _is_mask_trained = _has_watched_noise = False
+    _is_mask_trained = _has_watched_noise = _may_omit_router_loss = False
     _media_inputs: frozenset[str] = frozenset()
     _further_end_ids: tuple[int, ...] = ()
 
     def __init__(
-        self, model_name: str, *, mask_token_id: int | None = None, as_exported: bool = True, **kwargs: Any
+        self,
+        model_name: str,
+        *,
+        mask_token_id: int | None = None,
+        as_exported: bool = True,
+        router_loss_weight: float | None = None,
+        **kwargs: Any,
     ) -> None:
-        model_name = str(model_name)
+        model_name, self._may_omit_router_loss = str(model_name), router_loss_weight == 0
+        if router_loss_weight:
+            raise ValueError(
+                "The routers' loss needs the experts' loads over a whole window before its masks are drawn, so "
+                "diffusion can't have it. Set router_loss_weight to 0."
+            )
         source = source_of(model_name, kwargs)
         config, tokenizer, saved = source.config(), source.tokenizer(), DenoiserSettings.saved_in(source)
         given = kwargs | ({} if mask_token_id is None else {"mask_token_id": mask_token_id})
@@ -150,7 +163,8 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         self._meet_engine()
         if self.trainer.state.fn == "fit":
             self._is_mask_trained = True
-            warn_of_router_loss(self.net, self.model_name)
+            if not self._may_omit_router_loss:
+                warn_of_router_loss(self.net, self.model_name)
 
     # The mask token and the end tokens.
 

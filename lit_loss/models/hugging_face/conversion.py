@@ -78,10 +78,9 @@ def tried_reach(net: Any, name: str, first_position: int) -> Reach:
 def warn_of_router_loss(net: Any, name: str) -> None:
     routers = routers_of(net)
     if routers is not None and routers.weight:
-        setting = "router_aux_loss_coef" if hasattr(net.config, "router_aux_loss_coef") else "aux_loss_coef"
         warnings.warn(
             f"{name} is a mixture of experts, and diffusion trains it without its load-balancing loss, so its experts' "
-            f"loads may drift apart. To accept that, set from_pretrained_kwargs={{{setting!r}: 0.0}}.",
+            "loads may drift apart. To accept that, set router_loss_weight=0.",
             stacklevel=1,
         )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_loss.data.extras import import_extra
+from lit_loss.data.tokenizer import ADDED_MASK_SETTING
 from lit_loss.models.hugging_face.source import Source
 
 SETTINGS_FILE = "lit_loss_diffusion.json"  # a file of its own, since a folder of adapters has no config.json
@@ -94,6 +95,7 @@ class DenoiserSettings:
         unused = [_new_token(f"unused_{i}", vocabulary) for i in range(len(tokenizer), mask_id)]
         tokenizer.add_tokens(unused, special_tokens=True)
         tokenizer.add_special_tokens({"mask_token": _new_token("mask", vocabulary)})
+        tokenizer.init_kwargs[ADDED_MASK_SETTING] = True
         if tokenizer.mask_token_id != mask_id:
             raise ValueError(
                 f"The tokenizer gives a new mask token the id {tokenizer.mask_token_id}, but the model was trained "
