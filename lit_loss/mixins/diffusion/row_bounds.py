@@ -155,11 +155,10 @@ class RowScoring(NoisedSteps):
         return Scored(zero.total.expand(batch["input_ids"].shape), lambda _: zero, lambda *_: None)
 
     def _check_reference_on(self, model: "RowScoring", batch: Mapping[str, Any], targets: Targets) -> None:
-        """Probe a frozen model as the module is probed. It is in no step, so it would raise on one rank alone."""
+        """Refuse packs that a frozen model would mix up. It is in no step, so it would raise on one rank alone."""
         if model._packing_probe is not None and self._packing_probe is not None:
             model._packing_probe.packs = self._packing_probe.packs
         try:
-            model._probe_for_scoring(batch)
             model._refuse_leaks(batch, targets)
         except ValueError as error:
             self._refuse_if(torch.tensor(True), f"In the frozen reference: {error}")

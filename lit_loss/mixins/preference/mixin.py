@@ -161,6 +161,9 @@ class PreferenceMixin(PreferenceOptions):
         with self.starting_weights.in_place() if model is None else nullcontext():
             return [side.of_reference(model) for side in scores]
 
+    def _reference_to_probe(self) -> nn.Module | None:
+        return None if self.preference_loss == "simpo" else self.reference_model()
+
     def _compares_with_start(self) -> bool:
         return self.preference_loss != "simpo" and self.reference_model() is None
 
