@@ -1,6 +1,7 @@
 """The module that ``lit-loss evaluate`` is given: a checkpoint, an export or a model's name."""
 
 import argparse
+from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -27,7 +28,9 @@ def open_model(options: argparse.Namespace) -> tuple[LightningModule, dict[str, 
     for name in (name for name in _FOR_CHECKPOINTS if getattr(options, name)):
         raise ValueError(f"--{name} goes with --ckpt_path. A --model_name takes its arguments from --model_args.")
     try:
-        arguments = {CLASS_KEY: options.model or _class_for(options.model_name, options.model_args)}
+        arguments = (
+            {CLASS_KEY: options.model} if options.model else _own_arguments(options.model_name, options.model_args)
+        )
         with unwrapping():
             module = instantiate_module(
                 LightningModule, arguments | options.model_args | {"model_name": options.model_name}
@@ -43,18 +46,19 @@ def open_model(options: argparse.Namespace) -> tuple[LightningModule, dict[str, 
     return module, {"tokenizer": options.tokenizer_name}
 
 
-def _class_for(model_name: str, arguments: dict[str, Any]) -> str:
-    """A causal model is converted only on request, since untrained it is a poor denoiser."""
-    source = source_of(model_name, arguments)
-    is_denoiser = (
-        DenoiserSettings.saved_in(source) or source.is_own_denoiser() or source.config().model_type in ENCODERS
-    )
-    if not is_denoiser and (options := arguments.keys() & {"block_size", "shift_logits", "mask_token_id"}):
+def _own_arguments(model_name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The class and an export's settings. A causal model is not converted unasked, as it is a poor denoiser."""
+    source = source_of(model_name, given)
+    saved = DenoiserSettings.saved_in(source)
+    is_denoiser = saved is not None or source.is_own_denoiser() or source.config().model_type in ENCODERS
+    if not is_denoiser and (options := given.keys() & {"block_size", "shift_logits", "mask_token_id"}):
         raise ValueError(
             f"{min(options)} is for diffusion, but {model_name} is a causal model. To convert it, add "
             "--model lit_loss.models.PretrainedDiffusionLM."
         )
-    return f"lit_loss.models.{'PretrainedDiffusionLM' if is_denoiser else 'PretrainedCausalLM'}"
+    # The parser fills in every default, and the module would warn that the export's settings overrule those.
+    settings = asdict(saved) if saved is not None and given.get("as_exported", True) else {}
+    return {CLASS_KEY: f"lit_loss.models.{'PretrainedDiffusionLM' if is_denoiser else 'PretrainedCausalLM'}"} | settings
 
 
 def _from_checkpoint(options: argparse.Namespace) -> tuple[LightningModule, dict[str, Any]]:

@@ -89,6 +89,7 @@ def test_a_pretrained_checkpoint_is_prompted_with_the_template_of_its_run(llama,
     assert saved["text"]["nats"] == pytest.approx(Evaluator(module).perplexity(TEXTS).nats)
 
 
+@pytest.mark.filterwarnings("error:.*was trained with")
 def test_a_name_its_conversion_and_that_ones_export_need_no_harness(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     PretrainedDiffusionLM(llama, block_size=1, shift_logits=True).save_pretrained("export")
