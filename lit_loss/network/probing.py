@@ -18,7 +18,7 @@ from lit_loss.window.fillers import MetricStates
 
 _FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 3e-3
-_OTHER_KERNELS = 4  # how much more rounding is allowed for, where it builds up through every layer
+OTHER_KERNELS = 4  # how much more rounding is allowed for, where it builds up through every layer
 _MASKED_LOGIT = -1e4  # some models rule tokens out with a logit far below this
 
 
@@ -109,5 +109,5 @@ def differ(module: nn.Module, found: Tensor, expected: Tensor, *, is_same_shape:
     """Whether ``[tokens, width]`` outputs differ by more than rounding. Batches of two shapes use other kernels."""
     errors, tolerance = token_errors(found, expected), tolerance_of(module, found)
     if is_coarse(tolerance):
-        return bool(errors.median() > tolerance * (1 if is_same_shape else _OTHER_KERNELS))
+        return bool(errors.median() > tolerance * (1 if is_same_shape else OTHER_KERNELS))
     return bool(errors.mean() > tolerance)

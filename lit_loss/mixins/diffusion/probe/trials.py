@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_loss.functional.diffusion.noise import CLEAN_RATE
 from lit_loss.mixins.diffusion.probe.rows import Rows, Shown
-from lit_loss.network.probing import is_coarse, token_errors
+from lit_loss.network.probing import OTHER_KERNELS, is_coarse, token_errors
 
 UNTRIED = -1.0  # in place of a difference that these rows cannot show
 
@@ -113,7 +113,8 @@ class Trials:
         before = self._read(rows, rows.plain, self._predicting(rows, watched))
         after = self._read(cut, cut.plain, self._predicting(cut, watched[:, ~dropped]))
         has_failed, self.error = self.error is not error_before, error_before
-        return torch.inf if has_failed else self._typical(_errors(after, before))
+        errors = _errors(after, before) / (OTHER_KERNELS if is_coarse(rows.tolerance) else 1)
+        return torch.inf if has_failed else self._typical(errors)
 
     # What must make a difference.
 
