@@ -114,6 +114,7 @@ def entries(thing, section):
 # Users are handed these, and don't build them. tests/released/record.py reads this and the other constants.
 _HANDED = (
     lit_loss.Rollouts,
+    lit_loss.RowBounds,
     lit_loss.SequenceSlice,
     lit_loss.Window,
     SamplingStep,
