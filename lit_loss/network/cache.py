@@ -16,7 +16,7 @@ class KeyValueCache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._layers: list[list[Tensor]] = []
-        self._columns, self._length, self._calls = torch.empty(0, 0), 0, 0
+        self._index, self._length, self._calls = torch.empty(0, 1, 0, 1), 0, 0
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's keys and values. Layers are told apart by the order of their calls in a forward pass.
@@ -28,9 +28,9 @@ class KeyValueCache:
         Returns:
             The keys and values to attend to, ``[rows, heads, columns so far, features]``. Column i is position i.
         """
-        rows, width = self._columns.shape
+        rows, _, width, _ = self._index.shape
         for new in (keys, values):
-            if new.ndim != 4 or (len(new), new.shape[2]) != (rows, width):
+            if new.ndim != 4 or (new.shape[0], new.shape[2]) != (rows, width):
                 raise ValueError(
                     f"`extend` takes [rows, heads, columns, features], here with {rows} rows and {width} columns, but "
                     f"got {tuple(new.shape)}."
@@ -38,15 +38,15 @@ class KeyValueCache:
         if self._calls == len(self._layers):
             # Zeros, since attention multiplies even the values that its mask hides.
             self._layers.append([new.new_zeros(*new.shape[:2], self._capacity, new.shape[3]) for new in (keys, values)])
-        stored, index = self._layers[self._calls], self._columns.to(keys.device)[:, None, :, None]
+        stored, index = self._layers[self._calls], self._index.to(keys.device)
         self._calls += 1
         for old, new in zip(stored, (keys, values), strict=True):
             old.scatter_(2, index.expand_as(new), new)
-        return stored[0][:, :, : self._length], stored[1][:, :, : self._length]
+        return stored[0].narrow(2, 0, self._length), stored[1].narrow(2, 0, self._length)
 
     def _begin_pass(self, columns: Tensor, length: int) -> None:
         """The next pass writes these ``[rows, width]`` columns, and reads the first ``length``."""
-        self._columns, self._length, self._calls = columns, length, 0
+        self._index, self._length, self._calls = columns[:, None, :, None], length, 0
 
     def _keep_rows(self, rows: Tensor) -> None:
         for stored in self._layers:  # one at a time, so that the cache is never held twice

@@ -14,8 +14,6 @@ from lit_loss.functional.floats import widest
 from lit_loss.functional.keys import key_of, uniform
 from lit_loss.functional.options import check_choice
 
-__all__ = ["Frontier", "SamplerName", "Unmasker"]
-
 SamplerName = Literal["ancestral", "confidence", "entropy", "margin", "threshold", "planner"]
 
 _DEFAULT_THRESHOLD = 0.9

@@ -1,17 +1,14 @@
 """Showing the network its half-finished rows as training did."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_loss.functional.diffusion.progress import Progress, Proposal
-from lit_loss.functional.diffusion.unmasking import Unmasker
+from lit_loss.functional.diffusion.progress import Progress
 from lit_loss.functional.options import check_whole_number
-from lit_loss.functional.sampling import TokenSampler
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import Prediction
 from lit_loss.network.cache import CACHE_KEY, CachedRows
@@ -51,20 +48,6 @@ class Denoising:
     def start(self) -> Progress:
         prompts = self._prompts
         return Progress(prompts.ids, self.masked, self.masked, self.blocks, prompts.keys, self.is_block_causal)
-
-    def passes(self, unmasker: Unmasker, draw: TokenSampler) -> Iterator[tuple[Tensor, Tensor, Tensor, Proposal]]:
-        progress = self.start()
-        while progress.pending.any():
-            yield unmasker.advance(progress, partial(self._propose, unmasker, draw))
-
-    def idle(self, unmasker: Unmasker, draw: TokenSampler) -> None:
-        ids, nothing_wanted = self._prompts.ids, torch.zeros_like(self.masked)
-        self._propose(unmasker, draw, ids, torch.ones_like(ids), nothing_wanted, ids.new_zeros(0).double())
-
-    def _propose(
-        self, unmasker: Unmasker, draw: TokenSampler, ids: Tensor, rates: Tensor, wanted: Tensor, uniforms: Tensor
-    ) -> Proposal:
-        return self.predict(ids, rates, wanted).propose(wanted, uniforms, draw, unmasker.sampler == "planner")
 
     def predict(self, ids: Tensor, rates: Tensor, wanted: Tensor, cached: CachedRows | None = None) -> Prediction:
         """One forward pass, as far as the wanted positions need. Each tensor is ``[rows, length]``.
