@@ -159,7 +159,7 @@ class Sample:
         module, (rows, length) = self._module, self._prompts.ids.shape
         if self._wants_cache is False:
             return None
-        reason, is_expected = why_not_offered(module, with_planner=self._with_planner), self._wants_cache
+        reason, is_expected = why_not_offered(module, with_planner=self._with_planner), bool(self._wants_cache)
         if reason is None:
             reason = why_inexact(module, self._inputs, rows, may_fuse=self._may_fuse, with_planner=self._with_planner)
             is_expected = is_expected or not is_ours(module.forward)

@@ -21,7 +21,7 @@ _NAMES = ("cache", "past_key_values")  # today's, and that of earlier versions o
 
 def why_no_cache(net: Any) -> str | None:
     """What can be told of a decoder without a trial."""
-    if _cache_argument(type(unwrapped(net))) is None:
+    if _cache_argument(net) is None:
         return "its model takes none"
     if getattr(getattr(net, "active_peft_config", None), "alora_invocation_tokens", None):
         return "its adapters look for their tokens in the whole row"
@@ -31,14 +31,14 @@ def why_no_cache(net: Any) -> str | None:
 def cached_inputs(net: Any, reach: Reach, ours: KeyValueCache, visible: Any, positions: Tensor) -> dict[str, Any]:
     """The model's cache and mask. ``visible`` is ``[rows, 1, queries, keys]``, and key i has position i."""
     keys = torch.arange(visible.shape[-1], device=visible.device)[None]
-    name = str(_cache_argument(type(unwrapped(net))))
+    name = str(_cache_argument(net))
     stand_in = _stand_in_class()(ours, visible.shape[-1] - visible.shape[-2])
     return {name: stand_in, "attention_mask": reach.masks(net, visible, positions, keys)}
 
 
-@cache
-def _cache_argument(model_class: Any) -> str | None:
-    return next((name for name in _NAMES if name in inspect.signature(model_class.forward).parameters), None)
+def _cache_argument(net: Any) -> str | None:
+    arguments = inspect.signature(type(unwrapped(net)).forward).parameters
+    return next((name for name in _NAMES if name in arguments), None)
 
 
 @cache
