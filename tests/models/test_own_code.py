@@ -78,6 +78,16 @@ def test_a_scale_and_shared_keys_hold_in_any_layout(longest, ported):
             assert relative(module.token_logits(batch)[batch["attention_mask"] == 1], expected) <= FLOAT32
 
 
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_gradient_checkpointing_runs_each_layer_again(recomputes, ported):
+    folder, calls = ported(shift_logits=False), []
+    module = PretrainedDiffusionLM(folder, trust_remote_code=True, gradient_checkpointing=recomputes)
+    for layer in module.net.layers:
+        layer.q_proj.register_forward_hook(lambda *_: calls.append(None))
+    module(torch.arange(5, 9)[None]).sum().backward()
+    assert len(calls) == (4 if recomputes else 2)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("trait", "text"),

@@ -62,7 +62,7 @@ def loss_of_row(net, row, block_size):
     places = torch.arange(len(row))
     for block in (places[-SCORED:] // size).unique():
         masked, blocks = places[-SCORED:][places[-SCORED:] // size == block], (places // size)[: (block + 1) * size]
-        mask = {"attention_mask" if shift else "attention_bias": blocks <= blocks[:, None]}
+        mask = {"attention_mask" if shift else "attention_bias": (blocks <= blocks[:, None])[None, None]}
         logits = net(row.index_fill(0, masked, MASK)[None, : len(blocks)], **mask).logits[0, masked - shift]
         logits = logits.index_fill(1, torch.tensor(MASK), -torch.inf)[:, : len(WORDS)]
         total = total + F.cross_entropy(logits, row[masked], reduction="sum")

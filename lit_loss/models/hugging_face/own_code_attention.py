@@ -112,8 +112,8 @@ class OwnCodeCall:
 
         def run(*args: Any) -> Any:
             with Patches() as patches, _Replacing(attention):
-                for part in layer.modules() if positions is not None else ():
-                    if hasattr(part, _ROTARY_TABLE):
+                for part in layer.modules():
+                    if positions is not None and hasattr(part, _ROTARY_TABLE):
                         patches.wrap(part, _ROTARY_TABLE, partial(_table_at, positions, part.config))
                 return forward(*args, **kwargs)
 
