@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from typing import Any, cast
 
 import torch
@@ -85,7 +86,7 @@ class ProbingMixin(NoiseHooks):
         if not (window.is_training or self._is_token_step("test_step" if self.trainer.testing else "validation_step")):
             return  # the step may score other rows than these, so it probes by itself
         use = Use(step=Step(None, sequence_mesh=None if run is None else run.engine.sequence_mesh))
-        if not (due := agenda.due(self._checks(use, survey[-len(_LAYOUTS) :]))):
+        if not (due := agenda.due(self._checks(use) | set(compress(_LAYOUTS, survey[-len(_LAYOUTS) :])))):
             return
 
         def example() -> Mapping[str, Any]:
@@ -140,11 +141,10 @@ class ProbingMixin(NoiseHooks):
         if agenda is None or self.device.type == "meta":
             return
         agree: Agree = torch.clone
+        due = agenda.due(self._checks(use) | layouts_among(agenda.open))
         if dist.is_initialized() and is_sharded(self):
             agree = partial(_max_over_all, device=self.device)
-        layouts = layouts_among(agenda.open)
-        flags = agree(torch.tensor([float(check in layouts) for check in _LAYOUTS], device="cpu")).tolist()
-        due = agenda.due(self._checks(use, flags))
+            due = set(compress(Check, agree(torch.tensor([float(check in due) for check in Check], device="cpu"))))
         if due and (fault := self._probe(agenda, due, example, use, agree, partial(warnings.warn, stacklevel=1))):
             if (step := step_of(self)) is None:
                 raise ValueError(fault)
@@ -200,14 +200,15 @@ class ProbingMixin(NoiseHooks):
         self._agendas = self._agendas or {}
         return self._agendas.get(use) or self._agendas.setdefault(use, Agenda())
 
-    def _checks(self, use: Use, has_layouts: Iterable[Any]) -> set[Check]:
+    def _checks(self, use: Use) -> set[Check]:
+        """Those that apply whatever the layout."""
         applies = {
             Check.CONTEXT: True,
             Check.ANSWERS: not use.is_sampling,
             Check.BLOCK_MASK: self.block_size is not None,
             Check.POSITIONS: self.block_size is not None and not use.is_sampling,
         }
-        return {check for check, flag in (*applies.items(), *zip(_LAYOUTS, has_layouts, strict=True)) if flag}
+        return {check for check, flag in applies.items() if flag}
 
     def _made_up(self, use: Use, due: set[Check]) -> Mapping[str, Any] | None:
         """The shipped networks take any rows, so short ones will do. A user's gets what it is about to get anyway."""

@@ -113,7 +113,9 @@ class Trials:
         before = self._read(rows, rows.plain, self._predicting(rows, watched))
         after = self._read(cut, cut.plain, self._predicting(cut, watched[:, ~dropped]))
         has_failed, self.error = self.error is not error_before, error_before
-        errors = _errors(after, before) / (OTHER_KERNELS if is_coarse(rows.tolerance) else 1)
+        errors = _errors(after, before)
+        if is_coarse(rows.tolerance):  # a row of another length rounds differently, which must not count as a leak
+            errors = torch.where(errors > OTHER_KERNELS * rows.tolerance, errors, errors.clamp(max=rows.tolerance / 2))
         return torch.inf if has_failed else self._typical(errors)
 
     # What must make a difference.
@@ -225,7 +227,7 @@ class Trials:
         tolerance = self._rows.tolerance
         if not len(errors) or not is_coarse(tolerance):
             return _largest(errors)
-        return max(float(errors.median()), min(_largest(errors), tolerance))
+        return max(float(errors.median()), min(_largest(errors), tolerance / 2))
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:
