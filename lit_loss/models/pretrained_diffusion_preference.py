@@ -6,7 +6,8 @@ from lit_loss.mixins.preference import PreferenceMixin
 from lit_loss.models.pretrained_diffusion import PretrainedDiffusionLM
 
 
-class PretrainedDiffusionPreferenceLM(PreferenceMixin, PretrainedDiffusionLM):
+# To the type checker, PreferenceMixin is always over TokenLossMixin.
+class PretrainedDiffusionPreferenceLM(PreferenceMixin, PretrainedDiffusionLM):  # type: ignore[misc]
     """``PretrainedDiffusionLM`` with ``PreferenceMixin``: VRPO, which is DPO on the ELBO, on padded or packed pairs.
 
     Args:

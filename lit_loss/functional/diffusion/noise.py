@@ -15,7 +15,6 @@ from lit_loss.functional.diffusion.strata import evaluation_draw
 from lit_loss.functional.diffusion.units import find_units, kept_of
 from lit_loss.functional.documents import document_offsets
 from lit_loss.functional.floats import sent_to
-from lit_loss.functional.keyed_random import KeyedRandom, seeded_random
 from lit_loss.functional.targets import Targets
 
 # What a network is told where nothing is masked: above 0, so that it may take the logarithm.
@@ -40,7 +39,8 @@ class Noise:
         """The same masks, listing only the positions that these columns of the network's output predict."""
         is_inside = (self.logit_columns >= start) & (self.logit_columns < start + width)
         listed = self.rows, self.columns, self.logit_columns, self.weights, self.document_keys
-        return Noise(self.masked, self.rates, *(part[is_inside] for part in listed), self.replacements)
+        replacements = [] if self.replacements is None else [self.replacements]
+        return Noise(self.masked, self.rates, *(part[is_inside] for part in listed), *replacements)
 
     def to(self, device: torch.device, rate_dtype: torch.dtype) -> "Noise":
         """A copy on the device, made without waiting for it."""
@@ -48,8 +48,8 @@ class Noise:
         # Rounding must not make a rate 1, since a network may take the logarithm of 1 - rate, as MDLM's does.
         rates = self.rates.to(rate_dtype).clamp(max=1 - torch.finfo(rate_dtype).eps / 2).masked_fill(self.rates == 1, 1)
         parts = self.masked, rates, self.rows, self.columns, self.logit_columns, weights
-        replacements = None if self.replacements is None else self.replacements.to(device, non_blocking=True)
-        return Noise(*(part.to(device, non_blocking=True) for part in (*parts, self.document_keys)), replacements)
+        replacements = [] if self.replacements is None else [self.replacements]
+        return Noise(*(part.to(device, non_blocking=True) for part in (*parts, self.document_keys, *replacements)))
 
 
 class NoiseSource:
@@ -88,8 +88,3 @@ class NoiseSource:
     def at_positions(self, of_units: Tensor) -> Tensor:
         """``[rows, length]`` from ``[n]``, with 0 where there is no unit."""
         return F.pad(of_units, (0, 1))[self.units.of_position]
-
-    def random(self, seeds: Tensor) -> KeyedRandom:
-        """Further random numbers for the draw with these ``[n]`` seeds. A document's are keyed by all its units'."""
-        of_documents = torch.zeros_like(self.units.contents).index_add(0, self.units.documents, seeds)
-        return seeded_random(of_documents, self.units.document_of, self.offsets)

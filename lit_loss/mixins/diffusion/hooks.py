@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_loss.functional.diffusion.bound import Levels
 from lit_loss.functional.diffusion.noise import UNCHANGED, Noise, NoiseSource
 from lit_loss.functional.diffusion.token_rates import check_continuous, check_ends, token_weights
-from lit_loss.functional.keyed_random import KeyedRandom
+from lit_loss.functional.keyed_random import KeyedRandom, seeded_random
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.network.view import overrides
 
@@ -111,12 +111,19 @@ def hooked_noise(
     if not overrides(module, "corrupt_tokens"):
         return noise
     masked_ids = batch["input_ids"].long().masked_fill(noise.masked, module.mask_token_id)
-    ids = module.corrupt_tokens(masked_ids.clone(), rates, batch, source.random(seeds))
+    ids = module.corrupt_tokens(masked_ids.clone(), rates, batch, _random_of(source, seeds))
     if not isinstance(ids, Tensor) or ids.shape != scored.shape or ids.is_floating_point():
         raise ValueError(f"`corrupt_tokens` must return integer ids of shape {tuple(scored.shape)}, not {_kind(ids)}.")
     ids = ids.cpu().long()
     _refuse_if(ids[source.kept] < 0, "`corrupt_tokens` gave a negative id. Take clean tokens from `input_ids`.")
     return replace(noise, replacements=ids.masked_fill((ids == masked_ids) | ~source.kept, UNCHANGED))
+
+
+def _random_of(source: NoiseSource, seeds: Tensor) -> KeyedRandom:
+    """Further random numbers for the draw with these ``[n]`` seeds. A document's are keyed by all its units' seeds."""
+    units = source.units
+    of_documents = torch.zeros_like(units.contents).index_add(0, units.documents, seeds)
+    return seeded_random(of_documents, units.document_of, source.offsets)
 
 
 def _factors(hook: str, module: NoiseHooks, rates: Tensor, batch: Mapping[str, Any], scored: Tensor) -> Tensor:

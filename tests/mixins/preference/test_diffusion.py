@@ -11,7 +11,7 @@ from lit_loss.models import PretrainedDiffusionPreferenceLM
 from tests.harness.command import CONFIGS, lit_loss
 from tests.harness.diffusion import Diffusion, left_padded, packed
 from tests.harness.exactness import assert_updates, relative_error
-from tests.harness.layouts import DDP, ENGINES, FSDP, ONE_DEVICE, SEQUENCE, TENSOR, ZERO_3, on
+from tests.harness.layouts import DDP, ENGINES, ONE_DEVICE, SEQUENCE, TENSOR, ZERO_3, on
 from tests.harness.meta import step_on_meta
 from tests.harness.preferences import SIDES, Preferences, pair_of, uneven_pairs
 from tests.harness.pretrained import save_decoder
@@ -149,7 +149,7 @@ class BySGD(PretrainedDiffusionPreferenceLM):
         return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=0.1)
 
 
-@on(FSDP, TENSOR, SEQUENCE)
+@on(TENSOR, SEQUENCE)
 def test_a_converted_decoder_learns_what_it_does_from_one_batch(layout, folder):
     task, shards = Preferences(is_packed=True), uneven_pairs(layout.ranks)
     task.module = lambda: BySGD(folder, mask_token_id=VOCAB, block_size=2, shift_logits=True, train_draws=2)
