@@ -49,7 +49,6 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
 
     _is_mask_trained = _has_watched_noise = _may_omit_router_loss = False
     _media_inputs: frozenset[str] = frozenset()
-    _further_end_ids: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -68,7 +67,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
             )
         source = source_of(model_name, kwargs)
         config, tokenizer, saved = source.config(), source.tokenizer(), DenoiserSettings.saved_in(source)
-        given = kwargs | ({} if mask_token_id is None else {"mask_token_id": mask_token_id})
+        given: dict[str, Any] = kwargs | ({} if mask_token_id is None else {"mask_token_id": mask_token_id})
         is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
         self._is_causal = not (is_encoder or source.is_own_denoiser())
         if self._is_causal:
@@ -113,6 +112,10 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         super().on_load_checkpoint(checkpoint)
         self._is_mask_trained = True
         self._note_end_ids()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._is_mask_trained = True
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     # Converting and calling a causal model.
 

@@ -5,9 +5,10 @@ import pickle
 import warnings
 
 import lightning as L
+import peft
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import conversion
 from lit_loss.data import TextDataModule
@@ -101,8 +102,10 @@ def test_a_token_never_takes_the_id_of_a_trained_mask(tmp_path):
     fitted(module, data_of(folder)).save_checkpoint(tmp_path / "run.ckpt")
     with pytest.raises(ValueError, match="adds '<a>'"):
         fitted(PretrainedDiffusionLM(folder), data_of(tokenizer), ckpt_path=tmp_path / "run.ckpt")
-    with pytest.raises(ValueError, match="add your tokens to the export's tokenizer"):
-        fitted(module, data_of(tokenizer))
+    (loaded := PretrainedDiffusionLM(folder)).load_state_dict(module.state_dict())
+    for trained in (module, loaded):
+        with pytest.raises(ValueError, match="add your tokens to the export's tokenizer"):
+            fitted(trained, data_of(tokenizer))
 
     module.save_pretrained(export := tmp_path / "export")
     extended = AutoTokenizer.from_pretrained(export)
@@ -170,6 +173,9 @@ def test_an_export_keeps_its_settings_and_says_so_if_it_gets_others(tmp_path):
     with pytest.warns(UserWarning, match="as_exported=False"):  # as a command line gives them
         assert settings(block_size=None, shift_logits=False) == (NEW_MASK, 4, True, END)
     assert settings(as_exported=False) == (NEW_MASK, None, False, None)
+    base = AutoModelForCausalLM.from_pretrained(export)
+    peft.get_peft_model(base, peft.LoraConfig(**LORA)).save_pretrained(tmp_path / "adapter")
+    assert PretrainedDiffusionLM(tmp_path / "adapter").block_size == 4
 
     with pytest.warns(UserWarning, match="Load it with PretrainedDiffusionLM"):
         PretrainedCausalLM(export)

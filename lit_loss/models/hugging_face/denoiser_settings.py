@@ -42,13 +42,13 @@ class DenoiserSettings:
 
     @classmethod
     def saved_in(cls, source: Source) -> "DenoiserSettings | None":
-        """None unless the source is the export of a diffusion model."""
+        """None unless the source is the export of a diffusion model, or an adapter for one."""
         try:
             path = import_extra("transformers.utils").cached_file(source.name, SETTINGS_FILE, **source.file_options)
         except OSError:
-            return None
+            path = None
         if path is None:
-            return None
+            return None if source.base is None else cls.saved_in(source.base)
         try:
             saved = dict(json.loads(Path(path).read_bytes()))
             if saved.pop("format", _FORMAT) <= _FORMAT:
