@@ -3,7 +3,7 @@
 Token i is masked with probability g_i(r) when its unit's rate is r, so its own schedule is g_i(m(t)). In the time form
 of the bound its weight is then that schedule's slope over its value, in place of m'(t) / m(t).
 
-Source: Shi et al. 2024 (MD4), who also give the further term that a rate needs if it depends on the hidden token.
+That holds only if g_i does not depend on a token that may be masked, or the mask itself would tell of the token.
 """
 
 from collections.abc import Callable

@@ -36,7 +36,7 @@ class TokenScores:
 
 
 class DiffusionScores:
-    """One side's ELBO, in place of its log-probability. That is VRPO (Zhu et al. 2025, LLaDA 1.5)."""
+    """One side's ELBO, in place of its log-probability. That is VRPO, as in LLaDA 1.5."""
 
     def __init__(self, module: MaskedDiffusionMixin, side: Any, *, part: int, draws: int, in_perplexity: bool) -> None:
         self._bounds, self._in_perplexity = module.score_rows(side, draws=draws, part=part), in_perplexity

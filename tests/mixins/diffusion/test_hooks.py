@@ -11,7 +11,7 @@ import torch
 
 from lit_loss.functional.diffusion.bound import Draw
 from lit_loss.mixins.diffusion.noise import HostBatch
-from lit_loss.models import DiffusionLM
+from lit_loss.models import DiffusionGRPOLM, DiffusionLM
 from tests.harness.diffusion import MASK, Denoiser, Diffusion, left_padded, packed, right_padded
 from tests.harness.exactness import relative_error
 from tests.harness.layouts import DDP, ONE_DEVICE, ZERO_3, on
@@ -251,3 +251,17 @@ def test_a_shipped_models_schedule_reloads(schedule, tmp_path):
         module = DiffusionLM.load_from_checkpoint(tmp_path / "saved.ckpt", weights_only=True)
         assert torch.equal(module.generate(ids, max_new_tokens=20, steps=4), expected)
         torch.testing.assert_close(module.schedule(times), times**3, rtol=0, atol=0 if schedule is cubed else 1e-6)
+
+
+def test_any_other_function_must_be_given_again_and_is_never_replaced_by_a_default(tmp_path):
+    functions = {"rewards": {"one": lambda rollouts: 1}, "rollout_sampler": cubed}
+    module = DiffusionGRPOLM(vocab_size=VOCAB, width=8, layers=1, likelihood="one_pass", **functions)
+    saved = {"state_dict": module.state_dict(), "hyper_parameters": dict(module.hparams)}
+    torch.save(saved | {"pytorch-lightning_version": "2.5.0"}, tmp_path / "saved.ckpt")
+    load = partial(DiffusionGRPOLM.load_from_checkpoint, tmp_path / "saved.ckpt", weights_only=True)
+    ids = torch.tensor([[1, 2]])
+    with pytest.raises(ValueError, match="give it to load_from_checkpoint again"):
+        load().rollout({"input_ids": ids})
+    with pytest.raises(ValueError, match="rewards must map"):
+        run(ONE_DEVICE, lambda trainer, _: trainer.fit(load(rollout_sampler=cubed), loader_of([{"input_ids": ids}])))
+    torch.testing.assert_close(load(**functions).log_likelihood(ids, draws=2), module.log_likelihood(ids, draws=2))
