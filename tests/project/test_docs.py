@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_loss.cli import export, generate
+from lit_loss.cli import evaluate, export, generate
 from lit_loss.cli.trainer_commands import TrainerCLI
 from tests.harness.command import lit_loss
 from tests.harness.docs import BLOCKS, PAGES, anchors_of, blocks_in, prose_of
@@ -61,6 +61,7 @@ def parse(monkeypatch):
     monkeypatch.setattr(TrainerCLI, "before_instantiate_classes", stop)
     monkeypatch.setattr(generate, "_generate", stop)
     monkeypatch.setattr(export, "_export", stop)
+    monkeypatch.setattr(evaluate, "_evaluate_and_save", stop)
     monkeypatch.syspath_prepend(Path.cwd())
     Path("configs").symlink_to(ROOT / "configs")
     Path("run.yaml").write_text("seed_everything: 0")

@@ -389,7 +389,7 @@ def test_rewards_are_centred_over_the_window_without_its_fillers(block):
 def test_a_time_conditioned_network_gets_one_time_a_row(block):
     class Timed(nn.Embedding):
         def forward(self, ids, time, attention_mask):
-            seen.append(time)
+            seen.extend([] if module.is_filler else [time])  # the probe's passes are fillers
             return super().forward(ids) * time[:, None, None]
 
     seen, module = [], block.as_methods_of(PYTHON["diffusion#masked-diffusion"].definitions().Denoiser)()
