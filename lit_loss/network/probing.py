@@ -73,7 +73,7 @@ def same_randomness(module: LightningModule) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         for value in attributes:
             if isinstance(value, torch.Generator | np.random.RandomState):
-                stack.callback(value.set_state, value.get_state())
+                stack.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
             elif isinstance(value, np.random.Generator):
                 stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
             elif type(value) is random.Random:

@@ -262,6 +262,14 @@ class Experts(Own):
         return hidden
 
 
+class Multihead(Own):
+    def add_parts(self):
+        self.attention = nn.MultiheadAttention(WIDTH, 1, batch_first=True)
+
+    def mixed(self, hidden, mask, rate):
+        return 3 * self.attention(hidden, hidden, hidden, attn_mask=~mask[:, 0])[0]
+
+
 class MasksItsConvolution(Convolves):
     def forward(self, input_ids, attention_mask):
         return self.head(self.mixed(self.embedding(input_ids) * attention_mask[..., None], None, None))
@@ -318,6 +326,12 @@ RIGHT = {
     "a mask of the user's": (Own, {}, PADDED | {"attention_mask": visible(PADDED["labels"], PADDED["attention_mask"])}),
     "carries over": (CarriesOver, {}, PADDED),
     "causal prompt": (CausalPrompt, {}, right_padded(rows(12, 11, prompt=8))),
+    "the mask for eager attention": (
+        own(mask=lambda self, *inputs: torch.where(visible(*inputs), 0.0, -torch.inf).to(self.dtype)),
+        {"block_size": 4},
+        PACKED,
+    ),
+    "the mask for nn.MultiheadAttention": (Multihead, {"block_size": 4}, PACKED),
     "blocks of 1": (Own, {"block_size": 1}, PACKED),
     "blocks of 1, shifted": (Own, {"block_size": 1, "shift_logits": True}, PADDED),
     "first half alone": (FirstHalf, {"block_size": 4}, PADDED),
