@@ -1,4 +1,4 @@
-# Trains a small chat model by GRPO, with LoRA, to answer with the bare number. It needs the [hf] extra, and downloads
+# Trains a small model by GRPO, with LoRA, to finish a sum with its result alone. It needs the [hf] extra, and downloads
 # 270 MB. For prompts of your own, add --data.dataset=null --data.path=prompts.jsonl.
 seed_everything: 0
 trainer:
@@ -19,7 +19,7 @@ model:
     save_frozen: false  # checkpoints hold the adapters and the planner, and take the rest from model_name
     learning_rate: 0.0005
     warmup_steps: 2
-    max_new_tokens: 4
+    max_new_tokens: 3
     rollout_stop: true
     rollout_top_k: 20
     group_size: 6
@@ -29,26 +29,26 @@ model:
         class_path: lit_loss.models.AnswerReward
       bare:
         class_path: lit_loss.models.FormatReward
-        init_args: {pattern: '\d+'}
+        init_args: {pattern: '\d\.?'}  # one digit
 data:
   class_path: lit_loss.data.TextDataModule
   init_args:
     dataset:
-      - {instruction: "What is 2 + 3?", answer: 5}
-      - {instruction: "What is 4 + 4?", answer: 8}
-      - {instruction: "What is 1 + 6?", answer: 7}
-      - {instruction: "What is 9 - 3?", answer: 6}
-      - {instruction: "What is 7 - 5?", answer: 2}
-      - {instruction: "What is 3 * 3?", answer: 9}
-      - {instruction: "What is 2 * 2?", answer: 4}
-      - {instruction: "What is 8 - 7?", answer: 1}
-      - {instruction: "What is 6 / 2?", answer: 3}
-      - {instruction: "What is 5 + 1?", answer: 6}
-      - {instruction: "What is 7 + 2?", answer: 9}
-      - {instruction: "What is 8 - 4?", answer: 4}
+      - {prompt: "2 + 3 =", answer: 5}
+      - {prompt: "4 + 4 =", answer: 8}
+      - {prompt: "1 + 6 =", answer: 7}
+      - {prompt: "9 - 3 =", answer: 6}
+      - {prompt: "7 - 5 =", answer: 2}
+      - {prompt: "3 * 3 =", answer: 9}
+      - {prompt: "2 * 2 =", answer: 4}
+      - {prompt: "8 - 7 =", answer: 1}
+      - {prompt: "6 / 2 =", answer: 3}
+      - {prompt: "5 + 1 =", answer: 6}
+      - {prompt: "7 + 2 =", answer: 9}
+      - {prompt: "8 - 4 =", answer: 4}
     tokenizer_name: HuggingFaceTB/SmolLM2-135M-Instruct
     val_fraction: 0.3
     test_fraction: 0
-    max_length: 128
+    max_length: 256
     batch_size: 2
     global_batch_size: 2

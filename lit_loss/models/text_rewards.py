@@ -37,8 +37,7 @@ class AnswerReward:
     def _references(self, rollouts: Rollouts) -> list[Any]:
         if self.column is None:
             texts = rollouts.answer_texts
-            name = next((name for name in ("answer", *rollouts.batch) if _is_answer(name, rollouts.batch)), None)
-            given = [None] * len(texts) if name is None else _listed(rollouts.batch[name])
+            given = _listed(rollouts.batch.get("answer", texts))
             return [text if value in (None, "") else value for value, text in zip(given, texts, strict=True)]
         name, *keys = [self.column] if self.column in rollouts.batch else self.column.split(".")
         values = _listed(rollouts.batch[name])
@@ -73,10 +72,6 @@ class FormatReward:
 
     def __call__(self, rollouts: Rollouts) -> list[float]:
         return [float(self.pattern.fullmatch(text.strip()) is not None) for text in rollouts.completion_texts]
-
-
-def _is_answer(name: str, batch: Mapping[str, Any]) -> bool:
-    return name in batch and name.strip().lower() == "answer"
 
 
 def _listed(values: Any) -> list[Any]:

@@ -105,8 +105,9 @@ class PromptReader(RecordReader):
         if self._kinds != list(KINDS):
             names = ({"completion": "prompt", "output": "instruction"}.get(kind, kind) for kind in self._kinds)
             needed = " or ".join(f"`{self.columns.get(name, name)}`" for name in names) + ", as `columns` says"
+        filled = [key for key, value in fields.given.items() if value is not None]
         raise ValueError(
-            f"a prompt needs {needed}, but its keys are {shortened(list(fields.given))}. Name your own with `columns`: "
+            f"a prompt needs {needed}, but it has only {shortened(filled)}. Name your own with `columns`: "
             "{instruction: question} asks it in a chat, and {prompt: question} gives the text as it is"
         )
 

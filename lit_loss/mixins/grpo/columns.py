@@ -9,13 +9,24 @@ COLUMNS_KEY = "record_columns"  # in a batch: for each row, a mapping from a col
 
 
 class Columns(dict[str, Any]):
-    """What the rewards get as ``rollouts.batch``."""
+    """What the rewards get as ``rollouts.batch``. Like a record's other keys, a name may be in any letter case."""
 
     def __missing__(self, name: str) -> Any:
-        raise KeyError(
-            f"The prompts have no column {name!r}, only {sorted(self)}. A stream knows only those of its first "
-            "records, so read one that comes later with `rollouts.batch.get`."
-        )
+        if (written := self._as_written(name)) is None:
+            raise KeyError(
+                f"The prompts have no column {name!r}, only {sorted(self)}. A stream knows only those of its first "
+                "records, so read one that comes later with `rollouts.batch.get`."
+            )
+        return self[written]
+
+    def __contains__(self, name: object) -> bool:
+        return self._as_written(name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _as_written(self, name: object) -> str | None:
+        return next((key for key in self if str(key).strip().lower() == str(name).strip().lower()), None)
 
 
 def by_column(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

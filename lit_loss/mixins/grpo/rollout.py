@@ -20,6 +20,7 @@ from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import has_planner
 from lit_loss.mixins.diffusion.sampling import Sample
 from lit_loss.mixins.grpo.candidates import candidates_in
+from lit_loss.mixins.grpo.columns import Columns
 from lit_loss.mixins.grpo.options import GRPOOptions
 from lit_loss.mixins.grpo.prompts import PromptRows
 from lit_loss.mixins.grpo.replay import Replay
@@ -85,7 +86,7 @@ class DrawnRollouts:
 
     def rollouts(self) -> Rollouts:
         prompts, real = self._prompts, slice(self._prompts.count)
-        others = {key: values[real] for key, values in prompts.others.items()}
+        others = Columns({key: values[real] for key, values in prompts.others.items()})
         rows = {key: values[real] for key, values in self._rows.items()}
         tokenizer, end_ids = self._module._tokenizer_and_ends()
         text = {"answers": prompts.answers[real], "tokenizer": tokenizer, "end_ids": end_ids + self._module._stop_ids()}

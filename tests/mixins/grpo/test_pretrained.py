@@ -110,7 +110,10 @@ def test_a_checkpoint_does_not_take_the_default_for_a_sampler_of_your_own():
 def rollouts_of(text, answer="", **columns):
     ids = torch.tensor([[63, *text.encode(), 256, 57]])  # a question mark; and a 9 after the end
     reveal_step = torch.arange(ids.shape[1]).clamp(max=1)[None] - 1
-    batch, decoding = {name: [value] for name, value in columns.items()}, {"tokenizer": Tokenizer(), "end_ids": [256]}
+    batch, decoding = (
+        {name.removesuffix("_column"): [value] for name, value in columns.items()},
+        {"tokenizer": Tokenizer(), "end_ids": [256]},
+    )
     return Rollouts(ids, torch.ones_like(ids), reveal_step, [[*answer.encode()]], batch, ids.device, **decoding)
 
 
@@ -130,7 +133,7 @@ def rollouts_of(text, answer="", **columns):
     ],
 )
 def test_the_answer_reward_compares_final_answers(text, reference, expected):
-    assert AnswerReward()(rollouts_of(text, Answer=reference)) == [expected]
+    assert AnswerReward()(rollouts_of(text, answer_column=reference)) == [expected]
     assert AnswerReward()(rollouts_of(text, str(reference))) == [expected]
     assert AnswerReward("model.truth")(rollouts_of(text, model={"truth": reference})) == [expected]
 

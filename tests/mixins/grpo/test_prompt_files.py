@@ -101,6 +101,13 @@ def test_a_reward_that_asks_for_another_column_is_told_which_there_are():
     assert_all_raise(outcomes, RuntimeError, "no column 'target', only ['answer', 'meta', 'numbers', 'prompt']")
 
 
+def test_a_column_is_found_in_any_letter_case():
+    data = TextDataModule(dataset=[{"PROMPT": "a", "Answer": "b"}], prompts=True, **NOTHING_HELD_OUT)
+    columns = DiffusionGRPOLM(**TINY, max_new_tokens=1).rollout(next(iter(data.train_dataloader()))).batch
+    assert columns["answer"] == columns.get("ANSWER") == ["b"]
+    assert columns.get("other") is None
+
+
 def test_preview_shows_prompts_with_their_columns():
     path = written([*RECORDS, {"prompt": "long " * 50}])
     held_out = ["--data.val_fraction=0", "--data.test_fraction=0"]
