@@ -21,8 +21,9 @@ from lit_loss.evaluation.figures import (
     stderr_of_mean,
 )
 from lit_loss.evaluation.judge import Judge
+from lit_loss.evaluation.one_pass import exact_scores, scored_in_one_pass
 from lit_loss.evaluation.prompting import Ids, Prompting
-from lit_loss.evaluation.scoring import Estimate, Pair, bounds, causal_scores, windows
+from lit_loss.evaluation.scoring import Estimate, Pair, bounds, windows
 from lit_loss.evaluation.writing import Answer, Prompt, Writer
 from lit_loss.functional.options import check_whole_number
 from lit_loss.loops.attach import trainer_of
@@ -38,7 +39,7 @@ _DIFFUSION_SETTINGS = ("mask_token_id", "block_size", "shift_logits", "canvas_le
 _SAMPLERS_WITHOUT_CHANCE = (None, "confidence", "entropy", "margin", "threshold")  # a causal model has none
 # Why an option has had no effect.
 _UNUSED_BECAUSE = {
-    "draws": "no likelihood was estimated",
+    "draws": "no likelihood needed more than one pass",
     "seed": "nothing was drawn at random",
     "canvas": "no continuation was scored",
     "chat_template": "no chat was written",
@@ -190,8 +191,13 @@ class Evaluator:
         return list(windows(self._prompting.tokenizer.start_id, ids, self._longest_row))
 
     def _log_likelihoods(self, pairs: Iterable[Pair]) -> dict[Pair, Estimate]:
-        if not self._is_diffusion:
-            return {pair: value for pair, (value, _) in causal_scores(self._module, pairs, self._batcher).items()}
+        exact = scored_in_one_pass(self._module, pairs := set(pairs))
+        scores = {pair: value for pair, (value, _) in exact_scores(self._module, exact, self._batcher).items()}
+        return scores | self._bounds(pairs - exact)
+
+    def _bounds(self, pairs: set[Pair]) -> dict[Pair, Estimate]:
+        if not pairs:
+            return {}
         self._unused -= {"draws", "seed"}
         return bounds(self._module, pairs, self._batcher, draws=self._draws, seed=self._seed)
 

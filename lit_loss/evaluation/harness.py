@@ -16,9 +16,10 @@ from lm_eval.api.model import LM
 
 from lit_loss.data.tokenizer import HuggingFaceTokenizer
 from lit_loss.evaluation.evaluator import Evaluator
+from lit_loss.evaluation.one_pass import exact_scores, scored_in_one_pass
 from lit_loss.evaluation.prompting import Ids
 from lit_loss.evaluation.sampling_error import add_sampling_errors
-from lit_loss.evaluation.scoring import Estimate, Pair, causal_scores, greedy_pairs, on_canvas
+from lit_loss.evaluation.scoring import Estimate, Pair, greedy_pairs, on_canvas
 from lit_loss.evaluation.writing import Prompt
 
 _LENGTH_OF_AN_ANSWER = 256  # the harness's own default
@@ -97,12 +98,11 @@ class HarnessLM(Evaluator, LM):
         if self._canvas:
             self._unused.discard("canvas")
             pairs = [on_canvas(self._module, pair) for pair in pairs]
-        scored = [pair for pair in pairs if pair.continuation]
-        if self._is_diffusion:
-            greedy = greedy_pairs(self._module, scored, self._batcher)
-            scores = {pair: (value, pair in greedy) for pair, value in self._log_likelihoods(scored).items()}
-        else:
-            scores = causal_scores(self._module, scored, self._batcher)
+        scored = {pair for pair in pairs if pair.continuation}
+        scores = exact_scores(self._module, scored_in_one_pass(self._module, scored), self._batcher)
+        if rest := scored - scores.keys():
+            greedy = greedy_pairs(self._module, rest, self._batcher)
+            scores |= {pair: (value, pair in greedy) for pair, value in self._bounds(rest).items()}
         results = [scores.get(pair, (Estimate(0.0), True)) for pair in pairs]  # nothing follows with certainty
         self._log_errors(requests, [value for value, _ in results])
         return list(results)

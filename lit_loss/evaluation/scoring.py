@@ -1,7 +1,6 @@
-"""The log-likelihood of continuations: exact for a causal module, and a bound with its error for a diffusion module."""
+"""Continuations with their contexts, and how a diffusion module bounds their likelihood and decodes them."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
@@ -11,18 +10,12 @@ from torch import Tensor
 
 from lit_loss.evaluation.batching import Batcher, padded
 from lit_loss.evaluation.prompting import Ids
-from lit_loss.functional.cross_entropy import IGNORE_INDEX, real_columns
+from lit_loss.functional.cross_entropy import IGNORE_INDEX
 from lit_loss.functional.diffusion.strata import draws_to_enumerate
-from lit_loss.functional.floats import at_least_float32, widest
-from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
-from lit_loss.network.inference import Prompts, evaluating
-from lit_loss.network.outputs import check_labels
-from lit_loss.network.view import Network
+from lit_loss.mixins import MaskedDiffusionMixin
 from lit_loss.patches import Patches
 
 Draws = int | Literal["exact"]
-
-_POSITIONS_AT_ONCE = 512  # whose logits are held together
 
 
 class Pair(NamedTuple):
@@ -59,48 +52,6 @@ def windows(start_id: int, ids: Ids, longest_row: int) -> Iterator[Pair]:
     for first in range(1, len(row), stride):
         end = min(first + stride, len(row))
         yield Pair(row[max(end - longest_row, 0) : first], row[first:end])
-
-
-def causal_scores(module: TokenLossMixin, pairs: Iterable[Pair], batcher: Batcher) -> dict[Pair, tuple[Estimate, bool]]:
-    """Each pair's log-likelihood, and whether each of its tokens is the likeliest.
-
-    The network never reads a pair's last token, so answers of one token to the same question share a row.
-    """
-    readers: dict[Ids, list[Pair]] = defaultdict(list)
-    for pair in set(pairs):
-        readers[pair.row[:-1]].append(pair)
-    scores = {}
-    with evaluating(module):
-        for rows in batcher(readers, "Scoring", len):
-            members = [(index, pair) for index, row in enumerate(rows) for pair in sorted(readers[row])]
-            sizes = [len(pair.continuation) for _, pair in members]
-            parts = (part.split(sizes) for part in _next_token_scores(module, rows, members))
-            for (_, pair), log_probs, is_likeliest in zip(members, *parts, strict=True):
-                scores[pair] = Estimate(log_probs.sum().item()), bool(is_likeliest.all())
-    return scores
-
-
-def _next_token_scores(
-    module: TokenLossMixin, rows: list[Ids], members: list[tuple[int, Pair]]
-) -> tuple[Tensor, Tensor]:
-    """For each token of the pairs, which are given with their rows: its log-probability, and whether it is the top."""
-    network, device = Network(module), module.device
-    prompts = Prompts(*padded(rows), 0, 0, 0, None)
-    outputs = network.run(prompts.batcher(network, {}, device, sees_padding=False, may_fuse=True)(prompts.ids), None)
-    outputs.check_shape(prompts.ids.shape)
-    listed = [(row, *at) for row, pair in members for at in enumerate(pair.continuation, len(pair.context) - 1)]
-    in_rows, columns, tokens = torch.tensor(listed, device="cpu").T
-    log_probs, is_likeliest = [], []
-    for index, wanted in zip(
-        *(x.split(_POSITIONS_AT_ONCE) for x in (outputs.at(in_rows, columns), tokens)), strict=True
-    ):
-        logits, softmax = outputs.local_logits(index.to(device, non_blocking=True))
-        logits = at_least_float32(real_columns(logits, softmax.vocab_size))
-        check_labels(None, torch.stack(wanted.aminmax()), logits.shape[1])
-        wanted = wanted.to(device, non_blocking=True)
-        log_probs.append(logits.gather(1, wanted[:, None])[:, 0] - logits.logsumexp(1))
-        is_likeliest.append(logits.argmax(1) == wanted)
-    return widest(torch.cat(log_probs).cpu()), torch.cat(is_likeliest).cpu()
 
 
 def bounds(

@@ -13,6 +13,9 @@ from transformers import AutoTokenizer
 from lit_loss.data.chats import ChatEncoder
 from lit_loss.data.tokenizer import Tokenizer
 from lit_loss.evaluation import HarnessLM
+from lit_loss.evaluation.batching import Batcher
+from lit_loss.evaluation.one_pass import exact_scores, scored_in_one_pass
+from lit_loss.evaluation.scoring import Pair, bounds, greedy_pairs
 from lit_loss.models import DiffusionGRPOLM, PretrainedDiffusionLM
 from tests.harness.evaluation import END, Parrot, answers, likelihoods, request, rolling, small, small_causal
 from tests.harness.pretrained import save_encoder
@@ -92,6 +95,40 @@ def test_a_canvas_is_scored_on_request_as_in_training(options):
     ids = torch.tensor([[END, *b"abcd", END]])
     labels = ids.masked_fill(torch.arange(6) < 3, -100)
     assert value == pytest.approx(module.log_likelihood(ids, labels, draws="exact").value.item())
+
+
+@pytest.mark.parametrize("shift_logits", [False, True])
+@pytest.mark.parametrize("block_size", [None, 1, 3])
+@pytest.mark.parametrize("mask_token_id", [257, 5])
+def test_one_pass_gives_what_the_bound_and_greedy_decoding_give(block_size, shift_logits, mask_token_id):
+    module = small(block_size=block_size, shift_logits=shift_logits)
+    module.mask_token_id = mask_token_id
+    contexts, batcher = [(END, 7), (END, 8, 9), (END, 9, 8, 7)], Batcher(module, 2)
+    written = [
+        module.generate(torch.tensor([ids]), max_new_tokens=1, temperature=0.0)[0, -1].item() for ids in contexts
+    ]
+    pairs = [Pair(ids, own) for ids, top in zip(contexts, written, strict=True) for own in [(top,), (3,), (top, 6)]]
+    exact = scored_in_one_pass(module, pairs)
+    assert len(exact) == (9 if block_size == 1 and shift_logits else 6)
+
+    found = exact_scores(module, exact, batcher)
+    expected = bounds(module, exact, batcher, draws="exact", seed=0)
+    assert {pair: value for pair, (value, _) in found.items()} == pytest.approx(expected)
+    assert {pair for pair, (_, flag) in found.items() if flag} == greedy_pairs(module, exact, batcher) != set()
+
+
+def test_answers_of_one_token_share_a_pass_unless_the_network_is_told_the_rate():
+    class Timed(Parrot):
+        def forward(self, input_ids, mask_rate):
+            return super().forward(input_ids) * mask_rate[..., None]
+
+    module, pairs = Parrot("abc"), [("ab", choice) for choice in "abcd"]
+    assert [flag for _, flag in likelihoods(model_of(module, batch_size=1), pairs)] == [False, False, True, False]
+    assert module.passes == 1
+
+    timed, ids = Timed("abc"), torch.tensor([[END, *b"aba"]])
+    expected = timed.log_likelihood(ids, ids.masked_fill(torch.arange(4) < 3, -100), draws=4, seed=0).value
+    assert likelihoods(model_of(timed, draws=4), pairs[:1])[0][0] == pytest.approx(expected.item())
 
 
 def test_a_last_block_is_not_filled_up_unasked():
