@@ -19,10 +19,12 @@ class Endings:
 
     def __init__(self, end_token_id: int | Sequence[int] | None, stop: Stop | None = None) -> None:
         try:
-            given = torch.as_tensor(() if end_token_id is None else end_token_id, dtype=torch.long, device="cpu")
-        except (TypeError, ValueError):
-            raise ValueError(f"end_token_id must be a token id or a list of them, but is {end_token_id!r}.") from None
-        self.end_ids: list[int] = given.flatten().tolist()
+            given = torch.as_tensor(() if end_token_id is None else end_token_id, device="cpu")
+        except (TypeError, ValueError, RuntimeError):
+            given = None
+        if given is None or given.dtype == torch.bool or (given != given.long()).any():
+            raise ValueError(f"end_token_id must be a token id or a list of them, but is {end_token_id!r}.")
+        self.end_ids: list[int] = given.long().flatten().tolist()
         self._stop = stop
         if stop is not None and not callable(stop):
             raise ValueError(f"stop must be a function of a row's index and its new tokens, but is {stop!r}.")

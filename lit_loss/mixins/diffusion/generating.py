@@ -61,8 +61,8 @@ class GeneratingMixin(DiffusionOptions):
             top_p: Sample from the smallest set of likeliest tokens that holds this much probability.
             top_k: Sample from this many likeliest tokens. It applies before ``top_p``.
             end_token_id: One id or several. A row ends at the first among its new tokens, once all before it are
-                revealed, and is filled up with it. By default a block model stops at its own ``end_token_id``, and
-                other modules never do. ``[]`` never stops.
+                revealed, and is filled up with it. By default a causal model that was converted to blocks stops at its
+                own end tokens, and other modules never do. ``[]`` never stops.
             stop: Called with a row's index and its new tokens up to the first that may still change, whenever it has
                 more. True ends the row, which is filled up with the first end token.
             cache: Keep the keys and values of a block model's finished blocks. The tokens are the same without it, up
@@ -103,5 +103,5 @@ class GeneratingMixin(DiffusionOptions):
         return prompts.as_given(sample.text())
 
     def _default_end_ids(self) -> Sequence[int]:
-        """Training fills a block model's last block with its end token, and shows it nothing that could follow."""
-        return () if self.block_size is None or self.end_token_id is None else (self.end_token_id,)
+        """None, since a model that was trained on chats or on joined documents has text to write after an end token."""
+        return ()

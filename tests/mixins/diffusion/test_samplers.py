@@ -136,7 +136,7 @@ def test_with_steps_the_network_is_told_the_schedules_rate_and_only_the_block_ca
         ({"sampler": leftmost, "threshold": 0.5}, "does not reach your own"),
         ({"sampler": "entropy", "steps": 1.5}, "steps must be an integer"),
         ({"end_token_id": MASK}, "never drawn"),
-        ({"end_token_id": "."}, "must be a token id"),
+        *(({"end_token_id": wrong}, "must be a token id") for wrong in (".", True, 1.5, [1, None])),
         ({"stop": lambda row, tokens: True}, "give end_token_id too"),
         ({"stop": ["."], "end_token_id": 0}, "must be a function"),
         ({"cache": "no"}, "True, False or None"),
@@ -158,14 +158,14 @@ def test_an_option_without_effect_warns(arguments):
 
 def test_a_block_model_whose_first_block_ends_the_text_stops():
     module = writing([1, 2, 3, 0] + [2] * 60, block_size=4, end_token_id=0)
-    assert module.generate(PROMPT, max_new_tokens=61).tolist() == [[1, 2, 3] + [0] * 61]
+    assert module.generate(PROMPT, max_new_tokens=61, end_token_id=0).tolist() == [[1, 2, 3] + [0] * 61]
     assert module.passes == 1
-    assert module.generate(PROMPT, max_new_tokens=61, end_token_id=[]).tolist() == [[1, 2, 3, 0] + [2] * 60]
 
 
-def test_only_a_block_model_stops_unasked_and_only_at_a_new_token():
+def test_a_row_ends_only_if_asked_and_only_at_a_new_token():
     text, prompt = [0, 0, 1, 3, 0, 2], torch.tensor([[0, 4]])
     assert writing(text, canvas_length=4, end_token_id=0).generate(prompt).tolist() == [text]
+    assert writing(text, block_size=2, end_token_id=0).generate(prompt, max_new_tokens=4).tolist() == [text]
     assert writing(text).generate(prompt, max_new_tokens=4, end_token_id=[0, 3]).tolist() == [[0, 0, 1, 3, 3, 3]]
 
 
