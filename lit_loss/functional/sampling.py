@@ -5,22 +5,30 @@ import warnings
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lit_loss.functional.floats import widest
+from lit_loss.functional.keys import key_of, uniform
 from lit_loss.functional.options import check_whole_number
+
+_GROUP = 16
 
 
 @dataclass(frozen=True)
 class TokenSampler:
     """Draws at a temperature, from the ``top_k`` likeliest tokens, and of those from the fewest that hold ``top_p``.
 
-    Temperature 0 takes the likeliest.
+    Temperature 0 takes the likeliest. A draw looks its uniform number up in the cumulative probabilities. Rounding in
+    the logits moves each of the boundaries there, so among 50,000 tokens it changes about 1 draw in 100 in float32.
+    ``in_stages`` draws a group of tokens, then a group within that, and so on, which has far fewer boundaries. The
+    distribution is the same, but a seed gives other tokens.
     """
 
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = None
+    in_stages: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -55,10 +63,8 @@ class TokenSampler:
         else:
             tempered = (log_probs - log_probs.amax(-1, keepdim=True)) / self.temperature
             shares = self._nucleus(self._likeliest(tempered).softmax(-1))
-            cumulative = shares.cumsum(-1)
-            levels = uniforms.to(cumulative.dtype).to(logits.device)[:, None] * cumulative[:, -1:]
-            tokens = torch.searchsorted(cumulative, levels)
-            chances = shares.gather(1, tokens) / cumulative[:, -1:]
+            tokens = _choose_in_stages(shares, uniforms) if self.in_stages else _choose(shares, uniforms)
+            chances = shares.gather(1, tokens) / shares.sum(-1, keepdim=True)
         probabilities, drawn = torch.cat([log_probs.gather(1, tokens).exp(), chances.log()], 1).to(uniforms.device).T
         return tokens[:, 0].to(uniforms.device), probabilities, drawn
 
@@ -76,3 +82,19 @@ class TokenSampler:
             return probabilities
         descending, order = probabilities.sort(descending=True, stable=True)
         return probabilities.scatter(1, order, descending * (descending.cumsum(-1) - descending < self.top_p))
+
+
+def _choose(shares: Tensor, uniforms: Tensor) -> Tensor:
+    """``[n, 1]``: a column of each row, in proportion to its share."""
+    cumulative = shares.cumsum(-1)
+    levels = uniforms.to(shares.dtype).to(shares.device, non_blocking=True)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, levels)
+
+
+def _choose_in_stages(shares: Tensor, uniforms: Tensor) -> Tensor:
+    if shares.shape[1] <= _GROUP:
+        return _choose(shares, uniforms)
+    groups = F.pad(shares, (0, -shares.shape[1] % _GROUP)).unflatten(1, (-1, _GROUP))
+    independent = uniform(key_of(uniforms.double().contiguous().view(torch.int64)))
+    group = _choose_in_stages(groups.sum(-1), independent)
+    return group * _GROUP + _choose(groups.take_along_dim(group[..., None], 1)[:, 0], uniforms)

@@ -34,6 +34,26 @@ def test_tokens_come_up_in_their_shares(sampler, shares):
     assert confidence.tolist() == pytest.approx(probabilities[tokens].tolist())
 
 
+def test_a_draw_in_stages_has_the_same_shares():
+    generator, probabilities = torch.Generator().manual_seed(0), torch.zeros(300)
+    probabilities[[0, 15, 16, 31, 255, 256, 299]] = torch.tensor([0.1, 0.2, 0.05, 0.25, 0.1, 0.1, 0.2])
+    uniforms = torch.rand(10_000, dtype=torch.float64, generator=generator)
+    tokens, _, log_probs = TokenSampler(in_stages=True).draw(probabilities.log().expand(10_000, -1), uniforms)
+    torch.testing.assert_close(tokens.bincount(minlength=300) / 10_000, probabilities, rtol=0, atol=0.015)
+    torch.testing.assert_close(log_probs.float(), probabilities[tokens].log())
+
+
+def test_rounding_in_the_logits_seldom_changes_a_draw_in_stages():
+    logits, rounding = torch.randn(2, 1, 8000, generator=torch.Generator().manual_seed(0))
+    rounded = logits + 0.003 * (rounding + torch.linspace(-1, 1, 8000))
+
+    def changed(sampler):
+        exact, other = (sampler(values.expand(200, -1), EVEN[::5])[0] for values in (logits, rounded))
+        return (exact != other).sum()
+
+    assert changed(TokenSampler(in_stages=True)) < 10 < 100 < changed(TokenSampler())
+
+
 def test_a_rare_token_of_bfloat16_logits_gets_exactly_its_share():
     rare = 1 / (1 + math.exp(25))  # float32 noise has no value that close to 1
     uniforms = torch.tensor([1 - 1.01 * rare, 1 - 0.99 * rare], dtype=torch.float64)

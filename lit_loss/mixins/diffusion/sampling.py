@@ -52,7 +52,8 @@ class Sampling:
         for token in endings.end_ids:
             if not can_draw(module, token):
                 raise ValueError(f"end_token_id holds {token}, which is never drawn: the mask id, or no token's id.")
-        return self._unmasker(module), TokenSampler(self.temperature, self.top_p, self.top_k), endings
+        in_stages = getattr(module, "_draws_in_stages", False)  # not in released modules, whose seeds keep their texts
+        return self._unmasker(module), TokenSampler(self.temperature, self.top_p, self.top_k, in_stages), endings
 
     def _unmasker(self, module: DiffusionOptions) -> Unmasker | OwnSampler:
         schedule = module._training_estimator().schedule
