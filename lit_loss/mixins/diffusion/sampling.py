@@ -156,13 +156,14 @@ class Sample:
         self._checked = final
 
     def _cache(self) -> CachedRows | None:
-        """Every rank makes the trial's passes, so its own rows' length is looked at only afterwards."""
-        module, (rows, length) = self._module, self._prompts.ids.shape
+        """Every rank makes the trial's passes, so its own rows' length can rule the cache out only afterwards."""
+        module, shape = self._module, self._prompts.ids.shape
+        rows, length = shape
         if self._wants_cache is False:
             return None
         reason, is_expected = why_not_offered(module, with_planner=self._with_planner), bool(self._wants_cache)
         if reason is None:
-            reason = why_inexact(module, self._inputs, rows, may_fuse=self._may_fuse, with_planner=self._with_planner)
+            reason = why_inexact(module, self._inputs, shape, may_fuse=self._may_fuse, with_planner=self._with_planner)
             is_expected = is_expected or not is_ours(module.forward)
         if reason is None and length > (longest := getattr(module, "_longest_cached_row", length)):
             reason = f"its positions are encoded differently in rows of more than {longest} tokens"

@@ -198,17 +198,30 @@ def test_a_subclass_offers_the_cache_again_by_naming_it():
         lambda batch: batch | {"position_ids": torch.arange(batch["input_ids"].shape[1])},
         lambda batch: batch | {"mask_rate": batch["mask_rate"][:, :1]},
         lambda batch: batch | {"input_ids": batch["input_ids"].cumsum(1) % 20},
+        lambda batch: batch | {"attention_mask": batch["attention_mask"].tril(10)},
     ],
-    ids=["drops_it", "counts_columns", "one_rate_a_row", "mixes_outside_attention"],
+    ids=["drops_it", "counts_columns", "one_rate_a_row", "mixes_outside_attention", "only_in_long_rows"],
 )
-def test_a_users_cache_that_is_not_exact_is_found_out(mistake):
+@pytest.mark.parametrize("bias", [0, -1e6 * torch.eye(20)[3], -1e4], ids=["plain", "rules_one_out", "offset"])
+def test_a_users_cache_that_is_not_exact_is_found_out(mistake, bias):
     class Mistaken(Timed):
         def token_logits(self, batch):
-            return super().token_logits(mistake(batch))
+            return super().token_logits(mistake(batch)) + bias
 
     with pytest.warns(UserWarning, match="without a key-value cache: a trial"):
         found = Mistaken().generate(PROMPT, max_new_tokens=7)
     assert torch.equal(found, Mistaken().generate(PROMPT, max_new_tokens=7, cache=False))
+
+
+@pytest.mark.filterwarnings("error:.*without a key-value cache")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rounding_and_tokens_that_are_ruled_out_pass_the_trial(dtype):
+    class Rounded(Timed):
+        def token_logits(self, batch):
+            noise = torch.finfo(dtype).eps * torch.randn(20)
+            return (super().token_logits(batch) * (1 + noise) - 100).to(dtype).index_fill(2, PROMPT[0], -torch.inf)
+
+    assert not torch.isin(Rounded().generate(PROMPT, max_new_tokens=7)[:, 9:], PROMPT).any()
 
 
 class Generating(DiffusionLM):
