@@ -17,7 +17,7 @@ from lit_loss.functional.targets import Targets, label_key, label_range, token_t
 from lit_loss.functional.terms import LossTerm
 from lit_loss.mixins.regroup import padded_part
 from lit_loss.mixins.token_batch import TokenBatchMixin, mapping_of
-from lit_loss.network.continuation import Continuation, with_other_ranks
+from lit_loss.network.continuation import Continuation, between_passes, with_other_ranks
 from lit_loss.network.inference import Prompts, evaluating
 from lit_loss.network.keywords import keyword_options
 from lit_loss.network.outputs import Outputs, check_labels
@@ -159,7 +159,8 @@ class TokenLossMixin(TokenBatchMixin):
         with with_other_ranks(self, self.device) as goes_on, evaluating(self):
             newer, own_inputs = Network(self).options_and_inputs(top_k=top_k, stop=stop)
             sampler, inputs = TokenSampler(temperature, top_p, newer["top_k"]), inputs | own_inputs
-            endings = Endings(self._default_end_ids() if end_token_id is None else end_token_id, newer["stop"])
+            end_ids = self._default_end_ids() if end_token_id is None else end_token_id
+            endings = Endings(end_ids, between_passes(newer["stop"]))
             if newer["stop"] is not None and not 0 <= endings.end_ids[0] < (self.vocab_size or torch.inf):
                 raise ValueError(f"`stop` fills rows with end_token_id={endings.end_ids[0]}, which is no token's id.")
             prompts = Prompts(input_ids, attention_mask, max_new_tokens, 0, seed, sample_id)

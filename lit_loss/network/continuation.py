@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from traceback import walk_tb
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -52,12 +55,6 @@ class Continuation:
         self.columns += 1
 
 
-def on_any_rank(model: nn.Module, device: torch.device) -> Callable[[bool], bool]:
-    """:func:`with_other_ranks`, for a loop that can't fail between two passes."""
-    with with_other_ranks(model, device) as goes_on:
-        return goes_on
-
-
 @contextmanager
 def with_other_ranks(model: nn.Module, device: torch.device) -> Iterator[Callable[[bool], bool]]:
     """Gives a function that tells whether any rank has tokens to add, since a sharded model's passes need them all.
@@ -84,6 +81,19 @@ def with_other_ranks(model: nn.Module, device: torch.device) -> Iterator[Callabl
         yield goes_on
     except Exception as error:
         # A RuntimeError, such as a lack of memory, may come from inside a pass, where the others wait for weights.
-        if highest == _GOES_ON and not isinstance(error, RuntimeError):
+        if highest == _GOES_ON and (not isinstance(error, RuntimeError) or _is_between_passes(error)):
             agree(_FAILED)
         raise
+
+
+def between_passes(function: Any) -> Any:
+    """A user's function, whose every error reaches the other ranks. Anything else is returned as it is."""
+    return partial(_call_between_passes, function) if callable(function) else function
+
+
+def _call_between_passes(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def _is_between_passes(error: Exception) -> bool:
+    return any(frame.f_code is _call_between_passes.__code__ for frame, _ in walk_tb(error.__traceback__))

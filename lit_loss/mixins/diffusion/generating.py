@@ -11,7 +11,7 @@ from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.functional.endings import Endings, Stop
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.sampling import Sample, Sampling, can_draw
-from lit_loss.network.continuation import with_other_ranks
+from lit_loss.network.continuation import between_passes, with_other_ranks
 from lit_loss.network.inference import evaluating
 from lit_loss.network.view import Network
 from lit_loss.window.objective import runs_network
@@ -88,18 +88,18 @@ class GeneratingMixin(DiffusionOptions):
             if newer["end_token_id"] is None:
                 newer["end_token_id"] = [token for token in self._default_end_ids() if can_draw(self, token)]
             sampling = Sampling(
-                sampler=sampler,
+                sampler=between_passes(sampler),
                 steps=steps,
                 threshold=threshold,
                 block_size=block_size,
                 temperature=temperature,
                 top_p=top_p,
-                **newer,
+                **newer | {"stop": between_passes(newer["stop"])},
             )
             sample = Sample(self, prompts, inputs | own_inputs, sampling, may_fuse=sampler == "planner")
             for _ in sample.passes(goes_on):
                 if on_step is not None:
-                    on_step(prompts.as_given(sample.text()))
+                    between_passes(on_step)(prompts.as_given(sample.text()))
         return prompts.as_given(sample.text())
 
     def _default_end_ids(self) -> Sequence[int]:

@@ -237,6 +237,8 @@ class Generating(DiffusionLM):
             self.found = rank, self.texts(rank, cache=True)
         with pytest.raises((ValueError, RuntimeError), match="top_k" if self.global_rank else "on another rank"):
             self.texts(rank, top_k=1 - self.global_rank)
+        with pytest.raises(RuntimeError, match="is invalid" if self.global_rank else "on another rank"):
+            self.texts(rank, sampler=lambda step: step.tokens.view(1000) if self.global_rank else step.tokens)
 
 
 @on(ZERO_3, FSDP, TENSOR)
