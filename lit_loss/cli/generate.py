@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 
@@ -16,7 +16,7 @@ from lit_loss.data.chats import ChatEncoder
 from lit_loss.data.chats.choice import chosen_template
 from lit_loss.data.text_format import TextFormat
 from lit_loss.data.tokenizer import HuggingFaceTokenizer, Tokenizer, tokenizer_of
-from lit_loss.functional.diffusion.own_sampler import Sampler
+from lit_loss.functional.diffusion.own_sampler import Sampler, SamplingStep
 from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.mixins import MaskedDiffusionMixin, TokenLossMixin
 from lit_loss.mixins.diffusion.sampling import can_draw
@@ -109,14 +109,14 @@ def _generate(options: argparse.Namespace) -> list[str]:
         | {*(chats.answer_end_ids() if chats else ())}
         | {*(end_ids_of(module.net, text) if isinstance(module, PretrainedModule) else ())}
     )
-    masks_left: list[torch.Tensor] = []  # in each row, after each pass
+    passes = torch.zeros(options.samples)  # that each row has needed
     if isinstance(module, TokenLossMixin):
         if arguments or has_blanks:
             given = f"--{next(iter(arguments))}" if arguments else "[MASK]"
             raise ValueError(f"{given} is for diffusion models, but {type(module).__name__} is causal.")
         arguments["end_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]
     else:
-        arguments["on_step"] = lambda ids: masks_left.append((ids == module.mask_token_id).sum(1))
+        arguments |= _counting(passes, arguments.get("sampler"), module.mask_token_id)
     arguments |= {k: v for k in _SHARED_OPTIONS if (v := getattr(options, k)) is not None}
     mask_id = getattr(module, "mask_token_id", -1)
     prompt = chats.encode_question(options.prompt) if chats else _encode(options.prompt, tokenizer, mask_id)
@@ -143,9 +143,9 @@ def _generate(options: argparse.Namespace) -> list[str]:
         **arguments,
     )
     continuations = [[*takewhile(lambda token: token not in end_ids, row[len(prompt) :])] for row in rows.tolist()]
-    if masks_left:
+    if passes.any():
         written = [prompt.count(mask_id) + min(len(rest) + 1, new_tokens) for rest in continuations]  # with the end
-        _report_passes(torch.stack(masks_left), sum(written) / len(written))
+        _report_passes(passes.mean().item(), sum(written) / len(written))
     starts: list[list[int]] = [[] if chats else row[: len(prompt)] for row in rows.tolist()]
     return list(map(partial(_text, tokenizer, options.stop or ()), starts, continuations))
 
@@ -156,9 +156,24 @@ def _text(tokenizer: Tokenizer, stops: Sequence[str], start: list[int], rest: li
     return text[: min((place for stop in stops if (place := text.find(stop, first_new)) >= 0), default=None)]
 
 
-def _report_passes(masks_left: torch.Tensor, tokens: float) -> None:
-    """A row counts the passes up to its last mask. The line goes to stderr, to keep the samples apart."""
-    passes = ((masks_left.flip(0).cumsum(0) > 0).sum(0) + 1).double().mean().item()
+def _counting(passes: torch.Tensor, sampler: str | Sampler | None, mask_id: int) -> dict[str, Any]:
+    """The arguments with which ``generate`` adds up each row's ``passes``."""
+    is_open = torch.ones_like(passes, dtype=torch.bool)
+
+    def on_step(ids: torch.Tensor) -> None:
+        passes.add_(is_open)
+        is_open.copy_((ids == mask_id).any(1))
+
+    def counted(step: SamplingStep) -> torch.Tensor:
+        """A user's sampler may go on to change a row that has no masks."""
+        passes.add_(step.editable.any(1))
+        return cast(Sampler, sampler)(step)
+
+    return {"sampler": counted} if callable(sampler) else {"on_step": on_step}
+
+
+def _report_passes(passes: float, tokens: float) -> None:
+    """The line goes to stderr, to keep the samples apart."""
     rate = f"{tokens / passes:.2f} tokens per forward pass"
     print(f"{rate}: {round(tokens, 2):g} in {passes:.2f} a sample", file=sys.stderr)
 

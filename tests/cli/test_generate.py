@@ -84,6 +84,8 @@ def test_a_sampler_is_imported_and_passes_are_counted_to_the_texts_end(trained, 
     Path("own_samplers.py").write_text("def at_once(step):\n    return step.tokens\n")
     assert generate(trained["block_diffusion"], "--temperature=0", "--sampler=own_samplers.at_once") == SENTENCE
     assert "12 in 4.00 a sample" in capsys.readouterr().err
+    generate(trained["block_diffusion"], "--temperature=0", "--sampler=own_samplers.at_once", "--steps=3")
+    assert "12 in 12.00 a sample" in capsys.readouterr().err
     assert "can't import" in refusal(capsys, trained["block_diffusion"], "--sampler=own_samplers.missing")
     assert "no effect on blanks" in refusal(capsys, trained["block_diffusion"], "--prompt=[MASK]", "--stop=.")
 
