@@ -81,7 +81,7 @@ def test_top_k_the_cache_and_stop_texts_serve_both_kinds_of_model(config, traine
 
 def test_a_sampler_is_imported_and_passes_are_counted_to_the_texts_end(trained, monkeypatch, capsys):
     monkeypatch.setattr("sys.path", list(sys.path))
-    Path("own_samplers.py").write_text("def at_once(step):\n    return step.tokens\n")
+    Path("own_samplers.py").write_text("def at_once(step):\n    return step.tokens.where(step.masked, step.ids)\n")
     assert generate(trained["block_diffusion"], "--temperature=0", "--sampler=own_samplers.at_once") == SENTENCE
     assert "12 in 4.00 a sample" in capsys.readouterr().err
     generate(trained["block_diffusion"], "--temperature=0", "--sampler=own_samplers.at_once", "--steps=3")
