@@ -74,7 +74,7 @@ def with_other_ranks(model: nn.Module, device: torch.device) -> Iterator[Callabl
         nonlocal highest
         highest = agree(_GOES_ON if has_more else _DONE)
         if highest == _FAILED:
-            raise RuntimeError("`generate` failed on another rank, whose error says why.")
+            raise RuntimeError("This call failed on another rank, whose error says why.")
         return highest == _GOES_ON
 
     try:
