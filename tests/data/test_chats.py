@@ -69,6 +69,17 @@ def test_two_answers_are_each_scored_once_up_to_their_stop_token(template, rows)
     assert rows(template, TWO) == TWO_ANSWERS[template]
 
 
+@pytest.mark.parametrize("prompt", ["<|turn|>assistant<|start|>;", "{{ '<|turn|>' + 'assistant<|start|>' }};"])
+def test_a_generation_prompt_after_every_chat_ends_no_answer(prompt, rows, tmp_path):
+    """As with LLaDA's instruct models, whose generation config does not stop at the end of a turn."""
+    turns = "{% for m in messages %}<|turn|>{{ m.role }}<|start|>;{{ m.content }}<|call|>{% endfor %}"
+    options = {"tokenizer_name": save_tokenizer(tmp_path, stops=["<|end|>"]), "warns": [r"ends in <\|call\|>"]}
+    when_asked = turns + "{% if add_generation_prompt %}" + prompt + "{% endif %}"
+    found = rows(turns + prompt, TWO, **options)
+    assert found == rows(when_asked, TWO, **options)
+    assert scored(found) == ["A1<|call|>", "A2<|call|>"]
+
+
 def test_a_prompt_that_an_answer_would_rewrite_is_the_one_of_inference(rows):
     assert rows("moves_system", [{"role": "system", "content": "S"}, *TWO]) == [
         "<|user|>S/Q1<|bot|>«A1<|end|>»",

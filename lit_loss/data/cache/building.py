@@ -15,7 +15,7 @@ from lit_loss.data.cache.writing import write_cache
 from lit_loss.data.documents import Encoder
 from lit_loss.data.sources import Source
 
-_RULES_VERSION = 2  # raise it whenever a record would get other tokens than before
+_RULES_VERSION = 3  # raise it whenever a record would get other tokens than before
 
 
 def default_cache_dir() -> Path:

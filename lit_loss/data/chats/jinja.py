@@ -49,3 +49,13 @@ def names_read(source: str) -> tuple[set[str], set[str]]:
     variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
     texts = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
     return variables, texts | {node.attr for node in tree.find_all(nodes.Getattr)}
+
+
+def last_literal(source: str) -> str:
+    """The fixed text that a template ends with, outside any condition or loop."""
+    body = compiled(source).environment.parse(source).body
+    parts = body[-1].nodes if body and isinstance(body[-1], nodes.Output) else []
+    try:
+        return "".join(str(part.as_const()) for part in parts)
+    except nodes.Impossible:
+        return ""

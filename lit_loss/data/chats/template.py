@@ -12,7 +12,7 @@ from typing import Any
 
 from jinja2 import TemplateError, UndefinedError
 
-from lit_loss.data.chats.jinja import compiled, names_read
+from lit_loss.data.chats.jinja import compiled, last_literal, names_read
 from lit_loss.data.records.messages import Call, Message, as_function
 
 Written = dict[str, Any]  # a message as the template gets it
@@ -51,6 +51,8 @@ class Template:
         today: What it takes for the present.
     """
 
+    _unasked = ""  # until it has been looked for
+
     def __init__(self, source: str, variables: Mapping[str, Any], today: datetime) -> None:
         self.source, self.variables = source, dict(variables)
         self._fixed = {"tools": None, "documents": None, "strftime_now": today.strftime}
@@ -58,6 +60,7 @@ class Template:
             self.variables_read, self.keys_read = names_read(source)
         except TemplateError as error:
             raise ValueError(f"The chat template is not valid Jinja: {_one_line(error)}.") from None
+        self._unasked = self._unasked_prompt()
 
     def render(
         self, messages: Sequence[Written], tools: list[Any], options: Mapping[str, Any], *, asks: bool = False
@@ -65,12 +68,13 @@ class Template:
         """With ``asks``, the text ends in the generation prompt."""
         chat = {"messages": list(messages), "add_generation_prompt": asks, **({"tools": tools} if tools else {})}
         try:
-            return compiled(self.source).render({**self._fixed, **self.variables, **options, **chat})
+            text = compiled(self.source).render({**self._fixed, **self.variables, **options, **chat})
         except Exception as error:  # a template is a program, and raises what it likes
             advice = "Change the record, or set `chat_template` to another template"
             if isinstance(error, UndefinedError) and (unset := re.fullmatch(r"'(\w+)' is undefined", str(error))):
                 advice = f"Set `{unset[1]}` in `chat_template_kwargs`, or set `chat_template` to another template"
             raise ValueError(f"the chat template refuses it: {_one_line(error)}. {advice}") from None
+        return text if asks else text.removesuffix(self._unasked)
 
     def written(self, messages: Sequence[Message]) -> list[Written]:
         """The messages in the form that this template shows."""
@@ -93,6 +97,9 @@ class Template:
     @cached_property
     def writes_after_chat(self) -> bool:
         """Whether more follows the last answer than the closing that an earlier one has too."""
+        return self._writes_after_chat()
+
+    def _writes_after_chat(self) -> bool:
         chat = [Message("user", QUESTION), Message("assistant", ANSWER)]
         last, earlier = (self.try_out(*messages).partition(ANSWER)[2] for messages in (chat, [*chat, chat[0]]))
         return not earlier.startswith(last)
@@ -120,6 +127,15 @@ class Template:
         answer |= self.reasoning_keys(reasoning)
         is_none = not reply and "tool_calls" in answer and answer["content"] is None
         return answer if is_none else self._with_content(answer, reply)
+
+    def _unasked_prompt(self) -> str:
+        """The generation prompt, if the template writes it after every chat, as LLaDA's does. It ends no answer."""
+        ending = last_literal(self.source)
+        if not ending.strip():
+            return ""
+        question = Message("user", QUESTION)
+        asked, answered = self.try_out(question), self.try_out(question, Message("assistant", ANSWER))
+        return ending if answered.startswith(asked + ANSWER) and self._writes_after_chat() else ""
 
     def _written(self, messages: Sequence[Message], form: _CallForm) -> list[Written]:
         written, unanswered, calls_so_far = [], [], 0
