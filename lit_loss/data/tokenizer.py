@@ -147,7 +147,16 @@ class HuggingFaceTokenizer(Tokenizer):
                 self._backend.encode_special_tokens = not parse_markers
                 return [found.ids for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
             options = {"add_special_tokens": False, "split_special_tokens": not parse_markers, "verbose": False}
-            return self._tokenizer(texts, return_attention_mask=False, **options)["input_ids"] if texts else []
+            found = self._tokenizer(texts, return_attention_mask=False, **options)["input_ids"] if texts else []
+            if parse_markers or self._tokenizer.is_fast:
+                return found
+            # Under transformers 4.57, a call of a tokenizer in Python, such as Dream's, drops `split_special_tokens`.
+            return [
+                self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text, split_special_tokens=True))
+                if self._special_pattern.search(text)
+                else ids
+                for text, ids in zip(texts, found, strict=True)
+            ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([i for i in ids if i not in (self.start_id, self.end_id)])
