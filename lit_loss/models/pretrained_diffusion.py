@@ -82,7 +82,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         if source.is_own_denoiser():
             shift = {} if saved is None else {"shift_logits": saved.shift_logits}
             options |= own_options(model_name, config, tokenizer, shift | options)
-        if self._is_causal and (inherited is None or not (inherited.block_size or inherited.canvas_length)):
+        if not is_encoder and (inherited is None or not (inherited.block_size or inherited.canvas_length)):
             options |= _end_token_option(options, tokenizer)
         own_ids = (options["mask_token_id"], tokenizer.mask_token_id, getattr(config, "mask_token_id", None))
         self._appends_mask = all(i is None for i in own_ids)
@@ -96,6 +96,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         self._take_softcap()
         if self._is_causal:
             self._convert()
+        self._note_end_ids()
         # A decoder has never read a mask, even if its tokenizer has one.
         is_published = not self._is_causal and mask_token_id in (None, *own_ids[1:])
         self._add_mask_row(is_learnt=is_published if saved is None else saved.mask_token_id == self.mask_token_id)
@@ -122,7 +123,6 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
     def _convert(self) -> None:
         self._reach = tried_reach(self.net, self.model_name, self._first_position)
         self.vocab_size = min(self.vocab_size or 0, embedded_ids(self.net))  # a tokenizer may list an image's ids too
-        self._note_end_ids()
 
     def _auto_class_for(self, config: Any) -> str:
         if not self._is_causal:
@@ -196,7 +196,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
 
     def _note_end_ids(self) -> None:
         """A chat's answer may end in another token than a document does. A last block is filled up after either."""
-        if self._is_causal:
+        if self._is_causal or self._own_code is not None:
             self._further_end_ids = tuple(end_ids_of(self.net, self._text.format_if_available(self)))
 
     def _default_end_ids(self) -> Sequence[int]:
