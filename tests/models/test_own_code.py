@@ -1,6 +1,8 @@
 """Denoisers that come with their own code. LLaDA's and Dream's kind need transformers 4.57, and so fresh processes."""
 
+import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,6 +57,31 @@ def test_code_for_transformers_4_is_refused_before_it_runs(kind, module, tmp_pat
         module(folder, trust_remote_code=True)
 
 
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [
+        *((kind, "LightningModule of your own") for kind in ("mdlm", "bd3lm", "llada2_moe")),
+        ("sdar", '"model_type": "qwen3"'),
+        ("Fast_dLLM_Qwen", '"model_type": "qwen2"'),
+    ],
+)
+@pytest.mark.parametrize("module", [PretrainedDiffusionLM, PretrainedCausalLM])
+def test_a_denoiser_that_no_version_helps_is_refused_with_the_cause(kind, advice, module, tmp_path):
+    settings = {"model_type": kind, "auto_map": {"AutoModelForCausalLM": "absent.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=f"a diffusion model whose own code.*{advice}"):
+        module(str(tmp_path), trust_remote_code=True)
+
+
+def test_a_decoders_code_that_fails_on_transformers_5_is_named(ported):
+    path = Path(ported(), "config.json")
+    settings = json.loads(path.read_bytes()) | {"trait": "unported", "transformers_version": "4.53.1"}
+    settings["auto_map"]["AutoModelForCausalLM"] = "modeling.Denoiser"
+    path.write_text(json.dumps(settings))
+    with pytest.raises(ImportError, match=r"fails on 5 \(KeyError: 'default'\).*rename AutoModelForCausalLM"):
+        PretrainedDiffusionLM(path.parent, trust_remote_code=True)
+
+
 def test_an_unknown_model_must_be_told_what_its_files_omit(ported):
     folder = ported(mask_token_id=None)
     with pytest.raises(ValueError, match="Set mask_token_id"):
@@ -67,8 +94,9 @@ def test_an_unknown_model_must_be_told_what_its_files_omit(ported):
 
 @pytest.mark.filterwarnings("error:.*shift_logits")
 @pytest.mark.parametrize("longest", [9, 300])
-def test_a_scale_and_shared_keys_hold_in_any_layout(longest, ported):
-    folder = ported(trait="grouped", shift_logits=False)
+@pytest.mark.parametrize("trait", ["grouped", "idle_mask"])
+def test_a_scale_shared_keys_and_a_mask_that_hides_nothing_hold_in_any_layout(trait, longest, ported):
+    folder = ported(trait=trait, shift_logits=False)
     module, net = PretrainedDiffusionLM(folder, trust_remote_code=True), own_model(folder)
     rows = [torch.randint(5, 50, (n,), generator=torch.Generator().manual_seed(n)) for n in (4, longest, 7)]
     expected = torch.cat([net(row[None]).logits[0] for row in rows])
@@ -96,6 +124,8 @@ def test_gradient_checkpointing_runs_each_layer_again(recomputes, ported):
         ("convolution", "mixes tokens outside its attention"),
         ("own_kernel", "do not call torch's scaled_dot_product_attention"),
         ("causal", "a rule of its own"),
+        ("own_mask", "a rule of its own"),
+        ("needs_gpu", r"fails on input_ids alone, on cpu \(AssertionError: CUDA only"),
     ],
 )
 def test_code_that_padding_would_reach_is_refused(trait, text, dtype, ported):

@@ -15,7 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from benchmarks.own_code import batches, errors, own_model, relative, shrink
 from lit_loss.cli import main
 from lit_loss.cli.named_code import TRUST_FLAG
-from lit_loss.data.tokenizer import tokenizer_of
+from lit_loss.data.tokenizer import HuggingFaceTokenizer, tokenizer_of
 from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM
 from lit_loss.strategies.weights.unread import Unread
 from tests.harness import layouts
@@ -115,6 +115,7 @@ def check_alone(folder):
     ids, module = ROWS[1][None], check_update(layouts.ONE_DEVICE, folder, lora=LORA, save_frozen=False, block_size=3)
     path = f"one_device-{module.net.config.model_type}.ckpt"
     again = WithSGD.load_from_checkpoint(path)
+    assert again.end_token_id == WORDS.index("[SEP]")  # which fills up a last block, and ends generation
     assert again.shift_logits == (module.net.config.model_type == "Dream")
     assert torch.equal(again(ids), module(ids))
     prompts = batches(ROWS[:3], 0)["padded left"]
@@ -140,6 +141,18 @@ def check_vocabularies(folder):
     assert own_model("grown")(ids).logits.shape[-1] == 71
 
 
+def check_tokenizer_in_python():
+    """As Dream's is. Text that spells out a special token stays text, and an ordinary added token stays a token."""
+    Path("vocab.json").write_text(json.dumps({character: i for i, character in enumerate("am<>")}))
+    Path("merges.txt").write_text("#version: 0.2\n")
+    slow = transformers.GPT2Tokenizer("vocab.json", "merges.txt", mask_token="<m>")
+    slow.add_tokens(["<new>"])
+    slow.save_pretrained("slow")
+    tokenizer = HuggingFaceTokenizer("slow", use_fast=False)
+    assert tokenizer.encode_many(["a<m>", "<new>"]) == [[0, 2, 1, 3], [len(slow) - 1]]
+    assert tokenizer.encode("a<m>", parse_markers=True) == [0, slow.mask_token_id]
+
+
 def check_refusals(llada, dream):
     for folder, options, text in [
         (llada, {"shift_logits": True}, "trained with shift_logits=False"),
@@ -159,6 +172,15 @@ def check_refusals(llada, dream):
     for kind in (PretrainedCausalLM, PretrainedDiffusionLM):
         with pytest.raises(ImportError, match=r'4\.57\.\d+ is installed.*pip install "transformers>=5"'):
             kind("llama")
+    misnamed = saved("unknown", shift_logits=False)
+    for auto_class in ("AutoModelForCausalLM", "AutoModelForMaskedLM"):  # as the error advises
+        settings = json.loads(Path(misnamed, "config.json").read_bytes())
+        settings["auto_map"] = {"AutoConfig": "modeling.Config", auto_class: "modeling.Denoiser"}
+        Path(misnamed, "config.json").write_text(json.dumps(settings))
+        if auto_class == "AutoModelForCausalLM":
+            with pytest.raises(ImportError, match="rename AutoModelForCausalLM to AutoModelForMaskedLM"):
+                denoiser(misnamed)
+    assert denoiser(misnamed).mask_token_id == MASK
     for kind in CheckpointImpl:
         module = denoiser(llada)
         module.net.layers[1] = checkpoint_wrapper(module.net.layers[1], kind)
@@ -209,6 +231,7 @@ def check_all():
         check_alone((llada, dream)[RANK])
         if RANK == 0:
             check_vocabularies(llada)
+            check_tokenizer_in_python()
             check_refusals(llada, dream)
         else:
             check_command(dream)

@@ -10,9 +10,26 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from lit_loss.data.extras import import_extra
 
 # Whether each predicts a token one position earlier. Only their authors' sampling code says so.
-_SHIFTS_LOGITS = {"llada": False, "Dream": True}
+_SHIFTS_LOGITS = {"llada": False, "lladamoe": False, "Dream": True}
 _AUTO_CLASSES = ("AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModel")
 _OF_DECODERS = {"AutoModelForCausalLM", "AutoModelForImageTextToText"}
+
+OWN_MODULE = "Give it a LightningModule of your own, with MaskedDiffusionMixin."
+_AS_BUILT_IN = (
+    'Its weights are those of a built-in type. In a copy of its config.json, set "model_type": "{}" and remove '
+    "auto_map. Then give that folder to PretrainedDiffusionLM under transformers 5, with {}."
+)
+_TAKES_NO_LAYOUT = f"takes a time and no positions, so padded or packed rows can't be exact. {OWN_MODULE}"
+# Why the code of each can't be used. Otherwise it would be taken for a decoder's, or fail without naming the cause.
+_UNFIT = {
+    "mdlm": _TAKES_NO_LAYOUT,
+    "bd3lm": _TAKES_NO_LAYOUT,
+    "llada2_moe": f"makes its own attention mask, and leaves its experts without gradients in evaluation. {OWN_MODULE}",
+    "sdar": "needs the kernels of flash-attn. "
+    + _AS_BUILT_IN.format("qwen3", "the block_size that it was trained with"),
+    "Fast_dLLM_Qwen": "draws its own noise and makes its own attention mask. "
+    + _AS_BUILT_IN.format("qwen2", "block_size=32, shift_logits=True and mask_token_id=151665"),
+}
 
 
 def is_own_denoiser(published: Mapping[str, Any]) -> bool:
@@ -22,6 +39,12 @@ def is_own_denoiser(published: Mapping[str, Any]) -> bool:
         return False
     is_built_in = kind in import_extra("transformers.models.auto.configuration_auto").CONFIG_MAPPING_NAMES
     return kind in _SHIFTS_LOGITS or not (is_built_in or classes & _OF_DECODERS)
+
+
+def check_is_fit(name: str, published: Mapping[str, Any]) -> None:
+    """Refuse a known denoiser that no version of transformers would help with, before any advice to change that."""
+    if published.get("auto_map") and (cause := _UNFIT.get(published.get("model_type", ""))):
+        raise ValueError(f"{name} is a diffusion model whose own code {cause}")
 
 
 def own_auto_class(config: Any) -> str:

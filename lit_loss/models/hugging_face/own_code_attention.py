@@ -22,12 +22,16 @@ from lit_loss.functional.attention.within import AttentionWithin
 from lit_loss.functional.documents import attention_mask_of, document_offsets
 from lit_loss.models.hugging_face.inputs import unwrapped
 from lit_loss.models.hugging_face.loading import one_layer_of_each_kind, stacks_of
+from lit_loss.models.hugging_face.own_code import OWN_MODULE
 from lit_loss.network.probing import differ, probing
 from lit_loss.patches import Patches, require
 from lit_loss.strategies.weights.unread import peeking
 
 _ROTARY_TABLE = "get_rotary_embedding"  # LLaDA's method for the sines and cosines of the first n columns
-_OWN_MODULE = "Give it a LightningModule of your own, with MaskedDiffusionMixin."
+_OTHER_KERNEL = (
+    'Switch off any other attention kernel in its config, as with from_pretrained_kwargs={"flash_attention": False} '
+    f"for LLaDA. Or else: {OWN_MODULE}"
+)
 _TRIED_LENGTH = 6
 
 
@@ -62,13 +66,10 @@ class OwnCodeCall:
         if not attention.was_called:
             raise ValueError(
                 f"The layers of {self.name} do not call torch's scaled_dot_product_attention, so lit_loss can't hide "
-                "padding from them. Switch off any other kernel in its config, as with "
-                f'from_pretrained_kwargs={{"flash_attention": False}} for LLaDA. Or else: {_OWN_MODULE}'
+                f"padding from them. {_OTHER_KERNEL}"
             )
         if getattr(output, "logits", None) is None:
-            raise ValueError(
-                f"{self.name} returns no `logits`, so it is no denoiser that lit_loss knows. {_OWN_MODULE}"
-            )
+            raise ValueError(f"{self.name} returns no `logits`, so it is no denoiser that lit_loss knows. {OWN_MODULE}")
         return output.logits
 
     def check(self, net: Any) -> None:
@@ -79,13 +80,19 @@ class OwnCodeCall:
         ids = torch.where(is_own, mixed, _TRIED_LENGTH).add(4).repeat(2, 1)
         mask = (is_own[:, None] == is_own).expand(2, 1, -1, -1)
         with peeking(net.parameters()), probing(net), one_layer_of_each_kind(net):
+            try:
+                alone = net(input_ids=own[None] + 4)
+            except Exception as error:
+                raise ValueError(
+                    f"{self.name} fails on input_ids alone, on {net.device} ({type(error).__name__}: {error}). "
+                    + _OTHER_KERNEL
+                ) from error
             found, elsewhere = self(net, ids, mask, torch.stack([mixed, 2 * mixed]))[:, is_own]
-            alone = net(input_ids=own[None] + 4).logits[0]
         # Other positions must change something, which shows also where rounding would hide a small difference.
-        if torch.equal(found, elsewhere) or differ(net, found.flip(0), alone, is_same_shape=False):
+        if torch.equal(found, elsewhere) or differ(net, found.flip(0), alone.logits[0], is_same_shape=False):
             raise ValueError(
                 f"{self.name} ignores `position_ids`, or mixes tokens outside its attention, so a row's logits would "
-                f"depend on the padding and the documents beside it. {_OWN_MODULE}"
+                f"depend on the padding and the documents beside it. {OWN_MODULE}"
             )
 
     def _visible(self, ids: Tensor, mask: Any, positions: Tensor | None) -> Tensor | AttentionWithin | None:
@@ -130,6 +137,7 @@ class _Attention:
     name: str
     visible: Tensor | AttentionWithin | None
     was_called: bool = field(default=False, init=False)
+    _idle_masks: list[Tensor] = field(default_factory=list, init=False)
 
     def __call__(
         self,
@@ -144,10 +152,10 @@ class _Attention:
         enable_gqa: bool = False,
     ) -> Tensor:
         self.was_called = True
-        if attn_mask is not None or is_causal:
+        if is_causal or not (attn_mask is None or self._hides_nothing(attn_mask)):
             raise ValueError(
                 f"{self.name} limits its attention by a rule of its own, which lit_loss can't apply to padded or "
-                f"packed rows. {_OWN_MODULE}"
+                f"packed rows. {OWN_MODULE}"
             )
         if not isinstance(self.visible, AttentionWithin):
             options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
@@ -158,6 +166,14 @@ class _Attention:
             key, value = (part.repeat_interleave(copies, dim=1) for part in (key, value))
         # Under autocast, rotary embeddings leave these two in float32.
         return self.visible(query.to(value.dtype), key.to(value.dtype), value)
+
+    def _hides_nothing(self, mask: Tensor) -> bool:
+        """Some models make such a mask when they get none. Reading it waits for the device, so layers share that."""
+        if not any(map(mask.is_set_to, self._idle_masks)):
+            if mask.any() if mask.is_floating_point() else not mask.all():
+                return False
+            self._idle_masks.append(mask)
+        return True
 
 
 class _Replacing(TorchFunctionMode):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lit_loss.data.extras import import_extra
-from lit_loss.models.hugging_face.own_code import is_own_denoiser
+from lit_loss.models.hugging_face.own_code import check_is_fit, is_own_denoiser
 from lit_loss.models.hugging_face.version_4 import check_transformers
 
 _FOR_FINDING_FILES = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
@@ -78,6 +78,7 @@ class Source:
         """Also the arguments for the model's ``from_pretrained``, which takes no settings beside a config."""
         model = self.model
         if published := model._published():
+            check_is_fit(model.name, published)
             check_transformers(model.name, published, is_own_denoiser=is_own_denoiser(published))
         # As a setting, it would say that the stored weights are quantized already.
         given = {key: value for key, value in model.arguments.items() if key != "quantization_config"}

@@ -47,6 +47,8 @@ class Layer(nn.Module):
         options = {"causal": {"is_causal": True}, "grouped": {"enable_gqa": True, "scale": 0.2}}.get(self.trait, {})
         if self.trait == "grouped":
             key, value = key.mean(1, keepdim=True), value.mean(1, keepdim=True)
+        if self.trait in ("idle_mask", "own_mask"):
+            mask = hidden.new_ones(hidden.shape[1], hidden.shape[1]).triu(3) * (-1e4 if self.trait == "own_mask" else 0)
         if self.trait == "own_kernel":
             attended = (query @ key.mT).softmax(-1) @ value
         else:

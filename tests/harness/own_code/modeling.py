@@ -27,6 +27,8 @@ class Denoiser(PreTrainedModel):
 
     def __init__(self, config):
         super().__init__(config)
+        if getattr(config, "trait", None) == "unported":
+            raise KeyError("default")
         is_llada = config.model_type == "llada"
         rows, width = config.embedding_size if is_llada else config.vocab_size, config.hidden_size
         self.embedding = nn.Embedding(rows, width, device="cpu")
@@ -35,6 +37,7 @@ class Denoiser(PreTrainedModel):
         self.post_init()
 
     def forward(self, input_ids, attention_mask=None, position_ids=None):
+        assert getattr(self.config, "trait", None) != "needs_gpu", "CUDA only"
         if position_ids is None or getattr(self.config, "trait", None) == "no_positions":
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         hidden = self.embedding(input_ids)
