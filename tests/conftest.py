@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# `datasets` would report each load to its makers, even that of a local file. Other processes inherit this.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+
 pytest.register_assert_rewrite("tests.harness", "tests.scripts.common")
 
 from tests.gpu.files import has_gpu_tests  # noqa: E402
