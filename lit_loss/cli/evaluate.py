@@ -2,7 +2,9 @@
 
 import argparse
 import warnings
+from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -37,10 +39,14 @@ _DEFAULT_SAMPLES = 64
 
 def main(args: list[str]) -> None:
     """Print the results as tables, and write them with their settings as JSON."""
-    text, failure = run_command(_parser(), args, lambda options: _evaluate_and_save(options, args))
-    print(text)
-    if failure is not None:
-        raise failure
+    report: dict[str, Any] = {}
+    try:
+        output = run_command(_parser(), args, lambda options: _evaluate_and_save(options, args, report))
+    finally:
+        if _has_results(report):
+            print(printed(report))
+    if output is not None:
+        print(f"Results: {output}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,7 +76,11 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("the perplexity of a text").add_argument
     add("--text", nargs="+", help="files, folders or globs, in which each line or record is a document")
-    add("--columns", type=_mapping, help="the records' key, if it is not `text`, as in text=body")
+    add(
+        "--columns",
+        type=partial(_mapping, loader=yaml.BaseLoader),
+        help="the records' key, if it is not `text`, as in text=body",
+    )
 
     add = parser.add_argument_group("generative perplexity and entropy").add_argument
     add("--judge", help="a causal Hugging Face model, such as openai-community/gpt2-large")
@@ -88,19 +98,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _evaluate_and_save(options: argparse.Namespace, args: list[str]) -> tuple[str, OSError | None]:
-    """A file that can't be written must not cost the results, so that error waits until they are printed."""
+def _evaluate_and_save(options: argparse.Namespace, args: list[str], report: dict[str, Any]) -> Path | None:
+    """A part may take hours. So each is saved when it is done, and ``report`` keeps it if anything fails later."""
     _check_flags(options)
     if options.output is not None:
         check_writable(options.output)
-    report = _evaluate(options)
-    report["settings"] |= {"command": ["lit-loss", "evaluate", *args], "versions": versions()}
-    try:
-        if options.output is not None:
+    for name, part in _parts(options):
+        report[name] = part
+        report["settings"] |= {"command": ["lit-loss", "evaluate", *args], "versions": versions()}
+        if options.output is not None and _has_results(report):
             write_json(report, options.output)
-    except OSError as error:
-        return printed(report), error
-    return printed(report) + (f"\nResults: {options.output}" if options.output else ""), None
+    return options.output
+
+
+def _has_results(report: dict[str, Any]) -> bool:
+    return bool(report.keys() - {"settings"})
 
 
 def _check_flags(options: argparse.Namespace) -> None:
@@ -115,34 +127,35 @@ def _check_flags(options: argparse.Namespace) -> None:
         import_extra("lm_eval", "evaluation")
 
 
-def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
+def _parts(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The settings, and then each part of the results."""
     texts = _read_texts(options.text, options.columns) if options.text else None
     module, as_trained = open_model(options)
     arguments = as_trained | _given(options, *_EVALUATOR_FLAGS)
     kind = evaluation.HarnessLM if options.tasks else evaluation.Evaluator
     evaluator = kind(module.to(options.device), generation=_given(options, *_GENERATION_FLAGS), **arguments)
     checkpoint = {} if options.ckpt_path is None else {"checkpoint": str(options.ckpt_path)}
-    report: dict[str, Any] = {"settings": checkpoint | evaluator.settings}
+    prompts = {"chat": options.chat, "system_instruction": options.system_instruction} if options.tasks else {}
+    yield "settings", checkpoint | evaluator.settings | prompts
 
     if options.tasks:  # first, since their data is the likeliest to be missing
         tasks = [task.strip() for given in options.tasks for task in _split(given) if task.strip()]
         passed = _given(
             options, "include_path", "num_fewshot", "limit", "system_instruction", "confirm_run_unsafe_code"
         )
-        report["tasks"] = evaluator.evaluate(  # type: ignore[attr-defined]
+        results = evaluator.evaluate(  # type: ignore[attr-defined]
             tasks, apply_chat_template=options.chat, log_samples=options.log_samples, warn_of_unused=False, **passed
         )
-        report["settings"] |= {"chat": options.chat, "system_instruction": options.system_instruction}
+        yield "tasks", results
     if options.judge:
         count = _DEFAULT_SAMPLES if options.samples is None else options.samples
         judged = asdict(evaluator.generative_perplexity(options.judge, samples=count))
         samples = judged.pop("samples")
-        report["samples"] = {"judge": options.judge, "count": count, **judged}
-        report["samples"] |= {"texts": samples} if options.log_samples else {}
+        logged = {"texts": samples} if options.log_samples else {}
+        yield "samples", {"judge": options.judge, "count": count, **judged, **logged}
     if texts is not None:
-        report["text"] = {"files": options.text, **asdict(evaluator.perplexity(texts))}
+        yield "text", {"files": options.text, **asdict(evaluator.perplexity(texts))}
     evaluator.warn_of_unused_options()
-    return report
 
 
 def _read_texts(paths: list[str], columns: dict[str, str] | None) -> list[str]:
@@ -169,13 +182,13 @@ def _split(tasks: str) -> list[str]:
     return [tasks] if Path(tasks).is_file() else tasks.split(",")
 
 
-def _mapping(text: str) -> dict[str, Any]:
-    """``a=1,b=true`` as in the harness, or YAML in braces."""
+def _mapping(text: str, loader: type = yaml.SafeLoader) -> dict[str, Any]:
+    """``a=1,b=true`` as in the harness, or YAML in braces. ``BaseLoader`` keeps each value as text."""
     try:
         if text.lstrip().startswith("{"):
-            return dict(yaml.safe_load(text))
+            return dict(yaml.load(text, loader))
         pairs = [part.split("=", 1) for part in text.split(",") if part.strip()]
-        return {key.strip(): yaml.safe_load(value) for key, value in pairs}
+        return {key.strip(): yaml.load(value, loader) for key, value in pairs}
     except (ValueError, yaml.YAMLError):
         raise argparse.ArgumentTypeError(f"write it as a=1,b=true or as '{{a: 1, b: true}}', not as {text}") from None
 

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -21,10 +22,23 @@ _FOR_CHECKPOINTS = ("config", "data", "trust_checkpoint")
 
 def open_model(options: argparse.Namespace) -> tuple[LightningModule, dict[str, Any]]:
     """The module, and those arguments of ``Evaluator`` that its run's data decides."""
-    if options.ckpt_path is not None:
-        return _from_checkpoint(options)
+    try:
+        return _from_name(options) if options.ckpt_path is None else _from_checkpoint(options)
+    except TypeError as error:
+        unknown = [name for name in options.model_args if f"unexpected keyword argument {name!r}" in str(error)]
+        if not unknown:
+            raise
+        advice = " Name the model by --model_name." * (unknown[0] == "pretrained")  # as the harness's command has it
+        raise ValueError(f"--model_args has `{unknown[0]}`, which the module does not take.{advice}") from None
+
+
+def _from_name(options: argparse.Namespace) -> tuple[LightningModule, dict[str, Any]]:
     if options.model_name is None:
         raise ValueError("Give --ckpt_path with a checkpoint, or --model_name with an export or a Hugging Face model.")
+    if Path(options.model_name).is_file():
+        raise ValueError(
+            f"--model_name takes a folder or a name. If {options.model_name} is a checkpoint, use --ckpt_path."
+        )
     for name in (name for name in _FOR_CHECKPOINTS if getattr(options, name)):
         raise ValueError(f"--{name} goes with --ckpt_path. A --model_name takes its arguments from --model_args.")
     try:
@@ -62,8 +76,11 @@ def _own_arguments(model_name: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_checkpoint(options: argparse.Namespace) -> tuple[LightningModule, dict[str, Any]]:
+    if any((options.ckpt_path / name).is_file() for name in ("config.json", "adapter_config.json")):
+        raise ValueError(f"{options.ckpt_path} is an export or a Hugging Face model. Give it as --model_name.")
     run = SavedRun(options)
-    module = run.module(**options.model_args)
+    with unwrapping():
+        module = run.module(**options.model_args)
     if run.text_format is not None:  # the module has taken its tokenizer and template from that
         return module, {}
     data, is_pretrained = run.data(), isinstance(module, PretrainedModule)

@@ -16,6 +16,7 @@ _OF_THE_HARNESS = {"until", "do_sample", *_NAMES_OF_LENGTH}
 _SET_BY_EVALUATION = {"attention_mask", "end_token_id", "on_step", "sample_id", "seed", "stop"}
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_p": 1, "top_k": 0, "min_p": 0}  # these ask for nothing
 _FOR_SAMPLING = ("top_p", "top_k")
+_SAMPLERS_WITHOUT_CHANCE = (None, "confidence", "entropy", "margin", "threshold")  # a causal model has none
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Decoding:
     max_new_tokens: int
     until: tuple[str, ...]
     arguments: dict[str, Any]  # the others of `generate`
+
+    @property
+    def is_random(self) -> bool:
+        return self.arguments["temperature"] != 0 or self.arguments.get("sampler") not in _SAMPLERS_WITHOUT_CHANCE
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -36,7 +36,6 @@ _LENGTH_OF_A_SAMPLE = 256
 _LENGTH_WITHOUT_POSITIONS = 2048  # for a model such as Mamba, as in the harness
 _NAMES_OF_POSITIONS = ("max_position_embeddings", "n_positions", "n_ctx", "max_sequence_length")
 _DIFFUSION_SETTINGS = ("mask_token_id", "block_size", "shift_logits", "canvas_length", "end_token_id", "schedule")
-_SAMPLERS_WITHOUT_CHANCE = (None, "confidence", "entropy", "margin", "threshold")  # a causal model has none
 # Why an option has had no effect.
 _UNUSED_BECAUSE = {
     "draws": "no likelihood needed more than one pass",
@@ -132,6 +131,7 @@ class Evaluator:
         pairs = [pair for own in rows for pair in own]
         if not (tokens := sum(len(pair.continuation) for pair in pairs)):
             raise ValueError("There is no text to score.")
+        self._prompting.warn_of_lost_text(texts)
         total = self._total(pairs, self._log_likelihoods(pairs))
         bits = math.log(2) * sum(len(text.encode()) for text in texts)
         perplexity, long_texts = perplexity_of(-total, total.stderr, tokens), sum(len(own) > 1 for own in rows)
@@ -215,6 +215,8 @@ class Evaluator:
         if decoding.until:
             raise ValueError("A sample ends at an end token or at its length, so `until` is only for tasks.")
         self._prompt_room(decoding, at_least=len(start))
+        if count > 1 and not decoding.is_random:
+            warnings.warn("All samples are the same, since decoding is greedy. Raise the temperature.", stacklevel=1)
         prompts = [Prompt(start, index) for index in range(count)]
         answers = self._answers(prompts, decoding, self._prompting.end_ids)
         return [answers[prompt] for prompt in prompts], decoding.settings
@@ -238,9 +240,7 @@ class Evaluator:
         return room
 
     def _answers(self, prompts: list[Prompt], decoding: Decoding, end_ids: set[int]) -> dict[Prompt, Answer]:
-        is_greedy = decoding.arguments["temperature"] == 0
-        is_fixed = is_greedy and decoding.arguments.get("sampler") in _SAMPLERS_WITHOUT_CHANCE
-        self._unused -= {"generation"} if is_fixed else {"generation", "seed"}
+        self._unused -= {"generation", "seed"} if decoding.is_random else {"generation"}
         return Writer(self._module, self._prompting, decoding, end_ids, self._seed).answers(prompts, self._batcher)
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
@@ -15,6 +15,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from lit_loss.data.tokenizer import HuggingFaceTokenizer
+from lit_loss.evaluation.decoding import Decoding
 from lit_loss.evaluation.evaluator import Evaluator
 from lit_loss.evaluation.one_pass import exact_scores, scored_in_one_pass
 from lit_loss.evaluation.prompting import Ids
@@ -70,17 +71,18 @@ class HarnessLM(Evaluator, LM):
         """
         from lm_eval.evaluator import simple_evaluate  # which takes seconds, and brings `datasets`
 
-        from lit_loss.evaluation.tasks import Tasks
+        from lit_loss.evaluation.tasks import Tasks, explaining_too_few_examples
 
         if refused := sorted(options.keys() & {"model", "model_args", "batch_size", "max_batch_size", "device"}):
             raise ValueError(f"`{refused[0]}` would have no effect here. Set it on the module or on HarnessLM.")
         if isinstance(options.get("apply_chat_template"), str):
             raise ValueError("Choose the template by HarnessLM's chat_template, and set apply_chat_template=True.")
-        found = Tasks([tasks] if isinstance(tasks, str | os.PathLike | dict) else tasks, options)
+        found = Tasks([tasks] if isinstance(tasks, str | os.PathLike | dict) else tasks, options, self._try_generating)
         passed = {name: value for name, value in options.items() if name != "include_path"} | {"task_manager": found}
         self._logs.clear()
         self._writes_chats = False
-        with patch.dict(os.environ, LOCAL_RANK="0"):  # after a fit on several ranks, the others would get None
+        # After a fit on several ranks, the harness would give None to all but the first.
+        with patch.dict(os.environ, LOCAL_RANK="0"), explaining_too_few_examples():
             results = simple_evaluate(model=self, tasks=found.specs, **passed)
         results["config"] |= self.get_model_info()  # the harness overwrites the batch size and device with None
         if self._is_diffusion:
@@ -108,6 +110,7 @@ class HarnessLM(Evaluator, LM):
         return list(results)
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        self._prompting.warn_of_lost_text([request.args[0] for request in requests])
         rows = [self._windows(self._rolling_ids(request.args[0])) for request in requests]
         scores = self._log_likelihoods(pair for own in rows for pair in own)
         totals = [self._total(own, scores) for own in rows]
@@ -119,8 +122,7 @@ class HarnessLM(Evaluator, LM):
     def generate_until(self, requests: list[Instance]) -> list[str]:
         kinds = [repr(sorted(request.args[1].items())) for request in requests]
         arguments = {kind: request.args[1] for kind, request in zip(kinds, requests, strict=True)}
-        length = min(self._room // 2, _LENGTH_OF_AN_ANSWER)
-        decodings = {kind: self._decoding(given, length) for kind, given in arguments.items()}
+        decodings = {kind: self._task_decoding(given) for kind, given in arguments.items()}
         whole = [self._prompting.prompt(request.args[0]) for request in requests]
         rooms = [self._prompt_room(decodings[kind]) for kind in kinds]
         prompts = _named(requests, self._fitted(requests, list(zip(whole, rooms, strict=True))))
@@ -155,6 +157,14 @@ class HarnessLM(Evaluator, LM):
         # The harness adds this to its results' `config`.
         chats = {"chat_template": self._prompting.chat_template} if self._writes_chats else {}
         return self.settings | chats | {"requests": {name: log.summary for name, log in self._logs.items()}}
+
+    def _task_decoding(self, arguments: Mapping[str, Any]) -> Decoding:
+        return self._decoding(arguments, min(self._room // 2, _LENGTH_OF_AN_ANSWER))
+
+    def _try_generating(self, arguments: Mapping[str, Any]) -> None:
+        """Write one answer with a task's arguments, so that a bad one does not fail after hours of other tasks."""
+        decoding, start = self._task_decoding(arguments), self._prompting.prompt("")
+        self._answers([Prompt(start[-self._prompt_room(decoding) :], 0)], decoding, self._prompting.end_ids)
 
     def _log_of(self, request: Instance) -> _TaskLog:
         return self._logs[_task_of(request)]

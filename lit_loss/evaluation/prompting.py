@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+import unicodedata
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time
@@ -39,6 +41,8 @@ class Prompting:
             raise ValueError(f"The model has {vocab_size} token ids, but the tokenizer {self.tokenizer.vocab_size}.")
         if trained is not None:
             trained.check_vocabulary(self.tokenizer.vocabulary())
+        elif isinstance(module, PretrainedModule) and self.tokenizer_name != module.model_name:
+            self._warn_if_foreign_to(module)
 
         if isinstance(chat_template, Mapping):
             self._templates: str | Mapping[str, str] | None = chat_template
@@ -90,6 +94,18 @@ class Prompting:
         """Without special tokens."""
         return self.tokenizer.decode([token for token in ids if token not in self._special_ids])
 
+    def as_written(self, text: str) -> str:
+        """The text as the model would write it. An uncased tokenizer changes it, and unknown characters are lost."""
+        return self.decode(self.plain(text, parse_markers=False))
+
+    def warn_of_lost_text(self, texts: Sequence[str]) -> None:
+        if changed := sum(_letters(self.as_written(text)) != _letters(text) for text in texts):
+            warnings.warn(
+                f"The tokenizer drops or changes characters, such as capitals, in {changed} of the {len(texts)} texts. "
+                "The model need not predict those, so its figures by byte or word look better than they are.",
+                stacklevel=1,
+            )
+
     @property
     def chat_template(self) -> str | None:
         """The Jinja text, or None if chats are written as ``TextDataModule`` writes them without one."""
@@ -117,6 +133,19 @@ class Prompting:
             raise ValueError("The chat template leaves out the last message, so that it cannot be continued.")
         return text if rest.startswith(" ") else text.rstrip()  # as a template that trims its messages would
 
+    def _warn_if_foreign_to(self, module: PretrainedModule) -> None:
+        try:
+            own = {i: token for token, i in tokenizer_of(module.model_name, module).vocabulary().items()}
+        except Exception:  # it comes without one, which transformers reports in many ways
+            return
+        given = self.tokenizer.vocabulary()
+        if 2 * sum(own.get(i, token) != token for token, i in given.items()) > len(given):
+            warnings.warn(
+                f"The tokenizer {self.tokenizer_name} gives its tokens other ids than that of {module.model_name}. "
+                "Unless the model was trained with it, the results mean nothing.",
+                stacklevel=1,
+            )
+
     def _written(self, turns: list[Message], *, asks: bool) -> str:
         if (template := self._template) is None:
             end = self.tokenizer.spell([self.tokenizer.end_id])
@@ -142,6 +171,11 @@ def tokenizer_in(data: Any) -> str | Tokenizer | None:
     if name := getattr(data, "tokenizer_name", None):
         return str(name)
     return data.tokenizer if isinstance(getattr(data, "tokenizer", None), Tokenizer) else None
+
+
+def _letters(text: str) -> str:
+    """Without what many tokenizers tidy up: white space, and the form of a character."""
+    return "".join(unicodedata.normalize("NFKC", text).split())
 
 
 def _shipped_tokenizer(module: nn.Module) -> str:

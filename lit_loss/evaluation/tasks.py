@@ -3,14 +3,14 @@
 import difflib
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 from lm_eval.tasks import TaskManager
-from lm_eval.utils import pattern_match
+from lm_eval.utils import pattern_match, simple_parse_args_string
 
 from lit_loss.data.files.limits import one_line
 
@@ -19,9 +19,12 @@ class Tasks:
     """Takes the place of the harness's ``TaskManager`` for one run, and keeps the tasks that it has loaded.
 
     They are loaded only when the harness asks, after it has set its seeds, since some shuffle their answers then.
+    If there are several, ``try_generating`` is then called with each distinct set of generation arguments.
     """
 
-    def __init__(self, specs: Sequence[Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, specs: Sequence[Any], options: Mapping[str, Any], try_generating: Callable[[Mapping[str, Any]], None]
+    ) -> None:
         manager, include_path, metadata = (options.get(name) for name in ("task_manager", "include_path", "metadata"))
         if not specs:
             raise ValueError("There are no tasks. Give their names, or their YAML files.")
@@ -37,6 +40,7 @@ class Tasks:
         with self._naming():
             self._manager = manager or _manager_for(specs, include_path, metadata)
             self.specs = [found for spec in specs for found in self._matching(spec)]
+        self._try_generating = try_generating
         self.task_index = self._manager.task_index
         self.tasks: Mapping[str, Any] = {}
         self.groups: Mapping[str, Any] = {}
@@ -48,7 +52,17 @@ class Tasks:
         if not self.tasks:
             raise ValueError("The groups hold no tasks. Give the folder of their YAML files as include_path.")
         self._warn_of_unused(self._options)
+        if len(self.tasks) > 1:
+            for arguments in self._generation_arguments():
+                self._try_generating(arguments)
         return loaded
+
+    def _generation_arguments(self) -> list[dict[str, Any]]:
+        given = self._options.get("gen_kwargs") or {}
+        given = simple_parse_args_string(given) if isinstance(given, str) else given
+        writing = [task for task in self.tasks.values() if task.OUTPUT_TYPE == "generate_until"]
+        found = [{**(task.get_config("generation_kwargs") or {}), **given} for task in writing]
+        return list({repr(arguments): arguments for arguments in found}.values())
 
     @contextmanager
     def _naming(self) -> Iterator[None]:
@@ -78,7 +92,18 @@ class Tasks:
             return found
         close = difflib.get_close_matches(spec, self._manager.all_tasks)
         advice = f"Similar names are {', '.join(close)}" if close else "Give a YAML file, or its folder as include_path"
+        advice = "Give that folder as include_path, and name its tasks" if Path(spec).is_dir() else advice
         raise ValueError(f"there is no task named {spec}. {advice}")
+
+
+@contextmanager
+def explaining_too_few_examples() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith("Sample larger than population"):  # as `random.sample` says it
+            raise
+        raise ValueError("A task has fewer examples than num_fewshot asks for. Lower num_fewshot.") from error
 
 
 def _manager_for(specs: Sequence[Any], include_path: Any, metadata: Any) -> TaskManager:
@@ -88,8 +113,8 @@ def _manager_for(specs: Sequence[Any], include_path: Any, metadata: Any) -> Task
     def is_local(spec: Any) -> bool:
         if _is_yaml(spec):
             spec = yaml.load(Path(spec).expanduser().read_bytes(), yaml.BaseLoader)  # which runs no `!function`
-            if not isinstance(spec, Mapping):
-                raise ValueError("it must be a mapping with `task` or `group`")
+            if not (isinstance(spec, Mapping) and any(map(spec.get, ("task", "group", "include")))):
+                raise ValueError("it must be a mapping with a name as `task` or `group`")
             return not isinstance(spec.get("task"), list) or is_local(spec)
         if isinstance(spec, Mapping):
             members = spec.get("task")

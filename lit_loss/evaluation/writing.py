@@ -1,6 +1,7 @@
 """Continuing prompts up to an end token or a stop string."""
 
 import hashlib
+import warnings
 from collections.abc import Collection, Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -40,7 +41,8 @@ class Writer:
         # Decoding drops special tokens, so a stop string that is one would never be found in the text.
         ends = {*end_ids, *(tokenizer.markers[stop] for stop in decoding.until if stop in tokenizer.special_markers)}
         self._end_ids = sorted(i for i in ends if i != mask_id and i < (module.vocab_size or i + 1))
-        self._until = [stop for stop in decoding.until if stop not in tokenizer.special_markers]
+        stops = [stop for stop in decoding.until if stop not in tokenizer.special_markers]
+        self._until = [spelling for stop in stops for spelling in self._spellings(stop)]
 
     def answers(self, prompts: Iterable[Prompt], batcher: Batcher) -> dict[Prompt, Answer]:
         decoding = self._decoding
@@ -59,6 +61,14 @@ class Writer:
             )
             answers |= dict(zip(batch, map(self._answer, rows[:, ids.shape[1] :].tolist()), strict=True))
         return answers
+
+    def _spellings(self, stop: str) -> list[str]:
+        """An uncased tokenizer writes "Question:" as "question :", and has no token for a new line."""
+        if not self._prompting.plain(stop, parse_markers=False):
+            warnings.warn(f"The stop string {stop!r} has no effect, since the tokenizer cannot write it.", stacklevel=1)
+            return []
+        written = self._prompting.as_written(stop)
+        return [stop] if written.strip() in ("", stop.strip()) else [stop, written]
 
     def _answer(self, new: list[int]) -> Answer:
         ids = tuple(takewhile(lambda token: token not in self._end_ids, new))

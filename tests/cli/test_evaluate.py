@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 
+from lit_loss.cli import main
 from lit_loss.data import TextDataModule
 from lit_loss.evaluation import Evaluator
 from lit_loss.models import DiffusionLM, PretrainedCausalLM, PretrainedDiffusionLM
@@ -103,6 +104,31 @@ def test_a_name_its_conversion_and_that_ones_export_need_no_harness(llama, monke
         evaluate(*runs[0], "--tasks=sums")
 
 
+def test_a_later_failure_does_not_cost_the_results_so_far(trained, tmp_path, monkeypatch, capsys):
+    keep_harness_local(monkeypatch)
+    flags = [*trained[1], "--tasks", save_task(tmp_path), "--limit=1", "--draws=2", "--output=results.json"]
+    with pytest.raises(SystemExit):
+        main(["evaluate", *map(str, flags), f"--judge={tmp_path}"])
+    assert "| acc_norm |" in capsys.readouterr().out
+    assert json.loads(Path("results.json").read_text()).keys() == {"settings", "tasks"}
+
+
+def test_a_column_is_named_as_text(trained):
+    Path("texts.jsonl").write_text('{"no": "abc"}\n')
+    assert evaluate(*trained[1], "--text=texts.jsonl", "--columns=text=no", "--draws=2")[1]["text"]["tokens"] == 3
+
+
+def test_the_flag_for_each_kind_of_model_is_named(trained, llama, capsys):
+    for flags, advice in [
+        (["--model_name", trained[1][1]], "use --ckpt_path"),
+        (["--ckpt_path", llama], "Give it as --model_name"),
+        (["--model_name", llama, "--model_args=pretrained=a"], "Name the model by --model_name"),
+    ]:
+        with pytest.raises(SystemExit):
+            evaluate(*flags, "--text=text.txt")
+        assert advice in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -112,12 +138,15 @@ def test_a_name_its_conversion_and_that_ones_export_need_no_harness(llama, monke
         (["--text=text.txt", "--output=."], "--output must be a file"),
         (["--text=chats.jsonl"], "chats.jsonl, line 1: --text takes plain texts"),
         (["--text=text.txt", "--draws=many"], "draws must be an integer of at least 2, but is 'many'"),
+        (["--text=text.txt", "--model_args=widht=8"], "--model_args has `widht`, which the module does not take"),
+        (["--tasks=unnamed.yaml"], "it must be a mapping with a name as `task`"),
         (["--tasks=missing.yaml"], "The task file missing.yaml does not exist"),
         (["--tasks=broken.yaml"], "broken.yaml cannot be loaded: "),
     ],
 )
 def test_bad_input_ends_in_one_line(trained, capsys, flags, message):
     Path("chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')
+    Path("unnamed.yaml").write_text("dataset_path: json")
     Path("broken.yaml").write_text("task: [")
     with pytest.raises(SystemExit):
         evaluate(*trained[1], *flags)

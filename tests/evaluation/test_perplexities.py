@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import warnings
 from collections import Counter
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_loss.evaluation import Evaluator
+from lit_loss.models import PretrainedCausalLM, PretrainedDiffusionLM
 from tests.harness.evaluation import END, Parrot, small, small_causal
 from tests.harness.pretrained import save_encoder
 
@@ -64,13 +66,29 @@ def test_given_texts_are_judged_and_the_long_and_the_empty_are_counted():
     assert (found.empty_samples, found.long_samples, found.judge_tokens, found.mean_length) == (1, 1, 12, 6)
 
 
-def test_what_cannot_be_judged_is_refused(tmp_path):
+def test_a_tokenizer_that_loses_text_or_is_not_the_models_is_warned_of(llamas, tmp_path):
+    with pytest.warns(UserWarning, match="drops or changes characters, such as capitals, in 1 of the 2 texts"):
+        Evaluator(PretrainedDiffusionLM(save_encoder(tmp_path)), draws=2).perplexity(["a  b", "A b"])
+    module = PretrainedCausalLM(llamas[False])
+    with pytest.warns(UserWarning, match="gives its tokens other ids than that of"):
+        Evaluator(module, tokenizer=str(tmp_path))
+    with warnings.catch_warnings(action="error"):
+        Evaluator(module, tokenizer=llamas[True]).perplexity(["É <|end|>\n"])
+
+
+def test_what_cannot_be_judged_is_refused(llamas, tmp_path):
+    PretrainedDiffusionLM(llamas[False]).save_pretrained(tmp_path / "export")
     evaluator, judge = Evaluator(small(), max_length=8), Evaluator(small_causal(), max_length=8)
-    for bad in (evaluator, save_encoder(tmp_path, "bert")):
+    for bad in (
+        evaluator,
+        save_encoder(tmp_path / "a", "bert"),
+        save_encoder(tmp_path / "b", "distilbert"),
+        tmp_path / "export",
+    ):
         with pytest.raises(ValueError, match="A judge must be a causal model"):
             evaluator.generative_perplexity(bad)
     mute = Evaluator(Parrot(""), tokenizer="bytes", max_length=4, generation={"temperature": 0})
-    with pytest.raises(ValueError, match="All 2 samples are empty"):
+    with pytest.raises(ValueError, match="All 2 samples are empty"), pytest.warns(UserWarning, match="are the same"):
         mute.generative_perplexity(judge, samples=2)
     with pytest.raises(ValueError, match="texts must be a list of strings"):
         evaluator.perplexity("one text")

@@ -203,6 +203,14 @@ def test_an_answer_ends_at_a_stop_string_or_an_end_token_and_takes_no_more_passe
     assert model.get_model_info()["requests"]["t"]["unfinished_answers"] == 1
 
 
+def test_a_stop_string_is_found_as_an_uncased_tokenizer_writes_it(tmp_path):
+    model = HarnessLM(PretrainedDiffusionLM(save_encoder(tmp_path)))
+    (text,) = answers(model, ["a"], max_gen_toks=8)
+    stop = next(letter for letter in text if letter.isalpha())
+    with pytest.warns(UserWarning, match=r"The stop string '\\n' has no effect"):
+        assert answers(model, ["a"], max_gen_toks=8, until=[stop.upper(), "\n"]) == [text[: text.index(stop)]]
+
+
 def test_each_repeat_of_a_request_is_another_sample():
     repeated = [request("generate_until", "a", {"max_gen_toks": 8, "temperature": 5.0}, doc_id=0)] * 3
     first, again, other = (model_of(small_causal(), seed=seed).generate_until(repeated) for seed in (0, 0, 1))

@@ -5,6 +5,7 @@ import math
 import random
 from pathlib import Path
 
+import datasets
 import pytest
 import yaml
 
@@ -64,6 +65,20 @@ def test_a_task_that_shuffles_when_it_is_loaded_is_seeded_on_any_rank(tmp_path, 
     order, config = {}, yaml.safe_load(Path(save_task(tmp_path)).read_text())
     results = HarnessLM(small_causal(), max_length=32).evaluate(config | {"process_docs": shuffled})
     assert [sample["doc"] for sample in results["samples"]["sums"]] == random.Random(0).sample(QUESTIONS, 6)
+
+
+def test_a_bad_generation_argument_fails_before_any_task_has_run(tmp_path, monkeypatch):
+    tasks = [save_task(tmp_path), save_task(tmp_path, "writing", "generate_until")]
+    model = HarnessLM(small(block_size=2), max_length=32, generation={"block_size": 4, "max_new_tokens": 4})
+    monkeypatch.setattr(model, "loglikelihood", lambda requests: pytest.fail("A task has run."))
+    with pytest.raises(ValueError, match="cannot generate in blocks of 4"):
+        model.evaluate(tasks)
+    with pytest.raises(ValueError, match="fewer examples than num_fewshot"):
+        model.evaluate(tasks[0], num_fewshot=50)
+
+
+def test_no_load_of_a_dataset_is_reported():
+    assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
 
 
 def test_the_manuals_task_runs(tmp_path, monkeypatch):
