@@ -47,10 +47,10 @@ def small(name):
         denoiser = DiffusionLM(width=16, layers=1)
         torch.save({"state_dict": denoiser.state_dict()}, "denoiser.ckpt")
         return [*NARROW, f"--model.denoiser_path={Path('denoiser.ckpt').absolute()}", "--model.group_size=3"]
-    if name in ("sft", "dpo", "tool_calls", "convert", "distilbert_diffusion"):
+    if name in ("sft", "dpo", "vrpo", "tool_calls", "convert", "distilbert_diffusion"):
         is_chat = name != "distilbert_diffusion"
         folder = (save_decoder if is_chat else save_encoder)(Path("model").absolute())
-        path = [f"--data.path={CONFIGS / ('dpo' if name == 'dpo' else 'sft')}_example.jsonl"] * is_chat
+        path = [f"--data.path={CONFIGS / ('dpo' if name in ('dpo', 'vrpo') else 'sft')}_example.jsonl"] * is_chat
         return [f"--model.model_name={folder}", f"--data.tokenizer_name={folder}", *path]
     if name == "grpo_pretrained":  # the tiny model has no digits, so it needs other prompts and another reward
         folder = save_decoder(Path("model").absolute())
