@@ -141,7 +141,12 @@ class Encoder:
         return Plan(
             chosen.texts + rejected.texts,
             chosen.parse_markers,
-            lambda ids: joined(chosen.finish(ids), rejected.finish(ids), start_together=together),
+            lambda ids: joined(
+                chosen.finish(ids),
+                rejected.finish(ids),
+                start_together=together,
+                row_per_answer=self.chats.row_per_answer,
+            ),
         )
 
     def _checked(self, text: str, findings: Findings) -> str:

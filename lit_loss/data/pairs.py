@@ -15,10 +15,15 @@ class LeftOut(Exception):
     """The two sides can't be compared. The message is a finding."""
 
 
-def joined(chosen: Document, rejected: Document, *, start_together: bool) -> Document:
+def joined(chosen: Document, rejected: Document, *, start_together: bool, row_per_answer: bool = False) -> Document:
     """``start_together`` says that each side's first scored token is the first after the prompt."""
     sides = chosen, rejected
     if any(len(side.sequences) > 1 for side in sides):
+        if row_per_answer:
+            raise ValueError(
+                "an answer of several turns needs several rows, or a diffusion model would see the later turns, but "
+                'each side of a pair must be one. Set scored_turns="last"'
+            )
         raise ValueError(
             "an answer of several turns needs several rows under this chat template, but each side of a pair must "
             'be one. Set scored_turns="last", or `chat_template` to one that writes every turn alike'

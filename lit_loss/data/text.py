@@ -19,6 +19,7 @@ from lit_loss.data.cache import default_cache_dir, remembered_date
 from lit_loss.data.chats import ChatEncoder, ScoredTurns
 from lit_loss.data.chats.choice import chosen_template, with_file_read
 from lit_loss.data.chats.encoder import end_ids_of
+from lit_loss.data.chats.sharing import needs_row_per_answer
 from lit_loss.data.collate import collate_packed, collate_padded
 from lit_loss.data.corpus import HELD_OUT, Corpus, RowSet
 from lit_loss.data.documents import Encoder
@@ -74,6 +75,8 @@ class TextDataModule(LightningDataModule):
         chat_template: Jinja text, a file, or another tokenizer's name. By default, the tokenizer's own.
         chat_template_kwargs: Variables for the template, such as ``{"enable_thinking": False}``.
         scored_turns: Whether all of a chat's answers are scored, or the last alone.
+        row_per_answer: Whether each scored answer of a chat ends a row of its own, with the earlier turns as context.
+            By default it does if the module is a diffusion model, whose answers would otherwise see the later turns.
         parse_special_tokens: Whether a special token that is written out in a text, prompt or completion becomes that
             token, or stays plain text.
         add_end_token: Whether a text or completion is followed by the tokenizer's end token.
@@ -97,6 +100,8 @@ class TextDataModule(LightningDataModule):
 
     pairs: bool | None = None  # also for a module that an earlier version has pickled
     prompts: bool | None = None
+    row_per_answer: bool | None = None
+    _has_row_per_answer = False  # whether the data that was read last does
     _has_pairs = False  # whether the data that was read last does
     _column_names: list[str] | None = None  # of the data that was read last, if it holds prompts
 
@@ -118,6 +123,7 @@ class TextDataModule(LightningDataModule):
         chat_template: str | Path | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         scored_turns: ScoredTurns = "all",
+        row_per_answer: bool | None = None,
         parse_special_tokens: bool = False,
         add_end_token: bool = True,
         val_fraction: float = 0.05,
@@ -145,7 +151,7 @@ class TextDataModule(LightningDataModule):
             self.hparams.update({name: value for name, value in plain.items() if value and name in self.hparams})
         self.path, self.val_path, self.test_path = path, val_path, test_path
         self.mix, self.columns, self.pairs, self.streaming = mix, columns, pairs, streaming
-        self.prompts = prompts
+        self.prompts, self.row_per_answer = prompts, row_per_answer
         self.tokenizer_name, self.add_end_token = tokenizer_name, add_end_token
         self.chat_template, self.chat_template_kwargs = chat_template, chat_template_kwargs
         self.scored_turns, self.parse_special_tokens = scored_turns, parse_special_tokens
@@ -265,8 +271,9 @@ class TextDataModule(LightningDataModule):
         options: dict[str, Any] = {"add_end": self.add_end_token, "parse_markers": self.parse_special_tokens}
         if has_prompts := reads_prompts(self.prompts, getattr(self.trainer, "lightning_module", None)):
             self._check_prompt_options()
-        if splits and has_prompts != (self._column_names is not None):  # the rows were read for another kind of module
-            self._row_sets, self._training = {}, None
+        kept_kind = self._column_names is not None, self._has_row_per_answer
+        if splits and (has_prompts, chats.row_per_answer) != kept_kind:  # the rows were read for another kind of module
+            self._row_sets, self._training, self._has_row_per_answer = {}, None, chats.row_per_answer
         new_encoder = partial(
             PromptEncoder if has_prompts else Encoder, self.tokenizer, pairs=self.pairs, chats=chats, **options
         )
@@ -289,7 +296,16 @@ class TextDataModule(LightningDataModule):
 
     def _chats(self) -> ChatEncoder:
         template = chosen_template(as_strings(self.chat_template), self.tokenizer)
-        return ChatEncoder(self.tokenizer, template, self.chat_template_kwargs, scored_turns=self.scored_turns)
+        if (row_per_answer := self.row_per_answer) is None:
+            module = getattr(self.trainer, "lightning_module", None)
+            row_per_answer = needs_row_per_answer(type(module), getattr(module, "block_size", None))
+        return ChatEncoder(
+            self.tokenizer,
+            template,
+            self.chat_template_kwargs,
+            scored_turns=self.scored_turns,
+            row_per_answer=row_per_answer,
+        )
 
     def _agreed_date(self, replace_by: date | None = None) -> date:
         """Nodes with caches of their own may remember different days."""
@@ -428,7 +444,7 @@ class TextDataModule(LightningDataModule):
         check_choice("overlong", self.overlong, Overlong)
         check_choice("scored_turns", self.scored_turns, ScoredTurns)
         RecordReader(self.columns)
-        for name in ("pairs", "prompts"):
+        for name in ("pairs", "prompts", "row_per_answer"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ValueError(f"{name} must be True, False or None, but is {getattr(self, name)!r}.")
         if (self.max_tokens or self.global_batch_tokens) and (self.global_batch_size or not self.packing):

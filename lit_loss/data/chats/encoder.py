@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
+from itertools import accumulate
 from typing import Any, Literal
 
 from lit_loss.data.chats.endings import Endings
 from lit_loss.data.chats.omissions import Omissions
 from lit_loss.data.chats.template import Template, stand_in
-from lit_loss.data.chats.turns import Turn, turns_of
+from lit_loss.data.chats.turns import Turn, check_size, turns_of
 from lit_loss.data.notes import Findings
 from lit_loss.data.plans import Document, Plan, Span
 from lit_loss.data.records import Chat, Message
@@ -27,6 +28,7 @@ class ChatEncoder:
         template: Jinja text, or several by name as a tokenizer may have them.
         options: Variables for the template.
         scored_turns: Whether all answers are scored, or the last alone.
+        row_per_answer: Whether each scored answer ends a row of its own.
     """
 
     def __init__(
@@ -36,27 +38,30 @@ class ChatEncoder:
         options: Mapping[str, Any] | None = None,
         *,
         scored_turns: ScoredTurns = "all",
+        row_per_answer: bool = False,
     ) -> None:
         template = template or tokenizer.chat_template or {}
         self._sources = {"default": template} if isinstance(template, str) else dict(template)
         self._tokenizer, self._options, self._scored_turns = tokenizer, dict(options or {}), scored_turns
+        self.row_per_answer = row_per_answer
         # None unless the template writes the date. It may be set to another day until the first chat is written.
         self.today = date.today() if any("strftime_now" in source for source in self._sources.values()) else None
         self._writers: dict[str, _Writer] = {}
 
     @property
     def fingerprint(self) -> str:
-        return repr((self._sources, sorted(self._options.items()), self._scored_turns, self.today))
+        rows = ("a row per answer",) * self.row_per_answer
+        return repr((self._sources, sorted(self._options.items()), self._scored_turns, self.today, *rows))
 
     def plan(self, chat: Chat, findings: Findings) -> Plan:
         messages = self._with_scored_turns(chat.messages, findings)
         chat = replace(chat, messages=messages)
         if not (writer := self._checked_writer(chat, findings)):
-            return Plan([], False, lambda _: Document.of([self._spans_without_template(messages)]))
+            return Plan([], False, lambda _: Document.of(self._sequences_without_template(messages)))
         if messages[0].weight:
             findings.add("the assistant speaks first, and that message is only context, since no prompt leads to it")
             messages[0] = replace(messages[0], weight=0.0)
-        return writer.plan(chat, findings)
+        return writer.plan(chat, findings, row_per_answer=self.row_per_answer)
 
     def plan_prompt(self, chat: Chat, findings: Findings) -> Plan:
         """The whole chat as context for an answer. A last message of the assistant's is that answer's start."""
@@ -120,6 +125,15 @@ class ChatEncoder:
         findings.unread_keys.update(key for message in chat.messages for key in message.extras)
         return None
 
+    def _sequences_without_template(self, messages: list[Message]) -> list[list[Span]]:
+        spans = self._spans_without_template(messages)
+        answers = [place for place, (_, weight) in enumerate(spans) if weight]
+        if not (self.row_per_answer and answers):
+            return [spans]
+        sizes = accumulate(len(message.content) for message in messages)
+        check_size(sum(size for size, m in zip(sizes, messages, strict=True) if m.weight), row_per_answer=True)
+        return [[*((ids, 0.0) for ids, _ in spans[:place]), spans[place]] for place in answers]
+
     def _spans_without_template(self, messages: list[Message]) -> list[Span]:
         tokenizer = self._tokenizer
         spans: list[Span] = [(list(tokenizer.first_ids), 0.0)]
@@ -150,9 +164,9 @@ class _Writer:
         # Reasoning and calls that are written into the content are meant as markers.
         self._unmeant = any_of([m for m in tokenizer.special_markers if not re.search("think|tool", m)])
 
-    def plan(self, chat: Chat, findings: Findings) -> Plan:
+    def plan(self, chat: Chat, findings: Findings, *, row_per_answer: bool) -> Plan:
         self._note_markers(chat, findings)
-        turns = turns_of(chat, self.template, self.endings, findings)
+        turns = turns_of(chat, self.template, self.endings, findings, row_per_answer=row_per_answer)
         if not turns:  # it stays a document, to be counted among those with nothing to score
             template = self.template
             text = template.render(template.written(chat.messages), template.written_tools(chat.tools), chat.options)
