@@ -22,6 +22,11 @@ CLEAN_RATE = torch.finfo(torch.float32).tiny
 UNCHANGED = -1
 
 
+def highest_rate(dtype: torch.dtype) -> float:
+    """What a network is told in place of 1, so that it may take the logarithm of 1 - rate, as MDLM's does."""
+    return 1 - torch.finfo(dtype).eps / 2
+
+
 @dataclass(frozen=True, eq=False)
 class Noise:
     """One draw for a batch. Its m masked positions are listed, so that a device never has to search for them."""
@@ -45,8 +50,7 @@ class Noise:
     def to(self, device: torch.device, rate_dtype: torch.dtype) -> "Noise":
         """A copy on the device, made without waiting for it."""
         weights = sent_to(self.weights, device)
-        # Rounding must not make a rate 1, since a network may take the logarithm of 1 - rate, as MDLM's does.
-        rates = self.rates.to(rate_dtype).clamp(max=1 - torch.finfo(rate_dtype).eps / 2).masked_fill(self.rates == 1, 1)
+        rates = self.rates.to(rate_dtype).clamp(max=highest_rate(rate_dtype))
         parts = self.masked, rates, self.rows, self.columns, self.logit_columns, weights
         replacements = [] if self.replacements is None else [self.replacements]
         return Noise(*(part.to(device, non_blocking=True) for part in (*parts, self.document_keys, *replacements)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_loss.functional.diffusion.blocks import doubled_batch
-from lit_loss.functional.diffusion.noise import CLEAN_RATE, UNCHANGED, Noise
+from lit_loss.functional.diffusion.noise import CLEAN_RATE, UNCHANGED, Noise, highest_rate
 from lit_loss.functional.diffusion.units import diffusion_targets
 from lit_loss.functional.targets import Targets
 from lit_loss.mixins.diffusion.probe.mixin import ProbingMixin
@@ -29,7 +29,7 @@ class NoisedPasses(ProbingMixin):
         Args:
             noised_ids: ``[rows, length]`` ids, some of them masked. With ``block_size``, each noised row is followed by
                 its clean copy.
-            mask_rate: ``[rows, length]`` masking rates in (0, 1], the same throughout a document or block.
+            mask_rate: ``[rows, length]`` masking rates in (0, 1), the same throughout a document or block.
             batch: The clean batch, in the shape of ``noised_ids``. Its ``input_ids`` hold the answers.
         """
         methods = Network(self).methods
@@ -81,8 +81,8 @@ class NoisedPasses(ProbingMixin):
 
     def _unmasked(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], LogitsOf]:
         targets = diffusion_targets(batch, shift_logits=False)
-        nothing = torch.zeros_like(targets.scored)
-        return self._noised(batch, targets, nothing, torch.ones_like(nothing, dtype=self._rate_dtype()))
+        nothing, dtype = torch.zeros_like(targets.scored), self._rate_dtype()
+        return self._noised(batch, targets, nothing, torch.full_like(nothing, highest_rate(dtype), dtype=dtype))
 
     def _network_logits(self, batch: Mapping[str, Any]) -> Tensor:
         if "mask_rate" not in batch:

@@ -188,11 +188,24 @@ def test_more_draws_are_unbiased_and_stratified():
     assert four.std() < one.std() / 2
 
 
+@pytest.mark.parametrize("options", [{"estimator": "discrete", "time_steps": 2}, {"biased_rate_range": (1, 1)} | TIME])
+def test_a_network_may_take_the_logarithm_of_the_share_that_is_kept(options):
+    def denoise(self, noised_ids, mask_rate, batch):
+        assert (mask_rate < 1).all()
+        return Denoiser.denoise(self, noised_ids, -torch.log1p(-mask_rate) / 20, batch)
+
+    task = Diffusion(options, module_class=type("Sigma", (Denoiser,), {"denoise": denoise}), is_timed=True)
+    (outcome,) = fit(ONE_DEVICE, task, ragged_shards(1, 2), accumulate_grad_batches=2)
+    assert outcome.weights[-1].isfinite().all()
+    assert not torch.equal(outcome.weights[-1], outcome.weights[0])
+    assert task.module()._clean_logits(right_padded([row_of(3, random.Random(0))])).isfinite().all()
+
+
 def test_rounding_never_makes_a_rate_1():
     source = HostBatch({"input_ids": torch.ones(2, 1, dtype=torch.long)}, Diffusion().module()).source
     rates = torch.tensor([1 - 1e-9, 1], dtype=torch.float64)
     noise = source.place(Draw(torch.ones(2, dtype=torch.bool), rates, rates)).to(torch.device("cpu"), torch.float32)
-    assert noise.rates.flatten().tolist() == [1 - 2**-24, 1]
+    assert noise.rates.flatten().tolist() == [1 - 2**-24] * 2
 
 
 class Learned(torch.nn.Module):
