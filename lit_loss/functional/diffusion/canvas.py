@@ -42,6 +42,10 @@ class Canvas:
             moved["position_ids"] = moved["position_ids"] + added_so_far
         return {**batch, **moved}
 
+    def move(self, values: Tensor) -> Tensor:
+        """Any ``[rows, length, ...]`` on the canvas. An added token gets the value of its answer's last."""
+        return values[torch.arange(len(values), device="cpu")[:, None], self.sources]
+
 
 def plan_canvas(
     targets: Targets,

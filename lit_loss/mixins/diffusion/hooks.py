@@ -21,7 +21,8 @@ class NoiseHooks(DiffusionOptions):
     """The hooks of ``MaskedDiffusionMixin``. They run on the host, in training only, so evaluation reports the bound.
 
     Each gets the clean batch on its canvas, with ``position_ids`` that count from each document's start unless the
-    batch has its own. ``mask_rate`` is ``[rows, length]`` in float64, and the same throughout a document or block.
+    batch has its own. Any tensor with a value for each token has moved with the tokens.
+    ``mask_rate`` is ``[rows, length]`` in float64, and the same throughout a document or block.
     """
 
     _has_continuous_rates = False
@@ -38,12 +39,13 @@ class NoiseHooks(DiffusionOptions):
         """
         return mask_rate
 
-    def mask_rate_weight(self, mask_rate: Tensor, batch: Mapping[str, Any]) -> Tensor:
+    def mask_rate_weight(self, mask_rate: Tensor, batch: Mapping[str, Any], is_masked: Tensor) -> Tensor:
         """Override it to multiply each token's loss by a factor. The loss is then no longer the likelihood bound.
 
         Args:
             mask_rate: The rate that was drawn for each token's document or block.
             batch: The clean batch, on the host.
+            is_masked: ``[rows, length]``: the positions that this draw masks, for a weight by a token's context.
         """
         return torch.ones_like(mask_rate)
 
@@ -91,7 +93,7 @@ def hooked_noise(
     weights = source.at_positions(draw.weights)
 
     def rates_of(unit_rates: Tensor) -> Tensor:
-        own = _factors("token_mask_rates", module, unit_rates, batch, scored)
+        own = _factors("token_mask_rates", module, scored, unit_rates, batch)
         _refuse_if(own[scored] > 1 + 1e-6, "`token_mask_rates` gave a rate above 1.")
         return own
 
@@ -104,9 +106,9 @@ def hooked_noise(
             if module.estimator == "time" and not module._has_continuous_rates:
                 check_continuous(rates_of, scored)
                 module._has_continuous_rates = True
-    if overrides(module, "mask_rate_weight"):
-        weights = weights * _factors("mask_rate_weight", module, rates, batch, scored)
     noise = source.place(draw)
+    if overrides(module, "mask_rate_weight"):
+        weights = weights * _factors("mask_rate_weight", module, scored, rates, batch, noise.masked.clone())
     noise = replace(noise, weights=weights[noise.masked])
     if not overrides(module, "corrupt_tokens"):
         return noise
@@ -126,10 +128,10 @@ def _random_of(source: NoiseSource, seeds: Tensor) -> KeyedRandom:
     return seeded_random(of_documents, units.document_of, source.offsets)
 
 
-def _factors(hook: str, module: NoiseHooks, rates: Tensor, batch: Mapping[str, Any], scored: Tensor) -> Tensor:
+def _factors(hook: str, module: NoiseHooks, scored: Tensor, rates: Tensor, *arguments: Any) -> Tensor:
     """``[rows, length]``: what a hook returns, checked at the targets."""
     with torch.enable_grad():
-        values = getattr(module, hook)(rates.clone(), batch)
+        values = getattr(module, hook)(rates.clone(), *arguments)
     if not isinstance(values, Tensor) or values.shape not in (scored.shape, (len(scored), 1)):
         raise ValueError(f"`{hook}` must return a tensor of shape {tuple(scored.shape)}, not {_kind(values)}.")
     if values.requires_grad and not rates.requires_grad:

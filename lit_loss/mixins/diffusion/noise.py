@@ -13,11 +13,13 @@ from torch import Tensor
 from lit_loss.functional.diffusion.canvas import Canvas
 from lit_loss.functional.diffusion.noise import Noise, NoiseSource
 from lit_loss.functional.diffusion.strata import one_of_several, window_strata
-from lit_loss.functional.diffusion.units import check_clean, diffusion_targets, tiebreaks_together
+from lit_loss.functional.diffusion.units import Units, check_clean, diffusion_targets, tiebreaks_together
+from lit_loss.functional.keyed_random import read_rows
+from lit_loss.functional.keys import key_of
 from lit_loss.functional.targets import TOKEN_KEYS
-from lit_loss.mixins.diffusion.hooks import NoiseHooks, hooked_noise
+from lit_loss.mixins.diffusion.hooks import HOOKS, NoiseHooks, hooked_noise
 from lit_loss.mixins.token_batch import mapping_of
-from lit_loss.network.view import Network
+from lit_loss.network.view import Network, overrides
 from lit_loss.window.numbers import Keys
 from lit_loss.window.objective import Precomputation
 
@@ -54,6 +56,24 @@ class HostBatch:
     def source(self) -> NoiseSource:
         return NoiseSource(self.batch, self.targets, self._options.block_size, self._options.shift_logits)
 
+    @cached_property
+    def for_hooks(self) -> dict[str, Any]:
+        """The batch with the user's own tensors on the host too, and those for each token on the canvas."""
+        if not overrides(self._options, *HOOKS):  # nothing reads them, and a copy would wait for the device
+            return self.batch
+        own = {k: v.cpu() for k, v in self._given.items() if k not in TOKEN_KEYS and isinstance(v, Tensor)}
+        if self.canvas is not None:
+            own |= {k: self.canvas.move(v) for k, v in own.items() if v.shape[:2] == self._given_targets.ids.shape}
+        return self.batch | own
+
+    def window_units(self) -> Units:
+        """A hook may read any entry, so rows that differ in one are no copies, whose noise could be swapped."""
+        units = self.source.units
+        if not overrides(self._options, *HOOKS):
+            return units
+        contents = key_of(units.contents, read_rows(self.for_hooks).tiebreaks)
+        return replace(units, contents=contents, tiebreaks=contents[units.documents])
+
     def with_noise(self, noises: Iterable[Noise]) -> StepNoise:
         given = self._given_targets
         return StepNoise(tuple(given.ids.shape), given.scored.sum(), self.canvas, self.targets.scored, tuple(noises))
@@ -69,7 +89,7 @@ class HostBatch:
             try:
                 if share is not None:
                     seeds, uniforms = one_of_several(*share, index=index, draws=draws)
-                    return hooked_noise(self._options, self.batch, self.source, seeds, uniforms)
+                    return hooked_noise(self._options, self.for_hooks, self.source, seeds, uniforms)
             except Exception as error:  # this is outside any collective, so raising would leave the other ranks waiting
                 errors.append(error)
             return self.source.evaluation_draw(self._options.seed, index, draws)
@@ -135,7 +155,7 @@ class WindowNoise(Precomputation):
     def __init__(self, batches: list[list[HostBatch]], options: NoiseHooks) -> None:
         self._options, self._own, keys = options, batches, [np.zeros((0, 2), np.int64)]
         for parts in batches:
-            units = [host.source.units for host in parts]
+            units = [host.window_units() for host in parts]
             named = zip(units, tiebreaks_together(units), strict=True)
             keys += [torch.stack([part.keys, tiebreaks], 1).numpy() for part, tiebreaks in named]
         self.shared = Keys(np.concatenate(keys))

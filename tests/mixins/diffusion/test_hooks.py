@@ -32,7 +32,7 @@ def by_position(mask_rate, batch):
     return mask_rate ** (1 / (1 + batch["position_ids"]))
 
 
-def falling(mask_rate, batch):
+def falling(mask_rate, batch, is_masked):
     return 3 * mask_rate * (1 - mask_rate)
 
 
@@ -89,6 +89,33 @@ def test_hooked_noise_does_not_depend_on_the_layout(layout, options, collate):
     assert relative_error(found[-1] - found[0], expected[-1] - expected[0]) <= 1e-5
 
 
+def test_a_weight_may_depend_on_the_mask():
+    task = with_hooks({"biased_flat_weights": True}, mask_rate_weight=lambda _, __, masked: masked.cumsum(1))
+    batch = left_padded([row_of(n, random.Random(n), prompt=1) for n in range(3, 8)])
+    flat = with_hooks({"biased_flat_weights": True}).module().score_rows(batch).by_token
+    torch.testing.assert_close(task.module().score_rows(batch).by_token, flat * (flat != 0).cumsum(1))
+
+
+@pytest.mark.parametrize("collate", [left_padded, packed])
+@pytest.mark.parametrize("options", [{"block_size": 4}, {"canvas_length": 4}], ids=["blocks", "canvas"])
+def test_a_hook_finds_a_users_values_at_their_tokens_on_a_canvas(collate, options):
+    def weight(mask_rate, batch, is_masked):
+        kept = batch["attention_mask"] == 1
+        assert torch.equal(batch["own"][kept], batch["input_ids"][kept, None].expand(-1, 2))
+        return mask_rate
+
+    batch = collate([{"input_ids": ids, "labels": ids} for ids in map(torch.tensor, ([2, 3, 4, 1], [5, 1]))])
+    batch["own"] = batch["input_ids"][..., None].repeat(1, 1, 2)
+    assert with_hooks(options | {"end_token_id": 1}, mask_rate_weight=weight).module().score_rows(batch).by_row.all()
+
+
+def test_rows_that_differ_only_in_what_a_hook_reads_keep_their_noise_in_any_order():
+    task = with_hooks(mask_rate_weight=lambda _, batch, __: batch["own"][:, None])
+    ids, own = torch.arange(5).repeat(4, 1), torch.tensor([1.0, 2, 3, 4])
+    first, second = (task.module().score_rows({"input_ids": ids, "own": v}).by_row for v in (own, own.flip(0)))
+    torch.testing.assert_close(first, second.flip(0))
+
+
 def test_evaluation_reports_the_plain_bound():
     shards = ragged_shards(1, 2)
     hooked, plain = (evaluate(ONE_DEVICE, with_hooks(TIME, **h), shards)[0].result for h in (ALL_HOOKS, {}))
@@ -134,9 +161,9 @@ def test_a_mask_rate_in_the_batch_is_refused_and_the_advice_works():
         (TIME, "token_mask_rates", lambda rate, _: rate.detach(), "autograd cannot follow"),
         (TIME, "token_mask_rates", lambda rate, _: (rate + (rate > 0.3)) / 2, "jumps at a mask_rate of 0.3"),
         (TIME, "token_mask_rates", lambda rate, _: rate * (4 * rate - 3) ** 2, "falls on the way"),
-        ({}, "mask_rate_weight", lambda rate, _: rate[:, 0], "must return a tensor of shape"),
-        ({}, "mask_rate_weight", lambda rate, _: rate.log(), "at least 0"),
-        ({}, "mask_rate_weight", lambda rate, _: rate * torch.ones((), requires_grad=True), "never be trained"),
+        ({}, "mask_rate_weight", lambda rate, *_: rate[:, 0], "must return a tensor of shape"),
+        ({}, "mask_rate_weight", lambda rate, *_: rate.log(), "at least 0"),
+        ({}, "mask_rate_weight", lambda rate, *_: rate * torch.ones((), requires_grad=True), "never be trained"),
         ({}, "corrupt_tokens", lambda ids, *_: ids / 2, "integer ids"),
         ({}, "corrupt_tokens", lambda ids, _, batch, __: batch["labels"], "negative id"),
     ],
@@ -149,7 +176,7 @@ def test_a_bad_hook_is_refused(options, hook, function, text):
 
 @on(DDP)
 def test_an_error_in_one_ranks_hook_reaches_all(layout):
-    task = with_hooks(mask_rate_weight=lambda rate, _: rate * (1 / (len(rate) - 1)))
+    task = with_hooks(mask_rate_weight=lambda rate, *_: rate * (1 / (len(rate) - 1)))
     rng = random.Random(0)
     shards = [[[row_of(3, rng) for _ in range(rows)]] for rows in (2, 1)]
     assert_all_raise(fit(layout, task, shards, may_fail=True), ZeroDivisionError)
