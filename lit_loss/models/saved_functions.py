@@ -11,12 +11,14 @@ from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
-from lit_loss.functional.diffusion.schedules import Schedule, rate_grid
+from lit_loss.functional.diffusion.schedules import Schedule, TabulatedSchedule, rate_grid, schedule_of
 from lit_loss.mixins.wrapped import option_names
 from lit_loss.models.optimization.recipe import UNSAVED, path_of
 
 _TABLE_STEPS = 1000
+_TABLE_TOLERANCE = 1e-3
 
 
 def make_options_plain(module: LightningModule, saved: MutableMapping[str, Any]) -> None:
@@ -37,6 +39,15 @@ def _plain_schedule(schedule: Schedule, time_steps: Any) -> str | list[float]:
         if (path := path_of(schedule)) is not None and pkgutil.resolve_name(path) is schedule:
             return path
     try:
-        return rate_grid(schedule, math.ceil(_TABLE_STEPS / (time_steps or 1)) * (time_steps or 1)).tolist()
+        schedule, steps = schedule_of(schedule, 1), math.ceil(_TABLE_STEPS / (time_steps or 1)) * (time_steps or 1)
+        table = rate_grid(schedule, steps).tolist()
+        error = (rate_grid(TabulatedSchedule(table), 4 * steps) - rate_grid(schedule, 4 * steps)).abs().max().item()
     except Exception:  # the options' checks will say what is wrong with it
         return UNSAVED
+    if error > _TABLE_TOLERANCE:
+        rank_zero_warn(
+            f"Checkpoints will hold this schedule as a table of {steps} steps, which misses its rates by up to "
+            f"{error:.2g}. To reload the function itself, define it in a module that can be imported, or give it as "
+            "schedule=... to `load_from_checkpoint`."
+        )
+    return table

@@ -4,10 +4,12 @@ import math
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Schedule = Callable[[Tensor], Any]  # with `Tensor`, YAML would take only a function that is annotated so
 ScheduleName = Literal["linear", "cosine", "polynomial"]
@@ -47,7 +49,9 @@ def as_function(schedule: Any) -> Any:
 
 def schedule_of(schedule: ScheduleName | Schedule | list[float], power: float) -> Schedule:
     """The function that a name stands for. The cosine is that of Shi et al. 2024 (MD4)."""
-    if callable(schedule := as_function(schedule)):
+    if isinstance(schedule := as_function(schedule), nn.Module):
+        return partial(_on_its_device, schedule)
+    if callable(schedule):
         return schedule
     if schedule not in get_args(ScheduleName):
         raise ValueError(f"schedule must be one of {get_args(ScheduleName)} or a function, but is {schedule!r}.")
@@ -56,6 +60,12 @@ def schedule_of(schedule: ScheduleName | Schedule | list[float], power: float) -
     return {"linear": lambda t: t, "cosine": lambda t: (t * math.pi / 2).sin(), "polynomial": lambda t: t**power}[
         schedule
     ]
+
+
+def _on_its_device(schedule: nn.Module, times: Tensor) -> Tensor:
+    """A schedule that is a module moves with the model, while times and rates stay on the host."""
+    device = next(chain(schedule.parameters(), schedule.buffers()), times).device
+    return schedule(times.to(device)).to(times.device)
 
 
 def rates_and_slopes(schedule: Schedule, times: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from lit_loss.functional.diffusion.bound import Estimator, EstimatorName
 from lit_loss.functional.diffusion.canvas import Canvas, plan_canvas
-from lit_loss.functional.diffusion.schedules import Schedule, ScheduleName, check_schedule, has_parameters, schedule_of
+from lit_loss.functional.diffusion.schedules import (
+    Schedule,
+    ScheduleName,
+    TabulatedSchedule,
+    check_schedule,
+    has_parameters,
+    schedule_of,
+)
 from lit_loss.functional.diffusion.units import diffusion_targets
 from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.functional.targets import Targets
@@ -64,6 +71,12 @@ class DiffusionOptions(TokenBatchMixin):
         lowest, highest = self.biased_rate_range or (0.0, 1.0)
         schedule = schedule_of(self.schedule, self.schedule_power)
         return Estimator(self.estimator, schedule, self.time_steps, (lowest, highest), self.biased_flat_weights)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self.schedule, TabulatedSchedule):  # it may stand for a module, whose tensors were saved too
+            for key in [key for key in state_dict if key.startswith(f"{prefix}schedule.")]:
+                del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _unpredicted_id(self) -> int:
         return self.mask_token_id

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_loss.functional.diffusion.bound import Draw
+from lit_loss.functional.diffusion.bound import Draw, Levels
 from lit_loss.mixins.diffusion.noise import HostBatch
 from lit_loss.models import DiffusionGRPOLM, DiffusionLM
 from tests.harness.diffusion import MASK, Denoiser, Diffusion, left_padded, packed, right_padded
@@ -236,9 +237,9 @@ def test_rounding_never_makes_a_rate_1():
 
 
 class Learned(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, power=2.0):
         super().__init__()
-        self.power = torch.nn.Parameter(torch.tensor(2.0))
+        self.power = torch.nn.Parameter(torch.tensor(power))
 
     def forward(self, times):
         return times**self.power
@@ -275,7 +276,9 @@ def cubed(times):
 
 
 @pytest.mark.parametrize(
-    "schedule", [cubed, lambda t: t**3, partial(torch.pow, exponent=3)], ids=["named", "lambda", "partial"]
+    "schedule",
+    [cubed, lambda t: t**3, partial(torch.pow, exponent=3), Learned(3.0).requires_grad_(False)],
+    ids=["named", "lambda", "partial", "module"],
 )
 def test_a_shipped_models_schedule_reloads(schedule, tmp_path):
     module = DiffusionLM(vocab_size=VOCAB, width=8, layers=1, schedule=schedule, **TIME)
@@ -291,6 +294,19 @@ def test_a_shipped_models_schedule_reloads(schedule, tmp_path):
         module = DiffusionLM.load_from_checkpoint(tmp_path / "saved.ckpt", weights_only=True)
         assert torch.equal(module.generate(ids, max_new_tokens=20, steps=4), expected)
         torch.testing.assert_close(module.schedule(times), times**3, rtol=0, atol=0 if schedule is cubed else 1e-6)
+
+
+def test_a_table_that_misses_a_steep_schedule_gets_a_warning_and_still_gives_the_bound():
+    build = partial(DiffusionLM, vocab_size=VOCAB, width=8, layers=1, **TIME)
+    with pytest.warns(UserWarning, match="misses its rates by up to 0.0079"):
+        table = build(schedule=lambda t: t.sqrt()).hparams["schedule"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        build(schedule=lambda t: t**3)
+    # A token is masked with the chance m(t), so its weight must make that m'(t), whose mean is 1.
+    times = (torch.arange(10_000, dtype=torch.float64) + 0.5) / 10_000
+    draw = build(schedule=table)._training_estimator().draw(Levels(*torch.ones(2, len(times), dtype=torch.long)), times)
+    assert (draw.weights * draw.rates).mean().item() == pytest.approx(1, abs=1e-9)
 
 
 def test_any_other_function_must_be_given_again_and_is_never_replaced_by_a_default(tmp_path):
