@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from lit_loss.mixins import MaskedDiffusionMixin
 from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.models.hugging_face.adapters import has_adapters
 from lit_loss.models.hugging_face.added_tokens import embedded_ids, without_trained_row
-from lit_loss.models.hugging_face.batch_checks import check_no_media, warn_of_rows_too_long
+from lit_loss.models.hugging_face.batch_checks import check_no_media, warn_of_later_turns, warn_of_rows_too_long
 from lit_loss.models.hugging_face.block_cache import why_no_cache
 from lit_loss.models.hugging_face.conversion import (
     call_options,
@@ -82,7 +83,8 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         if source.is_own_denoiser():
             shift = {} if saved is None else {"shift_logits": saved.shift_logits}
             options |= own_options(model_name, config, tokenizer, shift | options)
-        if not is_encoder and (inherited is None or not (inherited.block_size or inherited.canvas_length)):
+        # An export that needed an end token has settled it, also if it went without.
+        if not is_encoder and (inherited is None or not _is_filled_up(asdict(inherited))):
             options |= _end_token_option(options, tokenizer)
         own_ids = (options["mask_token_id"], tokenizer.mask_token_id, getattr(config, "mask_token_id", None))
         self._appends_mask = all(i is None for i in own_ids)
@@ -151,6 +153,8 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         if self._is_causal:
             check_no_media(batch, self.model_name, self._media_inputs)
             warn_of_rows_too_long(batch, self.model_name, self.net.config.get_text_config())
+        if self.block_size != 1:
+            warn_of_later_turns(targets, [i for i in (self.end_token_id, *self._further_end_ids) if i is not None])
         return targets
 
     def _why_net_has_no_cache(self) -> str | None:
@@ -211,8 +215,12 @@ def _id_after(vocabulary: Mapping[str, int]) -> int:
     return max(vocabulary.values(), default=0) + 1
 
 
-def _end_token_option(options: Mapping[str, Any], tokenizer: Any) -> dict[str, int]:
+def _is_filled_up(options: Mapping[str, Any]) -> bool:
     """Without an end token to fill it up, a short last block would give the end of a document away."""
-    is_needed = options.get("canvas_length") is not None or options.get("block_size") not in (None, 1)
+    return options.get("canvas_length") is not None or options.get("block_size") not in (None, 1)
+
+
+def _end_token_option(options: Mapping[str, Any], tokenizer: Any) -> dict[str, int]:
     ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None]
-    return {"end_token_id": ends[0]} if is_needed and ends and options.get("end_token_id") is None else {}
+    is_missing = _is_filled_up(options) and options.get("end_token_id") is None
+    return {"end_token_id": ends[0]} if is_missing and ends else {}

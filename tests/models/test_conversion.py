@@ -17,6 +17,7 @@ from tests.harness.tasks import ragged_shards, row_of
 from tests.harness.tiny import save_tiny
 
 BLOCKS = {"block_size": 3, "shift_logits": True, "end_token_id": END}
+UNPROBED = {"probe_denoiser": False}  # where another case probes on the same engine, since that takes many passes
 both_ways_and_by_blocks = pytest.mark.parametrize("options", [{}, BLOCKS], ids=["both_ways", "blocks"])
 
 
@@ -28,7 +29,7 @@ def folder(tmp_path_factory):
 @on(*ENGINES)
 @both_ways_and_by_blocks
 def test_packs_are_exact_on_every_engine(layout, options, folder):
-    task = Converted(options, packed, folder=folder)
+    task = Converted(options, packed, folder=folder, arguments={} if options or layout is ONE_DEVICE else UNPROBED)
     assert_exact_with_noise(layout, task, ragged_shards(layout.ranks, [2, 1]), 2)
 
 
@@ -48,14 +49,15 @@ def test_padded_rows_are_exact(options, collate, arguments, folder):
 
 @on(DDP, ZERO_3, FSDP)
 def test_lora_trains_the_masks_row_exactly(layout, folder):
-    task = Converted(BLOCKS, packed, folder=folder, arguments={"lora": LORA, "gradient_checkpointing": True})
+    lora = LORA if layout is DDP else LORA | {"target_modules": ["q_proj", "v_proj"]}  # fewer modules to gather
+    task = Converted(BLOCKS, packed, folder=folder, arguments={"lora": lora, "gradient_checkpointing": True} | UNPROBED)
     assert_exact_with_noise(layout, task, ragged_shards(2, [2, 1]), 2)
 
 
 @on(TENSOR, SEQUENCE)
 @both_ways_and_by_blocks
 def test_split_layers_and_rows_are_exact(layout, options, folder):
-    task = Converted(options, packed if options else left_padded, folder=folder)
+    task = Converted(options, packed if options else left_padded, folder=folder, arguments={} if options else UNPROBED)
     assert_exact_with_noise(layout, task, ragged_shards(1, 2), 2)
 
 
@@ -64,7 +66,7 @@ def test_split_layers_and_rows_are_exact(layout, options, folder):
 def test_long_packs_go_by_document_and_are_exact(layout, options, folder):
     rng, options = random.Random(0), options and options | {"block_size": 16}
     rows = [row_of(length, rng) for length in (50, 47, 9, 60, 1, 33, 58)]
-    task = Converted(options, collate_packed, folder=folder, arguments={"gradient_checkpointing": True})
+    task = Converted(options, collate_packed, folder=folder, arguments={"gradient_checkpointing": True} | UNPROBED)
     assert task.module()._reads_visibility()
     assert_exact_with_noise(layout, task, [[rows]], 1)
 
@@ -91,7 +93,7 @@ def test_a_row_without_a_mask_is_read_both_ways(length, folder):
 def test_blocks_of_one_with_shifted_logits_give_the_causal_likelihood(architecture, settings, tmp_path):
     folder = save_tiny(tmp_path, architecture, **settings)
     own = AutoModelForCausalLM.from_pretrained(folder)
-    module = PretrainedDiffusionLM(folder, block_size=1, shift_logits=True, mask_token_id=NEW_MASK)
+    module = PretrainedDiffusionLM(folder, block_size=1, shift_logits=True, mask_token_id=NEW_MASK, **UNPROBED)
     rows = [torch.randint(5, 50, (length,), generator=torch.Generator().manual_seed(0)) for length in (14, 6)]
     found = module.log_likelihood(**left_padded([{"input_ids": ids, "labels": ids} for ids in rows]), draws=1).value
     for ids, value in zip(rows, found, strict=True):
@@ -109,8 +111,9 @@ def test_blocks_of_one_with_shifted_logits_give_the_causal_likelihood(architectu
     ],
 )
 def test_a_model_that_cannot_look_right_is_refused_with_the_cause(architecture, arguments, cause, tmp_path):
+    shallow = {"num_layers": 2, "attention_types": [[["global", "local"], 1]]} if architecture == "gpt_neo" else {}
     with pytest.raises(ValueError, match=cause):
-        PretrainedDiffusionLM(save_tiny(tmp_path, architecture), **arguments)
+        PretrainedDiffusionLM(save_tiny(tmp_path, architecture, **shallow), **arguments)
 
 
 def test_an_unknown_encoder_is_not_taken_for_a_decoder(tmp_path):
@@ -130,7 +133,7 @@ def test_experts_are_exact_and_their_missing_loss_is_warned_of(tmp_path):
     task = Converted(BLOCKS, packed, folder=save_maskless(tmp_path, "mixtral", **experts))
     (outcome,) = assert_exact_with_noise(ONE_DEVICE, task, ragged_shards(1, 2), 2)
     assert outcome.warned("set router_loss_weight=0")
-    task.arguments = {"router_loss_weight": 0}
+    task.arguments = {"router_loss_weight": 0} | UNPROBED
     assert not fit(ONE_DEVICE, task, ragged_shards(1, 1))[0].warned("load-balancing")
     with pytest.raises(ValueError, match="Set router_loss_weight to 0"):
         PretrainedDiffusionLM(task.folder, router_loss_weight=0.01)

@@ -1,10 +1,14 @@
-"""What is refused or warned of in a batch for a causal model. These run on the host, before any step."""
+"""What is refused or warned of in a batch for a pretrained model. These run on the host, before any step."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from lit_loss.functional.targets import label_key
+import torch
+
+from lit_loss.functional.diffusion.units import kept_of, last_scored, number_runs
+from lit_loss.functional.documents import document_offsets
+from lit_loss.functional.targets import Targets, label_key
 from lit_loss.models.hugging_face.inputs import ROW_KEYS, is_given, laid_out
 from lit_loss.models.hugging_face.media import media_in
 
@@ -66,6 +70,20 @@ def check_only_text_is_packed(inputs: Mapping[str, Any], name: str) -> None:
         raise ValueError(
             f"The batch is packed and has `{further[0]}`, which {name} may not place rightly in a pack. Pad the "
             "rows that have it, and leave their `position_ids` out."
+        )
+
+
+def warn_of_later_turns(targets: Targets, end_ids: Sequence[int]) -> None:
+    """For a model that looks to its right: a scored end token, then context, then more to score, is a chat's turns."""
+    offsets = document_offsets(kept_of(targets), targets.documents)
+    document_of = number_runs(torch.zeros_like(offsets) if targets.documents is None else targets.documents)
+    is_end = targets.scored & torch.isin(targets.ids, targets.ids.new_tensor(end_ids))
+    goes_on = offsets < last_scored(offsets, document_of, targets.scored)
+    if ((is_end & goes_on)[:, :-1] & ~targets.scored[:, 1:]).any():
+        warnings.warn(
+            "A row has several scored answers. A diffusion model lets the earlier ones see the turns after them, which "
+            "inference never has. Let each answer end a row of its own, as TextDataModule(row_per_answer=True) does.",
+            stacklevel=1,
         )
 
 

@@ -74,7 +74,8 @@ class DenoiserSettings:
                 f"{_listed(changed)}. Its likelihoods and samples change.",
                 stacklevel=1,
             )
-        if overruled := {name: value for name, value in taken.items() if name in given}:
+        # The end token's default means "the model's own", so it contradicts nothing.
+        if overruled := {name: value for name, value in taken.items() if name in given and name != "end_token_id"}:
             warnings.warn(
                 f"{model_name} was trained with {_listed(overruled)}, which it keeps in place of the defaults. Give "
                 "the same values to confirm that, or set as_exported=False.",
