@@ -120,6 +120,10 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         self._is_mask_trained = True
         return super().load_state_dict(state_dict, *args, **kwargs)
 
+    @property
+    def _is_encoder(self) -> bool:
+        return not self._is_causal and self._own_code is None
+
     # Converting and calling a causal model.
 
     def _convert(self) -> None:
@@ -200,12 +204,18 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
 
     def _note_end_ids(self) -> None:
         """A chat's answer may end in another token than a document does. A last block is filled up after either."""
-        if self._is_causal or self._own_code is not None:
+        if not self._is_encoder:
             self._further_end_ids = tuple(end_ids_of(self.net, self._text.format_if_available(self)))
 
     def _default_end_ids(self) -> Sequence[int]:
-        further = () if self.block_size is None else self._further_end_ids
-        return tuple(dict.fromkeys([*super()._default_end_ids(), *further]))
+        if self._is_encoder or self.block_size is None:
+            return ()
+        return tuple(dict.fromkeys(i for i in (self.end_token_id, *self._further_end_ids) if i is not None))
+
+    @property
+    def _draws_in_stages(self) -> bool:
+        """So that rounding seldom changes a token. An encoder's seeds keep the texts of the first release."""
+        return not self._is_encoder
 
     def _denoiser_settings(self) -> DenoiserSettings:
         return DenoiserSettings.of(self)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lit_loss import MaskedDiffusionMixin, step_penalty
+from lit_loss.mixins.diffusion.sampling import Sampling
 from lit_loss.models import DiffusionGRPOLM, DiffusionLM, PretrainedDiffusionLM
 from tests.harness.layouts import FSDP, TENSOR, ZERO_3, on
 from tests.harness.pretrained import save_decoder, save_encoder
@@ -139,6 +140,14 @@ def test_a_converted_model_gives_the_same_tokens(architecture, options, tmp_path
     )
     prompts = ragged_prompts(random.Random(1), module.mask_token_id)
     assert_same_with_cache(module, **prompts, max_new_tokens=9, steps=3, end_token_id=[])
+
+
+def test_a_converted_model_stops_unasked_and_draws_in_stages_but_an_encoder_goes_on_as_released(tmp_path):
+    for save, is_converted in ((save_decoder, True), (save_encoder, False)):
+        module = PretrainedDiffusionLM(save(tmp_path / save.__name__), block_size=4, end_token_id=7)
+        found = module.generate(PROMPT, max_new_tokens=11, sampler=lambda step: 7 + (step.editable.cumsum(1) + 1) % 2)
+        assert (found[0, 9:] == 7).all() == is_converted
+        assert Sampling().checked(module)[1].in_stages == is_converted
 
 
 class Penalized(DiffusionLM):
