@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lit_loss.cli.errors import caching
 from lit_loss.cli.trainer_commands import TrainerCLI
 from lit_loss.data import TextDataModule
+from lit_loss.data.chats.sharing import needs_row_per_answer
 from lit_loss.mixins.grpo import DiffusionGRPOMixin
 
 _ABOUT = """Prints the summary of a run's training data, and a few rows as the model will see them, with the scored
@@ -51,9 +52,8 @@ class _DataCLI(TrainerCLI):
         trainer.callbacks = [c for c in callbacks if c and "AccumulationScheduler" in c.class_path]
         built = self.parser.instantiate(config).fit
         self.data = built.data
-        if isinstance(self.data, TextDataModule) and self.data.prompts is None and model is not None:
-            kind = pkgutil.resolve_name(model.class_path)  # in a run, the data asks the module
-            self.data.prompts = isinstance(kind, type) and issubclass(kind, DiffusionGRPOMixin)
+        if isinstance(self.data, TextDataModule) and model is not None:
+            _answer_for_module(self.data, model)
         if self.data is not None:
             options = {name: built.trainer[name] for name in (*_DECIDE_THE_STEPS, "callbacks")}
             # Of a strategy, only the number of ranks that share rows matters here.
@@ -66,6 +66,16 @@ class _DataCLI(TrainerCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         pass
+
+
+def _answer_for_module(data: TextDataModule, model: Any) -> None:
+    """In a run, the data asks the module for these options. Here there is only its config."""
+    if not isinstance(kind := pkgutil.resolve_name(model.class_path), type):
+        return
+    if data.prompts is None:
+        data.prompts = issubclass(kind, DiffusionGRPOMixin)
+    if data.row_per_answer is None:
+        data.row_per_answer = needs_row_per_answer(kind, model.get("init_args.block_size"))
 
 
 def _count(devices: Any) -> int:
