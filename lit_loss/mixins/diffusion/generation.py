@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_loss.functional.diffusion.noise import highest_rate
 from lit_loss.functional.diffusion.progress import Progress
 from lit_loss.functional.options import check_whole_number
 from lit_loss.mixins.diffusion.options import DiffusionOptions
@@ -65,8 +66,7 @@ class Denoising:
         shown = ids.new_zeros(len(ids), columns.shape[1]).index_put((rows,), seen(ids))
         batch = self._batch_of(shown, rows if self.skips_finished else None)
         dtype = module._rate_dtype()
-        below_one = 1 - torch.finfo(dtype).eps / 2  # so that a network may take -log(1 - rate), as MDLM's does
-        batch["mask_rate"] = self._sent(seen(rates).to(dtype).clamp(max=below_one))
+        batch["mask_rate"] = self._sent(seen(rates).to(dtype).clamp(max=highest_rate(dtype)))
         if self.is_block_causal:
             positions, length = self._sent(columns), int(columns.max()) + 1
             batch |= {"attention_mask": self._visible(rows, positions, length), "position_ids": positions}
