@@ -15,45 +15,59 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_loss.models import PretrainedDiffusionLM
+from lit_loss.models.hugging_face.own_code import own_auto_class
 
-# By the names that LLaDA and Dream have for them.
+# By the names that LLaDA, Dream and their relatives have for them.
 SIZES = dict.fromkeys(["d_model", "hidden_size", "mlp_hidden_size", "intermediate_size"], 16)
 SIZES |= dict.fromkeys(["n_layers", "num_hidden_layers", "n_heads", "num_attention_heads", "n_kv_heads"], 2)
-SIZES |= {"num_key_value_heads": 1}
+SIZES |= dict.fromkeys(["dense_intermediate_size", "expert_intermediate_size"], 16)
+SIZES |= {"num_key_value_heads": 1, "num_experts": 4, "num_experts_per_tok": 2}
+FOR_EACH_LAYER = ("layer_types", "moe_layer_freq")
 TOLERANCE = 1e-4
 
 
 def shrink(source, folder):
     """Write the model of ``source`` with tiny random weights."""
-    from safetensors.torch import save_model
-    from transformers import AutoConfig, AutoModel
+    from safetensors.torch import save_file
+    from transformers import AutoConfig
 
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns(".*", "*.safetensors*", "*.bin*"))
     settings = json.loads((folder / "config.json").read_bytes())
     settings |= {name: size for name, size in SIZES.items() if name in settings}
+    settings |= {name: settings[name][:2] for name in FOR_EACH_LAYER if isinstance(settings.get(name), list)}
     (folder / "config.json").write_text(json.dumps(settings))
     config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    net = AutoModel.from_config(config, trust_remote_code=True, dtype=torch.float32)
+    net = _auto_class(config).from_config(config, trust_remote_code=True, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
     for weight in net.parameters():  # large, so that any token or position that gets in shows
         weight.data.normal_(float(weight.ndim == 1) / 2, 0.3, generator=generator)
-    save_model(net, str(folder / "model.safetensors"), metadata={"format": "pt"})
+    tied = dict(net.named_parameters(remove_duplicate=False)).keys() - dict(net.named_parameters()).keys()
+    weights = {name: weight for name, weight in net.state_dict().items() if name not in tied}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)
 
 
 def own_model(folder):
-    from transformers import AutoModel
+    from transformers import AutoConfig
 
-    return AutoModel.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    return _auto_class(config).from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)
+
+
+def _auto_class(config):
+    import transformers
+
+    return getattr(transformers, own_auto_class(config))
 
 
 def own_bound(net, row, scored, module):
     """The bound of a row's last ``scored`` tokens over all maskings, from the model's own forward on the row alone."""
     total, shift = 0, int(net.config.model_type == "Dream")
-    columns = [i for i in range(module.vocab_size) if i != net.config.mask_token_id]
+    # The module's mask, since some models name theirs only in the tokenizer.
+    columns = [i for i in range(module.vocab_size) if i != module.mask_token_id]
     for count in range(1, scored + 1):
         for masked in map(torch.tensor, itertools.combinations(range(len(row) - scored, len(row)), count)):
-            logits = net(row.index_fill(0, masked, net.config.mask_token_id)[None]).logits[0, masked - shift]
+            logits = net(row.index_fill(0, masked, module.mask_token_id)[None]).logits[0, masked - shift]
             log_probs = logits[range(count), row[masked]] - logits[:, columns].logsumexp(-1)
             total = total + log_probs.sum() / (count * math.comb(scored, count))
     return total
@@ -79,7 +93,9 @@ def relative(found, expected):
 
 
 def gradient_of(value, net):
-    return torch.cat([part.flatten() for part in torch.autograd.grad(value, list(net.parameters()))])
+    return torch.cat(
+        [part.flatten() for part in torch.autograd.grad(value, list(net.parameters()), materialize_grads=True)]
+    )
 
 
 def errors(folder, scratch):
@@ -125,7 +141,7 @@ def errors(folder, scratch):
 
 
 def _likeliest_next(net, prompt, module):
-    mask_id = torch.tensor([net.config.mask_token_id])
+    mask_id = torch.tensor([module.mask_token_id])
     logits = net(torch.cat([prompt, mask_id])[None]).logits[0, -1 - int(net.config.model_type == "Dream")]
     return logits.index_fill(0, mask_id, -math.inf)[: module.vocab_size].argmax()
 
