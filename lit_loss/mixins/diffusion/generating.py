@@ -62,7 +62,8 @@ class GeneratingMixin(DiffusionOptions):
             top_k: Sample from this many likeliest tokens. It applies before ``top_p``.
             end_token_id: One id or several. A row ends at the first among its new tokens, once all before it are
                 revealed, and is filled up with it. By default a causal model that was converted to blocks stops at its
-                own end tokens, and other modules never do. ``[]`` never stops.
+                own end tokens, and another block model after a block that ends in the module's ``end_token_id``.
+                ``[]`` never stops.
             stop: Called with a row's index and its new tokens up to the first that may still change, whenever it has
                 more. True ends the row, which is filled up with the first end token.
             cache: Keep the keys and values of a block model's finished blocks. The tokens are the same without it, up
@@ -87,6 +88,8 @@ class GeneratingMixin(DiffusionOptions):
                 warnings.warn("end_token_id and stop have no effect without max_new_tokens.", stacklevel=1)
             if newer["end_token_id"] is None:
                 newer["end_token_id"] = [token for token in self._default_end_ids() if can_draw(self, token)]
+                # Training fills a document's last block with this token. Inside a block, it may only end a chat's turn.
+                newer["closing_id"] = self.end_token_id
             sampling = Sampling(
                 sampler=between_passes(sampler),
                 steps=steps,
@@ -103,5 +106,5 @@ class GeneratingMixin(DiffusionOptions):
         return prompts.as_given(sample.text())
 
     def _default_end_ids(self) -> Sequence[int]:
-        """None, since a model that was trained on chats or on joined documents has text to write after an end token."""
+        """The tokens that end a row wherever they stand. By default none, since in a chat more text follows one."""
         return ()

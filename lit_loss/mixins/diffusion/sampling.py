@@ -31,7 +31,10 @@ def can_draw(module: DiffusionOptions, token: int) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """The options, as ``generate`` describes them. Here an ``end_token_id`` of None never stops."""
+    """The options, as ``generate`` describes them. Here an ``end_token_id`` of None ends no row.
+
+    ``closing_id`` ends a row only as the last token of one of a block model's blocks.
+    """
 
     sampler: SamplerName | Sampler = "ancestral"
     steps: int | None = None
@@ -43,6 +46,7 @@ class Sampling:
     end_token_id: int | Sequence[int] | None = None
     stop: Stop | None = None
     cache: bool | None = None
+    closing_id: int | None = None
 
     def checked(self, module: DiffusionOptions) -> tuple[Unmasker | OwnSampler, TokenSampler, Endings]:
         """What chooses the positions, the tokens and the rows' ends, for one batch. Bad options are refused."""
@@ -87,6 +91,7 @@ class Sample:
     ) -> None:
         self._module, self._prompts, self._inputs, self._may_fuse = module, prompts, inputs, may_fuse
         self._unmasker, self._draw, self._endings = sampling.checked(module)
+        self._closing_id = sampling.closing_id
         self._wants_cache, self._with_planner = sampling.cache, sampling.sampler == "planner"
         self._denoising = denoising = Denoising(
             module,
@@ -144,16 +149,24 @@ class Sample:
 
     def _end_rows(self) -> None:
         """An end token counts once all that comes before it is final, so the text is that of a run without stops."""
-        if not self._endings.end_ids:
+        if not self._endings.end_ids and self._closing_id is None:
             return
         progress, prompts = self._progress, self._prompts
         final = ((progress.pending.cumsum(1) == 0).sum(1) - prompts.lengths).clamp(0, prompts.new_tokens)
         for row in (final > self._checked).nonzero()[:, 0].tolist():
             tokens = progress.ids[row, int(prompts.lengths[row]) :][: int(final[row])]
-            if ending := self._endings.find(row, tokens, int(self._checked[row])):
+            if ending := self._endings.find(row, tokens, int(self._checked[row])) or self._closed_block(row, tokens):
                 self._ended[row], final[row] = ending, prompts.new_tokens
                 progress.pending[row] = False
         self._checked = final
+
+    def _closed_block(self, row: int, tokens: Tensor) -> Ending | None:
+        """The ending at the first block among a row's final new tokens whose last is the closing id."""
+        if self._closing_id is None or (size := self._module.block_size) is None:
+            return None
+        lengths = (tokens == self._closing_id).nonzero()[:, 0] + 1
+        lengths = lengths[(self._prompts.lengths[row] + lengths) % size == 0]
+        return Ending(int(lengths[0]), self._closing_id) if len(lengths) else None
 
     def _cache(self) -> CachedRows | None:
         """Every rank makes the trial's passes, so its own rows' length can rule the cache out only afterwards."""

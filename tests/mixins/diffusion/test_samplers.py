@@ -158,11 +158,19 @@ def test_an_option_without_effect_warns(arguments):
 
 def test_a_block_model_whose_first_block_ends_the_text_stops():
     module = writing([1, 2, 3, 0] + [2] * 60, block_size=4, end_token_id=0)
-    assert module.generate(PROMPT, max_new_tokens=61, end_token_id=0).tolist() == [[1, 2, 3] + [0] * 61]
+    assert module.generate(PROMPT, max_new_tokens=61).tolist() == [[1, 2, 3] + [0] * 61]
     assert module.passes == 1
+    assert module.generate(PROMPT, max_new_tokens=61, end_token_id=[]).tolist() == [[1, 2, 3, 0] + [2] * 60]
 
 
-def test_a_row_ends_only_if_asked_and_only_at_a_new_token():
+def test_a_block_model_goes_on_after_an_end_token_with_text_behind_it_in_its_block():
+    module = writing([1, 2, 3, 1, 0, 2, 0, 0, 2, 2, 2, 2], block_size=4, end_token_id=0)
+    prompts, kept = torch.tensor([[1, 2, 3], [0, 1, 2]]), torch.tensor([[1, 1, 1], [0, 1, 1]])
+    new = module.generate(prompts, attention_mask=kept, max_new_tokens=9)[:, 3:]
+    assert new.tolist() == [[1, 0, 2, 0, 0, 0, 0, 0, 0], [3, 1, 0, 2, 0, 0, 0, 0, 0]]
+
+
+def test_without_blocks_a_row_ends_only_if_asked_and_any_row_only_at_a_new_token():
     text, prompt = [0, 0, 1, 3, 0, 2], torch.tensor([[0, 4]])
     assert writing(text, canvas_length=4, end_token_id=0).generate(prompt).tolist() == [text]
     assert writing(text, block_size=2, end_token_id=0).generate(prompt, max_new_tokens=4).tolist() == [text]
