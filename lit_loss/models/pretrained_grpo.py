@@ -34,7 +34,7 @@ class PretrainedGRPOLM(DiffusionGRPOMixin, PretrainedDiffusionLM):
     def planner_logits(self, hidden: Tensor, batch: Mapping[str, Any]) -> Tensor:
         if self.planner is None:
             raise ValueError('The module has no planner. Build it with rollout_sampler="planner", and train that.')
-        return self.planner(hidden.to(self.planner.layers[0].weight.dtype))  # which is float32, as adapters are
+        return self.planner(hidden.to(next(self.planner.parameters()).dtype))  # which is float32, as adapters are
 
     def save_pretrained(
         self, folder: str | Path, *, merge_lora: bool = True, dtype: str | torch.dtype | None = None

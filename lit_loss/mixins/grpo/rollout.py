@@ -87,9 +87,13 @@ class DrawnRollouts:
     def rollouts(self) -> Rollouts:
         prompts, real = self._prompts, slice(self._prompts.count)
         others = Columns({key: values[real] for key, values in prompts.others.items()})
-        rows = {key: values[real] for key, values in self._rows.items()}
+        rows: dict[str, Any] = {key: values[real] for key, values in self._rows.items()}
         tokenizer, end_ids = self._module._tokenizer_and_ends()
-        text = {"answers": prompts.answers[real], "tokenizer": tokenizer, "end_ids": end_ids + self._module._stop_ids()}
+        text: dict[str, Any] = {
+            "answers": prompts.answers[real],
+            "tokenizer": tokenizer,
+            "end_ids": end_ids + self._module._stop_ids(),
+        }
         return Rollouts(**rows, **text, batch=others, device=self._module.device)
 
     def judged(self) -> dict[str, Any]:
