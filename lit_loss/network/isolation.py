@@ -169,22 +169,24 @@ class PackingProbe:
 
 
 def has_hugging_face_model(module: nn.Module) -> bool:
-    return bool(_models_in(module))
+    return bool(hugging_face_models_in(module))
 
 
-def _models_in(module: nn.Module) -> list[Any]:
+def hugging_face_models_in(module: nn.Module) -> list[Any]:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return [child for child in module.modules() if isinstance(child, base)]
 
 
 def _inputs_of_models(module: nn.Module) -> set[str]:
-    return {name for model in _models_in(module) for name in inspect.signature(type(model).forward).parameters}
+    return {
+        name for model in hugging_face_models_in(module) for name in inspect.signature(type(model).forward).parameters
+    }
 
 
 def _declared_column_limit(module: nn.Module) -> int | None:
     """Llama 4 scales and chunks its attention by column. Half precision would hide that from the probe."""
     limits = []
-    for config in (model.config for model in _models_in(module)):
+    for config in (model.config for model in hugging_face_models_in(module)):
         limits += [config.floor_scale - 1] if getattr(config, "attn_temperature_tuning", False) else []
         is_chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
         limits += [config.attention_chunk_size] if is_chunked else []

@@ -1,20 +1,15 @@
 """Running a network on made-up tokens, and telling a real difference between two passes from rounding."""
 
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import cast
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lit_loss.loops.attach import trainer_of
 from lit_loss.loops.compat.packages import is_lightning_module
-from lit_loss.network.inference import evaluating
-from lit_loss.patches import Patches
-from lit_loss.window.fillers import MetricStates
 
 _FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 3e-3
@@ -24,61 +19,17 @@ _MASKED_LOGIT = -1e4  # some models rule tokens out with a logit far below this
 
 @contextmanager
 def probing(module: nn.Module) -> Iterator[None]:
-    """Passes that leave no trace. Compiling their shapes would use up the recompilations that torch allows a layer."""
-    with evaluating(module), torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
-        yield
+    """No gradients and no dropout, and no compiling, which would use up the recompilations that torch allows a layer.
 
-
-@contextmanager
-def leaving_no_trace(module: LightningModule) -> Iterator[None]:
-    """As :func:`probing`, for passes through a user's code, which may count, log or draw whatever its mode.
-
-    The module is told that it is on a filler. Its metrics and saved buffers are put back, and what it logs is dropped.
+    Only the flags are set. ``eval()`` may do more, as loralib's merges its adapters, and training would start so.
     """
-    buffers = [
-        (child, name, buffer, buffer.clone())
-        for child in module.modules()
-        for name, buffer in child.named_buffers(recurse=False)
-        if name not in child._non_persistent_buffers_set  # those are caches, which other attributes keep track of
-    ]
-    with Patches() as patches, probing(module), same_randomness(module):
-        patches.callback(MetricStates(module).restore)
-        patches.set(module, "_on_filler", True)
-        patches.set(module, "log", lambda *args, **kwargs: None)
-        # In evaluation, `nn.TransformerEncoder` would take a path of its own that training never sees.
-        patches.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
-        for saved in buffers:
-            patches.callback(_put_back, *saved)
-        yield
-
-
-def _put_back(owner: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:
-    if getattr(getattr(owner, name, None), "shape", None) == values.shape:  # or else it is a cache that has grown
-        setattr(owner, name, buffer)
-        if not torch.equal(buffer, values):  # a needless write would spoil a graph that holds the buffer
-            with torch.no_grad():
-                buffer.copy_(values)
-
-
-@contextmanager
-def same_randomness(module: LightningModule) -> Iterator[None]:
-    """Put back the global random generators, and those that are attributes of the module's parts or its DataModule."""
-    device, data = module.device, getattr(trainer_of(module), "datamodule", None)
-    attributes = [value for owner in (*module.modules(), data) for value in getattr(owner, "__dict__", {}).values()]
     with ExitStack() as stack:
-        devices = [] if device.type == "cpu" else [device]
-        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for value in attributes:
-            if isinstance(value, torch.Generator | np.random.RandomState):
-                stack.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
-            elif isinstance(value, np.random.Generator):
-                stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-            elif type(value) is random.Random:
-                stack.callback(value.setstate, value.getstate())
-        yield
+        stack.callback(torch.clear_autocast_cache)  # weights that were cast without gradients must not be reused
+        for child in module.modules():
+            stack.callback(setattr, child, "training", child.training)
+            child.training = False
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
+            yield
 
 
 def tolerance_of(module: nn.Module, outputs: Tensor) -> float:

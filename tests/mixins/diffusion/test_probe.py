@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from typing import ClassVar
 
 import lightning as L
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 from torchmetrics import SumMetric
 from transformers import AutoModelForCausalLM
 
-from lit_loss import DiffusionGRPOMixin, MaskedDiffusionMixin, PreferenceMixin
+from lit_loss import DiffusionGRPOMixin, LossTerm, MaskedDiffusionMixin, PreferenceMixin
 from lit_loss.functional.diffusion.blocks import block_diffusion_mask
 from lit_loss.mixins.diffusion.probe import verdicts
 from lit_loss.models import DiffusionLM, PretrainedDiffusionLM
@@ -390,8 +391,10 @@ def test_a_key_that_a_transfer_hook_adds_reaches_the_probe():
 
 def gated(kind):
     class Gated(kind):
+        probed_at: ClassVar = set()  # on the class, where the probe does not put it back
+
         def add_parts(self):
-            self.gate, self.probed_at = nn.Parameter(torch.zeros(WIDTH)), set()
+            self.gate = nn.Parameter(torch.zeros(WIDTH))
             nn.init.zeros_(self.head.weight)
 
         def mixed(self, *inputs):
@@ -450,6 +453,77 @@ def test_training_is_the_same_to_the_bit_with_the_probe_and_without(precision):
         draws = [random.random(), np.random.rand(), torch.rand(())]
         results.append([module.state_dict(), module.trainer.callback_metrics["calls"], draws])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+class Remembers(Own):
+    """It counts, collects losses for its step, carries over its last pass, and caches a table with its length."""
+
+    def add_parts(self):
+        self.calls, self.losses, self.uses, self.last, self.length = 0, [], torch.zeros(()), 0, 0
+        self.register_buffer("table", torch.zeros(0), persistent=False)
+        self.register_buffer("edges", torch.eye(2).to_sparse())
+        self.qkv.register_forward_hook(lambda _, inputs, output: self.losses.append(output.square().mean()))
+
+    def mixed(self, hidden, mask, rate):
+        if (length := hidden.shape[1]) > self.length:
+            self.length, self.table = length, torch.arange(length).cos()
+        self.calls += 1
+        self.uses += 1
+        mixed = super().mixed(hidden + self.table[:length, None] + self.last, mask, rate) / (self.calls + self.uses)
+        self.last = mixed.detach().mean()
+        return mixed
+
+    def loss_terms(self, batch):
+        (term,) = super().loss_terms(batch).values()
+        losses, self.losses = self.losses, []
+        return {"tokens": LossTerm(term.total + torch.stack(losses).mean(), term.count)}
+
+
+class MergesOnEval(Own):
+    """As in loralib, `eval()` folds an adapter into the weights."""
+
+    def add_parts(self):
+        self.adapter, self.merged = nn.Parameter(torch.ones(VOCAB)), False
+
+    def train(self, mode=True):
+        self.merge(not mode)
+        return super().train(mode)
+
+    def merge(self, is_wanted):
+        self.head.bias.data += (is_wanted - self.merged) * self.adapter.data
+        self.merged = is_wanted
+
+    def forward(self, input_ids):
+        return super().forward(input_ids) + (0 if self.merged else self.adapter)
+
+
+class MergesInItsPass(MergesOnEval):
+    train = Own.train
+
+    def forward(self, input_ids):
+        self.merge(not self.training)
+        return super().forward(input_ids)
+
+
+@pytest.mark.parametrize("kind", [Remembers, MergesOnEval, MergesInItsPass])
+def test_state_in_plain_attributes_does_not_change_the_updates(kind):
+    modules = kind(), kind(probe_denoiser=False)
+    batches = [EVEN, PADDED, PACKED] if kind is Remembers else [EVEN, EVEN]
+    assert [in_training(module, *batches) for module in modules] == [[], []]
+    exactly = {} if kind is MergesInItsPass else {"rtol": 0, "atol": 0}  # adding and subtracting rounds
+    torch.testing.assert_close(*(dict(module.named_parameters()) for module in modules), **exactly)
+
+
+def test_the_places_of_an_image_stay_as_they_are():
+    class Sees(Causal):
+        def forward(self, input_ids, image):
+            hidden = self.embedding(input_ids)
+            hidden[:, :5][input_ids[:, :5] == 3] = image
+            return self.head(hidden + self.mixed(hidden, self.mask(input_ids), None))
+
+    batch = right_padded(rows(12, prompt=5)) | {"image": torch.ones(3, WIDTH)}
+    batch["input_ids"][0, 1:5] = torch.tensor([3, 3, 3, 4])
+    assert in_scoring(Sees(), batch) == [CAUSAL]
 
 
 def test_a_compiled_step_gets_no_further_graph():
@@ -522,9 +596,8 @@ def test_a_llama_that_is_left_causal_is_refused_before_its_first_update(llama, p
     assert module.global_step == 0
     for _ in range(2):
         with pytest.raises(ValueError, match=CAUSAL):
-            in_scoring(module, PADDED)
-    with pytest.raises(ValueError, match=CAUSAL):
-        in_sampling(module)
+            module.train().loss_terms(PADDED)
+    assert in_scoring(module.eval(), PADDED) == in_sampling(module) == [CAUSAL]  # its results are right, if poor
     module.both_ways = True  # the advice
     assert in_scoring(module, PADDED) == in_training(module, PADDED, PACKED, precision=precision) == []
     assert in_scoring(OwnLlama(llama, shift_logits=True, probe_denoiser=False), PADDED) == []
@@ -541,7 +614,41 @@ def test_a_converted_llama_passes_with_adapters_and_is_refused_if_it_loses_its_m
         lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
     )
     with pytest.raises(ValueError, match=CAUSAL if block_size is None else "sees its answers"):
-        in_scoring(module, EVEN)
+        module.train().loss_terms(EVEN)
+
+
+class Judged(Causal):
+    """The Llama is a teacher or a reward model, which the denoiser does not call."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.llama = AutoModelForCausalLM.from_pretrained(folder)
+
+
+class Conditioned(Judged):
+    """As in a model with a latent, the Llama encodes the clean text."""
+
+    mask = Own.mask
+
+    def denoise(self, noised_ids, mask_rate, batch):
+        return self(noised_ids) + 30 * self.llama(batch["input_ids"], use_cache=False).logits[:, -1:, :VOCAB]
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(Judged, CAUSAL), (Conditioned, ANSWERS)])
+def test_a_hugging_face_model_beside_a_network_of_ones_own_stops_no_run(llama, kind, expected):
+    assert in_training(module := kind(llama), EVEN, EVEN) == [expected]
+    assert module.global_step == 2
+
+
+def test_a_llama_under_an_output_layer_of_ones_own_is_refused_beside_a_teacher(llama):
+    class Headed(Judged):
+        def forward(self, input_ids):
+            return self.head(self.llama.model(input_ids, use_cache=False).last_hidden_state.repeat(1, 1, 2))
+
+    module = Headed(llama)
+    module.teacher = AutoModelForCausalLM.from_pretrained(llama)
+    with pytest.raises(ValueError, match=CAUSAL):
+        in_training(module, EVEN)
 
 
 def test_the_shipped_transformer_is_probed_too():
@@ -617,11 +724,16 @@ def test_sharded_ranks_go_on_after_a_pass_of_the_probe_has_failed(layout):
 def test_all_ranks_refuse_a_causal_llama_though_one_has_rows_too_short_to_tell(layout, llama):
     class Predicts(OwnLlama):
         def predict_step(self, batch):
+            self.block_size = 4  # a causal model may be scored, but not one that ignores the block mask
             return self.log_likelihood(**batch, draws=1)
+
+        def forward(self, input_ids, attention_mask=None, position_ids=None):
+            return super().forward(input_ids)
 
     for stage in ("fit",) if layout is DDP else ("fit", "predict"):
 
         def script(trainer, rank, stage=stage):
             getattr(trainer, stage)(Predicts(llama), loader_of([[right_padded(rows(2)), EVEN][rank]]))
 
-        assert_all_raise(run(layout, script, use_distributed_sampler=False, may_fail=True), ValueError, CAUSAL)
+        outcomes = run(layout, script, use_distributed_sampler=False, may_fail=True)
+        assert_all_raise(outcomes, ValueError, CAUSAL if stage == "fit" else BLOCK_MASK)

@@ -18,14 +18,15 @@ from lit_loss.mixins.diffusion.hooks import NoiseHooks
 from lit_loss.mixins.diffusion.noise import HostBatch
 from lit_loss.mixins.diffusion.probe.rows import Rows, Use, made_up_batch
 from lit_loss.mixins.diffusion.probe.trials import Check, Differences, Trials
-from lit_loss.mixins.diffusion.probe.verdicts import Agenda, is_leak, verdicts
+from lit_loss.mixins.diffusion.probe.verdicts import Agenda, is_grave, is_leak, verdicts
 from lit_loss.mixins.token_batch import mapping_of
 from lit_loss.mixins.wrapped import is_used_by, is_wrapped_argument, share_option
 from lit_loss.network.inference import Prompts
 from lit_loss.network.isolation import entries_to_probe, has_hugging_face_model
-from lit_loss.network.probing import leaving_no_trace
 from lit_loss.network.reference import place_beside
+from lit_loss.network.traces import leaving_no_trace
 from lit_loss.network.view import Network, overrides
+from lit_loss.network.wrapping import runs_as_hugging_face_model
 from lit_loss.parallel.placement import is_sharded
 from lit_loss.window.objective import step_of
 from lit_loss.window.prepare import Window, ranks_of
@@ -159,13 +160,17 @@ class ProbingMixin(NoiseHooks):
         agree: Agree,
         warn: Callable[[str], None],
     ) -> str | None:
-        """Make the checks, and warn of what fails. For a Hugging Face model, return that as the text of an error."""
+        """Make the checks, and warn of what fails. If a Hugging Face model is refused, return the error's text."""
         if any(map(nn.parameter.is_lazy, (*self.parameters(), *self.buffers()))):
             return None  # the first real pass must be the one that draws those weights
 
         def agreed(*values: float) -> list[float]:
             return agree(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
 
+        trainer = trainer_of(self)
+        is_training = self.training and torch.is_grad_enabled()
+        if trainer is not None and trainer.state.status == "running":
+            is_training = trainer.state.fn == "fit"  # its sanity check comes first
         with leaving_no_trace(self):
             trials = None
             with suppress(Exception):  # not a token batch; if it should be, the step or the call will say so
@@ -176,6 +181,15 @@ class ProbingMixin(NoiseHooks):
             found = Differences(*agreed(*trials.measure(due)))
             if is_leak(found, Check.PADDING):
                 found = found._replace(padding=min(found.padding, *agreed(trials.without_padding())))
+            updates = 0 if trainer is None else trainer.global_step
+            decided = verdicts(found, due, needs_right=self.block_size != 1, updates=updates)
+            faults = {check: fault for check, fault in decided.items() if fault is not None}
+            may_refuse = any(is_grave(*item, is_training=is_training) for item in faults.items())
+            is_refused = (
+                may_refuse
+                and has_hugging_face_model(self)
+                and not agreed(not runs_as_hugging_face_model(self, trials.run_once))[0]
+            )
         if found.has_failed and not agenda.has_warned_of_error:
             agenda.has_warned_of_error = True
             cause = "an error on another rank" if trials.error is None else repr(trials.error)
@@ -183,13 +197,10 @@ class ProbingMixin(NoiseHooks):
                 f"The denoiser could not be probed for what it sees, because of {cause}. The probe calls it in "
                 f"evaluation mode, outside the step, with every target masked. To skip it, set {_OPTION}=False."
             )
-        updates = 0 if (trainer := trainer_of(self)) is None else trainer.global_step
-        decided = verdicts(found, due, needs_right=self.block_size != 1, updates=updates)
-        faults = [fault for fault in decided.values() if fault is not None]
-        if faults and has_hugging_face_model(self):
-            return " ".join([*faults, _OPT_OUT])  # and all stays due, since the user may mend the model and call again
+        if is_refused:  # and all stays due, since the user may mend the model and call again
+            return " ".join([*faults.values(), _OPT_OUT])
         agenda.note(due, decided)
-        for fault in faults:
+        for fault in faults.values():
             warn(f"{fault} {_OPT_OUT}")
         return None
 

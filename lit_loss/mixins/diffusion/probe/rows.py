@@ -17,7 +17,8 @@ from lit_loss.functional.documents import document_offsets, visible_tokens
 from lit_loss.functional.targets import TOKEN_KEYS, per_token_entries
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.network.outputs import Outputs
-from lit_loss.network.probing import same_randomness, tolerance_of
+from lit_loss.network.probing import tolerance_of
+from lit_loss.network.traces import same_state
 from lit_loss.network.view import Network, overrides
 from lit_loss.parallel.sequence import SLICE_KEY
 from lit_loss.parallel.vocabulary import all_columns
@@ -67,17 +68,22 @@ class Rows:
     def others(self) -> Tensor:
         """``[rows, length]``: another id for each position, but for the first and last of a packed document.
 
-        A network may find the documents by those tokens. The ids are two of the text's, so they are in the vocabulary.
+        A network may find the documents by those tokens. An id that repeats in a prompt stays too, since it may hold
+        the places of an image. The new ids are two of the text's, so they are in the vocabulary.
         """
         is_first = self._offsets == 0
         is_last = F.pad(is_first | ~self.kept, (0, 1), value=True)[:, 1:]
         is_edge = (is_first | is_last) & self.kept
-        is_text = self.kept & (self.ids != self.module.mask_token_id)
+        is_prompt = self.kept & ~self.scored
+        repeated = self.ids[:, 1:][is_prompt[:, 1:] & is_prompt[:, :-1] & (self.ids.diff() == 0)]
+        is_placeholder = torch.isin(self.ids, repeated)
+        is_text = self.kept & (self.ids != self.module.mask_token_id) & ~is_placeholder
         is_plain = is_text & ~torch.isin(self.ids, self.ids[is_edge | ~self.kept])
         choices = [*self.ids[is_plain][:64].tolist(), *self.ids[is_text][:64].tolist(), 0, 1, 2]
         first, second, *_ = (choice for choice in dict.fromkeys(choices) if choice != self.module.mask_token_id)
         is_separator = is_edge & self.documents.any(1, keepdim=True)
-        return torch.where(is_separator, self.ids, torch.where(self.ids == first, second, first))
+        stays = is_separator | (is_placeholder & is_prompt)
+        return torch.where(stays, self.ids, torch.where(self.ids == first, second, first))
 
     def only(self, rows: list[int]) -> "Rows":
         """Just these rows, unless the network gets an input that may or may not hold a value for each row."""
@@ -97,7 +103,7 @@ class Rows:
 
     def read(self, shown: Shown, places: Tensor) -> Tensor:
         """One pass. The logits or hidden states at ``[n, 2]`` rows and columns, or NaN where the network gives none."""
-        with same_randomness(self.module):  # so that noise which stays on in evaluation makes no difference
+        with same_state(self.module):  # so that neither noise nor what the last pass left makes a difference
             outputs = self._run(shown)
         self.tolerance = tolerance_of(self.module, outputs.values)
         rows, columns = places.to(outputs.values.device).T

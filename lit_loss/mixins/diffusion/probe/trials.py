@@ -118,6 +118,9 @@ class Trials:
             errors = torch.where(errors > OTHER_KERNELS * rows.tolerance, errors, errors.clamp(max=rows.tolerance / 2))
         return torch.inf if has_failed else self._typical(errors)
 
+    def run_once(self) -> None:
+        self._read(self._rows, self._rows.plain, self._pivots[0])
+
     # What must make a difference.
 
     def _left(self) -> _Trial:

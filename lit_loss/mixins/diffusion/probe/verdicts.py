@@ -63,6 +63,11 @@ def verdicts(
     return {check: fault for check, fault in decided.items() if check in checks}
 
 
+def is_grave(check: Check, fault: str, *, is_training: bool) -> bool:
+    """Whether a Hugging Face model is refused for it. A causal model's bound and samples are right, if poor."""
+    return check != Check.CONTEXT or (fault == _CAUSAL and is_training)
+
+
 def is_leak(found: Differences, check: Check) -> bool:
     """Coarse rounding adds up through the layers, so there a leak must also be felt nearly as much as context is."""
     beside_context = max(found.left, found.right) / 8 if is_coarse(found.tolerance) else 0
