@@ -1,5 +1,7 @@
 """A causal Hugging Face model as a diffusion model. The reference runs transformers' own on one block at a time."""
 
+import copy
+import operator
 from dataclasses import dataclass, field
 
 import peft
@@ -54,19 +56,32 @@ class Reference(nn.Module):
         return self.net(input_ids=ids, attention_mask=masks, position_ids=positions, **plain).logits
 
 
+_loaded = {}
+
+
+def _copy_of(load, folder, **arguments):
+    if (key := (load, folder, repr(arguments))) not in _loaded:
+        _loaded[key] = load(folder, **arguments)
+    return copy.deepcopy(_loaded[key])
+
+
 @dataclass
 class Converted(Diffusion):
-    """``options`` are the mixin's, and ``arguments`` the module's others."""
+    """``options`` are the mixin's, and ``arguments`` the module's others.
+
+    Loading takes longer than these runs, so a process copies the module that it has loaded before if ``is_copied``.
+    """
 
     folder: str = ""
     arguments: dict = field(default_factory=dict)
     learning_rate: float = 0.5
+    is_copied: bool = False
 
     def __post_init__(self):
         self.options = self.options | {"mask_token_id": NEW_MASK, "vocab_size": NEW_MASK + 1}
 
     def build(self):
-        net = transformers.AutoModelForCausalLM.from_pretrained(self.folder, experts_implementation="eager")
+        net = _copy_of(transformers.AutoModelForCausalLM.from_pretrained, self.folder, experts_implementation="eager")
         if "lora" in self.arguments:
             net = peft.get_peft_model(
                 net, peft.LoraConfig(**self.arguments["lora"], trainable_token_indices=[NEW_MASK])
@@ -79,7 +94,8 @@ class Converted(Diffusion):
             return Diffusion(options, module_class=NotesNoise).module()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            module = PretrainedDiffusionLM(self.folder, **options, **self.arguments)
+            load = _copy_of if self.is_copied else operator.call
+            module = load(PretrainedDiffusionLM, self.folder, **options, **self.arguments)
         trained = lambda: [parameter for parameter in module.parameters() if parameter.requires_grad]  # noqa: E731
         module.configure_optimizers = lambda: torch.optim.SGD(trained(), self.learning_rate)
         return module

@@ -29,7 +29,9 @@ def folder(tmp_path_factory):
 @on(*ENGINES)
 @both_ways_and_by_blocks
 def test_packs_are_exact_on_every_engine(layout, options, folder):
-    task = Converted(options, packed, folder=folder, arguments={} if options or layout is ONE_DEVICE else UNPROBED)
+    arguments = {} if options or layout is ONE_DEVICE else UNPROBED
+    reads_files = options and layout in (ZERO_3, FSDP)  # each rank its own shards
+    task = Converted(options, packed, folder=folder, arguments=arguments, is_copied=not reads_files)
     assert_exact_with_noise(layout, task, ragged_shards(layout.ranks, [2, 1]), 2)
 
 
@@ -57,7 +59,8 @@ def test_lora_trains_the_masks_row_exactly(layout, folder):
 @on(TENSOR, SEQUENCE)
 @both_ways_and_by_blocks
 def test_split_layers_and_rows_are_exact(layout, options, folder):
-    task = Converted(options, packed if options else left_padded, folder=folder, arguments={} if options else UNPROBED)
+    collate, arguments = (packed, {}) if options else (left_padded, UNPROBED)
+    task = Converted(options, collate, folder=folder, arguments=arguments, is_copied=not options or layout is SEQUENCE)
     assert_exact_with_noise(layout, task, ragged_shards(1, 2), 2)
 
 
@@ -66,7 +69,8 @@ def test_split_layers_and_rows_are_exact(layout, options, folder):
 def test_long_packs_go_by_document_and_are_exact(layout, options, folder):
     rng, options = random.Random(0), options and options | {"block_size": 16}
     rows = [row_of(length, rng) for length in (50, 47, 9, 60, 1, 33, 58)]
-    task = Converted(options, collate_packed, folder=folder, arguments={"gradient_checkpointing": True} | UNPROBED)
+    arguments = {"gradient_checkpointing": True} | UNPROBED
+    task = Converted(options, collate_packed, folder=folder, arguments=arguments, is_copied=True)
     assert task.module()._reads_visibility()
     assert_exact_with_noise(layout, task, [[rows]], 1)
 

@@ -219,8 +219,15 @@ def test_an_export_keeps_its_settings_and_says_so_if_it_gets_others(tmp_path):
     with pytest.warns(UserWarning, match="Load it with PretrainedDiffusionLM"):
         PretrainedCausalLM(export)
     record = export / "lit_loss_diffusion.json"
-    for text, message in [("[1]", "is damaged"), (json.dumps({"format": 2}), "a later version")]:
-        record.write_text(text)
+    edited = json.loads(record.read_text()) | {"shift_logits": "false"}
+    faults = [
+        ([1], "is damaged"),
+        ({"format": 2}, "a later version"),
+        ({}, "has no `mask"),
+        (edited, "can't be 'false'"),
+    ]
+    for content, message in faults:
+        record.write_text(json.dumps(content))
         with pytest.raises(ValueError, match=message):
             PretrainedDiffusionLM(export)
     PretrainedCausalLM(tmp_path / "source").save_pretrained(export)

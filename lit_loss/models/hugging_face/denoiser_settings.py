@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from lit_loss.data.extras import import_extra
 from lit_loss.data.tokenizer import ADDED_MASK_SETTING
@@ -52,7 +52,7 @@ class DenoiserSettings:
         try:
             saved = dict(json.loads(Path(path).read_bytes()))
             if saved.pop("format", _FORMAT) <= _FORMAT:
-                return cls(**saved)
+                return cls(**_checked(saved))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: {error}. Export the model again.") from None
         raise ValueError(f"{path} was written by a later version of lit_loss. Upgrade it.")
@@ -113,6 +113,16 @@ def warn_if_denoiser(source: Source) -> None:
             "likelihoods and samples. Load it with PretrainedDiffusionLM, unless you mean to train it back.",
             stacklevel=1,
         )
+
+
+def _checked(saved: dict[str, Any]) -> dict[str, Any]:
+    """An edited file could otherwise give another model without a word: a key is lost, or "false" counts as true."""
+    for name, kind in get_type_hints(DenoiserSettings).items():
+        if name not in saved:
+            raise ValueError(f"it has no `{name}`")
+        if not isinstance(saved[name], int | float if kind is float else kind):
+            raise ValueError(f"`{name}` can't be {saved[name]!r}")
+    return saved
 
 
 def _new_token(name: str, vocabulary: Mapping[str, int]) -> str:
