@@ -219,12 +219,13 @@ def test_an_export_keeps_its_settings_and_says_so_if_it_gets_others(tmp_path):
     with pytest.warns(UserWarning, match="Load it with PretrainedDiffusionLM"):
         PretrainedCausalLM(export)
     record = export / "lit_loss_diffusion.json"
-    edited = json.loads(record.read_text()) | {"shift_logits": "false"}
+    saved = json.loads(record.read_text())
     faults = [
         ([1], "is damaged"),
         ({"format": 2}, "a later version"),
         ({}, "has no `mask"),
-        (edited, "can't be 'false'"),
+        (saved | {"shift_logits": "false"}, "can't be 'false'"),
+        (saved | {"schedule": "torch.square"}, "one of"),
     ]
     for content, message in faults:
         record.write_text(json.dumps(content))

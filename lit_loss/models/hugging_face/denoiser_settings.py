@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from itertools import count
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from lit_loss.data.extras import import_extra
 from lit_loss.data.tokenizer import ADDED_MASK_SETTING
+from lit_loss.functional.diffusion.schedules import ScheduleName
+from lit_loss.functional.options import check_choice
 from lit_loss.models.hugging_face.source import Source
 
 SETTINGS_FILE = "lit_loss_diffusion.json"  # a file of its own, since a folder of adapters has no config.json
@@ -33,7 +35,7 @@ class DenoiserSettings:
     @classmethod
     def of(cls, module: object) -> "DenoiserSettings":
         values = {option.name: getattr(module, option.name) for option in fields(cls)}
-        if not isinstance(values["schedule"], str):
+        if values["schedule"] not in get_args(ScheduleName):
             warnings.warn(
                 "An export can't hold a schedule of your own. Give it again when you load the folder.", stacklevel=1
             )
@@ -122,6 +124,8 @@ def _checked(saved: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"it has no `{name}`")
         if not isinstance(saved[name], int | float if kind is float else kind):
             raise ValueError(f"`{name}` can't be {saved[name]!r}")
+    # Any other string would be imported and called, and a downloaded folder may not choose code to run.
+    check_choice("schedule", saved["schedule"], ScheduleName)
     return saved
 
 
