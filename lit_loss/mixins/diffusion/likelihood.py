@@ -68,7 +68,8 @@ class LikelihoodScoring(NoisedSteps):
             check_whole_number("draws", draws, 1)
             batch, targets = self._on_canvas(given, host.with_noise([]))
             goes_on(True)  # so that bad input on one rank is raised on all, before any waits in the probe
-            self._probe_for_scoring(given)
+            with torch.no_grad():  # so that the probe does not take this for training
+                self._probe_for_scoring(given)
             self._refuse_leaks(batch, targets)
             vocab_size, nats = None, []
 

@@ -597,7 +597,7 @@ def test_a_llama_that_is_left_causal_is_refused_before_its_first_update(llama, p
     for _ in range(2):
         with pytest.raises(ValueError, match=CAUSAL):
             module.train().loss_terms(PADDED)
-    assert in_scoring(module.eval(), PADDED) == in_sampling(module) == [CAUSAL]  # its results are right, if poor
+    assert in_scoring(module, PADDED) == in_sampling(module) == [CAUSAL]  # its results are right, if poor
     module.both_ways = True  # the advice
     assert in_scoring(module, PADDED) == in_training(module, PADDED, PACKED, precision=precision) == []
     assert in_scoring(OwnLlama(llama, shift_logits=True, probe_denoiser=False), PADDED) == []
