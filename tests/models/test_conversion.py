@@ -17,7 +17,7 @@ from tests.harness.tasks import ragged_shards, row_of
 from tests.harness.tiny import save_tiny
 
 BLOCKS = {"block_size": 3, "shift_logits": True, "end_token_id": END}
-UNPROBED = {"probe_denoiser": False}  # where another case probes on the same engine, since that takes many passes
+UNPROBED = {"probe_denoiser": False}  # the probe takes many passes, so it runs once for each way to hold the weights
 both_ways_and_by_blocks = pytest.mark.parametrize("options", [{}, BLOCKS], ids=["both_ways", "blocks"])
 
 
@@ -29,8 +29,8 @@ def folder(tmp_path_factory):
 @on(*ENGINES)
 @both_ways_and_by_blocks
 def test_packs_are_exact_on_every_engine(layout, options, folder):
-    arguments = {} if options or layout is ONE_DEVICE else UNPROBED
     reads_files = options and layout in (ZERO_3, FSDP)  # each rank its own shards
+    arguments = {} if reads_files or layout is ONE_DEVICE else UNPROBED
     task = Converted(options, packed, folder=folder, arguments=arguments, is_copied=not reads_files)
     assert_exact_with_noise(layout, task, ragged_shards(layout.ranks, [2, 1]), 2)
 
@@ -51,7 +51,7 @@ def test_padded_rows_are_exact(options, collate, arguments, folder):
 
 @on(DDP, ZERO_3, FSDP)
 def test_lora_trains_the_masks_row_exactly(layout, folder):
-    lora = LORA if layout is DDP else LORA | {"target_modules": ["q_proj", "v_proj"]}  # fewer modules to gather
+    lora = LORA | {"target_modules": ["q_proj", "down_proj"]}
     task = Converted(BLOCKS, packed, folder=folder, arguments={"lora": lora, "gradient_checkpointing": True} | UNPROBED)
     assert_exact_with_noise(layout, task, ragged_shards(2, [2, 1]), 2)
 
@@ -59,7 +59,7 @@ def test_lora_trains_the_masks_row_exactly(layout, folder):
 @on(TENSOR, SEQUENCE)
 @both_ways_and_by_blocks
 def test_split_layers_and_rows_are_exact(layout, options, folder):
-    collate, arguments = (packed, {}) if options else (left_padded, UNPROBED)
+    collate, arguments = packed if options else left_padded, {} if options and layout is TENSOR else UNPROBED
     task = Converted(options, collate, folder=folder, arguments=arguments, is_copied=not options or layout is SEQUENCE)
     assert_exact_with_noise(layout, task, ragged_shards(1, 2), 2)
 

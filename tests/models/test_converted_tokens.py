@@ -23,13 +23,21 @@ from tests.harness.runs import QUIET, run
 BLOCKS = {"block_size": 4, "shift_logits": True}
 UNPROBED = {"probe_denoiser": False}  # the probe takes more passes than these runs, and has tests of its own
 FAST = {"learning_rate": 0.05, "warmup_steps": 0, **UNPROBED}
+ONE_ADAPTER = LORA | {"target_modules": ["v_proj"]}
 TEXTS = ["a b c d e f", "the g h", "i j k l", "m n o p q"]
 IDS = torch.tensor([[2, 7, 8, 9, 10, END]])
+_files = {}
 
 
 def save_maskless(folder, **settings):
     """Tokens need no depth."""
-    return converted.save_maskless(folder, num_hidden_layers=1, **settings)
+    if (key := repr(settings)) not in _files:
+        converted.save_maskless(folder, num_hidden_layers=1, **settings)
+        _files[key] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    folder.mkdir(exist_ok=True)
+    for name, content in _files[key].items():
+        (folder / name).write_bytes(content)
+    return str(folder)
 
 
 def data_of(tokenizer, records=TEXTS, **options):
@@ -61,8 +69,8 @@ def mask_vector(module):
     [
         ({"tie_word_embeddings": True, "vocab_size": NEW_MASK}, None, []),
         ({"tie_word_embeddings": True, "vocab_size": NEW_MASK}, LORA, []),
-        ({"tie_word_embeddings": False}, LORA, []),
-        ({"tie_word_embeddings": False, "vocab_size": NEW_MASK}, LORA, ["<a>", "<b>"]),
+        ({"tie_word_embeddings": False}, ONE_ADAPTER, []),
+        ({"tie_word_embeddings": False, "vocab_size": NEW_MASK}, ONE_ADAPTER, ["<a>", "<b>"]),
     ],
     ids=["tied", "tied_lora", "padded_lora", "added_tokens_lora"],
 )
@@ -89,7 +97,6 @@ def test_a_new_mask_is_trained_saved_and_exported(settings, lora, added, tmp_pat
 def test_a_run_whose_data_adds_tokens_resumes(layout, tmp_path):
     folder, checkpoint = save_maskless(tmp_path / "source", vocab_size=NEW_MASK), tmp_path / "run.ckpt"
     tokenizer = save_maskless_tokenizer(tmp_path / "tokenizer", "<a>")
-    lora = LORA | {"target_modules": ["v_proj"]}  # ZeRO-3 gathers each module by itself
 
     class SavesFirstStep(L.Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -98,7 +105,7 @@ def test_a_run_whose_data_adds_tokens_resumes(layout, tmp_path):
 
     def train(trainer, _, **arguments):
         torch.manual_seed(0)
-        module = PretrainedDiffusionLM(folder, lora=lora, save_frozen=False, **BLOCKS, **FAST)
+        module = PretrainedDiffusionLM(folder, lora=ONE_ADAPTER, save_frozen=False, **BLOCKS, **FAST)
         trainer.fit(module, data_of(tokenizer), **arguments)
 
     unbroken = run(layout, train, max_steps=2, callbacks=[SavesFirstStep()])[0]
@@ -128,7 +135,7 @@ def test_a_token_never_takes_the_id_of_a_trained_mask(tmp_path):
 @pytest.mark.parametrize("mask_id", [None, 50, NEW_MASK + 2], ids=["the_tokenizers", "a_word", "a_spare_row"])
 def test_a_chosen_mask_is_trained_under_lora_and_exported(mask_id, tmp_path):
     save_tokenizer(folder := save_maskless(tmp_path / "source"))  # which has a mask
-    module = PretrainedDiffusionLM(folder, mask_token_id=mask_id, lora=LORA, **FAST)
+    module = PretrainedDiffusionLM(folder, mask_token_id=mask_id, lora=ONE_ADAPTER, **FAST)
     start = mask_vector(module)
     fitted(module, data_of(folder))
     assert module.mask_token_id == (mask_id or 4)
