@@ -38,6 +38,10 @@ class DiffusionGRPOLM(DiffusionGRPOMixin, DiffusionLM):
     def reference_model(self) -> nn.Module | None:
         return self._frozen[0] if self._frozen else None
 
+    @property
+    def _has_own_reference(self) -> bool:
+        return type(self).reference_model is not DiffusionGRPOLM.reference_model
+
     def setup(self, stage: str) -> None:
         """Load the denoiser before the first run. A run that has a checkpoint then loads that over it."""
         if self.denoiser_path is None or self._frozen:

@@ -114,6 +114,11 @@ class GRPOOptions(MaskedDiffusionMixin):
         )
 
     @property
+    def _has_own_reference(self) -> bool:
+        """Without a call of the hook, which may load a model, or expect one that only a KL term makes it build."""
+        return overrides(self, "reference_model")
+
+    @property
     def _window_uses(self) -> int:
         return self.updates_per_rollout
 
@@ -242,7 +247,7 @@ class GRPOOptions(MaskedDiffusionMixin):
             found["rollout_stop"] = "without max_new_tokens."
         if self.rollout_top_k is not None and self.rollout_top_k >= (self.vocab_size or math.inf):
             found["rollout_top_k"] = f"on a vocabulary of {self.vocab_size} tokens."
-        if not self.kl_coefficient and overrides(self, "reference_model") and self.reference_model() is not None:
+        if not self.kl_coefficient and self._has_own_reference:
             found["reference_model"] = "without kl_coefficient."
         return found
 
