@@ -46,6 +46,7 @@ data:
       - {prompt: "5 + 1 =", answer: 6}
       - {prompt: "7 + 2 =", answer: 9}
       - {prompt: "8 - 4 =", answer: 4}
+    prompts: true  # so that the lines of a text file are prompts too, and not answers
     tokenizer_name: HuggingFaceTB/SmolLM2-135M-Instruct
     val_fraction: 0.3
     test_fraction: 0

@@ -72,8 +72,7 @@ def _answer_for_module(data: TextDataModule, model: Any) -> None:
     """In a run, the data asks the module for these options. Here there is only its config."""
     if not isinstance(kind := pkgutil.resolve_name(model.class_path), type):
         return
-    if data.prompts is None:
-        data.prompts = issubclass(kind, DiffusionGRPOMixin)
+    data._is_for_grpo = issubclass(kind, DiffusionGRPOMixin)
     if data.row_per_answer is None:
         data.row_per_answer = needs_row_per_answer(kind, model.get("init_args.block_size"))
 

@@ -100,7 +100,7 @@ class Corpus:
             if not len(portion.rows):
                 where = f" of {portion.name}" if portion.name else ""
                 cause = " and is no copy of a held-out one" if portion.copies else ""
-                if portion.rows.cache.has_prompts:
+                if portion.rows.cache.has_prompts and portion.rows.overlong_documents:
                     raise ValueError(
                         f"No training prompt{where} fits max_length={self.max_length}{cause}. Raise max_length."
                     )

@@ -12,7 +12,7 @@ from lit_loss.data.notes import Findings
 from lit_loss.data.pairs import LeftOut
 from lit_loss.data.plans import Document, Plan
 from lit_loss.data.records import Chat, Text
-from lit_loss.data.records.prompts import PromptReader
+from lit_loss.data.records.prompts import AnswerText, PromptReader
 from lit_loss.mixins.grpo import DiffusionGRPOMixin
 from lit_loss.mixins.grpo.columns import COLUMNS_KEY
 from lit_loss.mixins.token_batch import TokenBatchMixin
@@ -23,34 +23,45 @@ class PromptEncoder(Encoder):
     """In each sequence that it makes, only the reference answer counts as scored, and a prompt comes before that."""
 
     reader_class = PromptReader
+    reader: PromptReader
+
+    def __init__(self, *args: Any, prompts: bool | None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._option = self.reader.prompts = prompts
 
     @property
     def fingerprint(self) -> str:
-        return f"prompts {super().fingerprint}"
+        return f"prompts={self._option} {super().fingerprint}"
 
     def _plan(self, body: Body, findings: Findings) -> Plan:
-        if isinstance(body, Text):
+        if isinstance(body, Text) and not isinstance(body, AnswerText):
             text = self._checked(body.text, findings)
             return Plan([text], self.parse_markers, lambda ids: self._prompt_alone(ids[text]))
         if isinstance(body, Chat) and not body.messages[-1].weight:
             return self.chats.plan_prompt(body, findings)
         plan = super()._plan(body, findings)
-        return Plan(plan.texts, plan.parse_markers, lambda ids: _with_one_answer(plan.finish(ids)))
+        return Plan(plan.texts, plan.parse_markers, lambda ids: self._with_one_answer(plan.finish(ids)))
 
     def _prompt_alone(self, ids: list[int]) -> Document:
         return Document.of([[([*self._start_for(ids), *ids], 0.0)]] if ids else [])
 
+    def _with_one_answer(self, document: Document) -> Document:
+        """Of several scored stretches in a sequence, the last is the answer, and the others are part of its prompt.
 
-def _with_one_answer(document: Document) -> Document:
-    """Of several scored stretches in a sequence, the last is the answer, and the others are part of its prompt."""
-    sequences = []
-    for ids in document.sequences:
-        starts = [place for place, token in enumerate(ids) if token >= 0 and (not place or ids[place - 1] < 0)]
-        if starts == [0]:
-            raise LeftOut("there is an answer but no prompt, so the record is left out")
-        start = starts[-1] if starts else 0
-        sequences.append([min(token, ~token) for token in ids[:start]] + ids[start:])
-    return Document(sequences)
+        One that should have an answer and has none gets no prompt, so it gives no row. It stays a document, so that
+        the same others are held out as in supervised training.
+        """
+        sequences = []
+        for ids in document.sequences:
+            starts = [place for place, token in enumerate(ids) if token >= 0 and (not place or ids[place - 1] < 0)]
+            if starts == [0] and self.reader.prompts:
+                raise LeftOut("there is an answer but no prompt, so the record is left out")
+            start = max([1, *starts])  # as in any row, the first token is only context
+            if self.reader.prompts or max(ids[start:], default=-1) >= 0:
+                sequences.append([min(token, ~token) for token in ids[:start]] + ids[start:])
+            else:
+                sequences.append([max(token, ~token) for token in ids])
+        return Document(sequences)
 
 
 def collate_prompts(names: Collection[str], rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -63,11 +74,11 @@ def collate_prompts(names: Collection[str], rows: Sequence[Mapping[str, Any]]) -
 
 
 def reads_prompts(option: bool | None, module: Any) -> bool:
-    """``option`` is the DataModule's. Without it the module that is trained decides, if there is one."""
+    """Whether rows are prompts, as they always are for a GRPO module. ``option`` is the DataModule's."""
     is_grpo = isinstance(module, DiffusionGRPOMixin)
     if option and isinstance(module, TokenBatchMixin) and not (is_grpo or overrides(module, "prepare_window")):
         raise ValueError(
             f"prompts=True gives rows that may have no answer, but {type(module).__name__} learns from answers. "
             "Leave it out, or train a module with DiffusionGRPOMixin."
         )
-    return is_grpo if option is None else option
+    return is_grpo or bool(option)

@@ -157,8 +157,8 @@ class PromptRows(Rows):
 
     def _cut(self, documents: np.ndarray, first_places: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         lengths = self.cache.extras["prompt_lengths"][np.searchsorted(self.cache.ends, ends)]
-        fits = lengths <= self._max_length
-        self._overlong.add(documents[~fits])
+        fits = (lengths > 0) & (lengths <= self._max_length)
+        self._overlong.add(documents[lengths > self._max_length])
         self._scored.add(documents[fits])
         self.tokens = self.scored_tokens = self.tokens + int(lengths[fits].sum())
         return first_places[fits], (ends - first_places)[fits]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lit_loss.data.cache import tokenized
 from lit_loss.data.corpus import Corpus, Portion
 from lit_loss.data.documents import Encoder
 from lit_loss.data.mix import Ingredient
@@ -105,9 +106,9 @@ class StreamedCorpus(Corpus):
         # A cache can't be empty, so an empty split chooses nothing from a cache of one text.
         source = _Excerpt(records or [("", "none")], f"the {split} share of {ingredient.name or 'the stream'}")
         encoder = self.new_encoder(columns=ingredient.columns) if records else self.new_encoder(pairs=None)
-        if records and reader.prefers_sides:  # which these few records may not show by themselves
-            encoder.reader.prefers_sides, source.reading = True, "by sides"
-        cache = self._tokenized(source, encoder)
+        if records:  # which may be too few to show their source's kind
+            source.reading = encoder.reader.read_like(reader)
+        cache = self._tokenized(source, encoder) if records else tokenized(source, encoder, self.cache_dir)
         rows = self._rows(cache, None if records else np.zeros(1, bool))
         return Portion(ingredient.name, rows, copies=int(start.draw.copies(split).sum()))
 

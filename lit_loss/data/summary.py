@@ -64,7 +64,9 @@ def _documents(portions: Sequence[Portion]) -> str:
     has_pairs = portions[0].rows.cache.has_pairs
     empty = "with nothing to compare" if has_pairs else "empty"
     unscored = "too long or with nothing to score" if has_pairs else "with nothing to score"
-    unscored = "too long" if portions[0].rows.cache.has_prompts else unscored
+    if portions[0].rows.cache.has_prompts:
+        are_all_long = all(p.rows.documents == p.rows.scored_documents + p.rows.overlong_documents for p in portions)
+        unscored = "too long" if are_all_long else "too long or with nothing to score"
     left_out = {
         "held out": sum(portion.held_out for portion in portions),
         "copies of held-out ones": sum(portion.copies for portion in portions),

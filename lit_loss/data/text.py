@@ -68,8 +68,9 @@ class TextDataModule(LightningDataModule):
         pairs: Whether a batch is ``{"chosen": ..., "rejected": ...}``. By default it is if the records have those keys
             and can be read in no other way. True reads them even beside ``messages`` or ``text``. False trains on the
             chosen answers alone, where the records would be pairs.
-        prompts: Whether each record is a prompt for reinforcement learning, which needs no answer, is never cut, and
-            brings its columns to the rewards. By default it is if the module has ``DiffusionGRPOMixin``.
+        prompts: For reinforcement learning: whether a plain text, unlabelled ``input_ids`` or a chat that goes on after
+            its last answer is a prompt as a whole. With False it holds a reference answer, and by default it does with
+            a warning. True gives rows of prompts even where there is no module with ``DiffusionGRPOMixin``.
         streaming: Tokenize the training data while it is trained on, with no cache.
         tokenizer_name: A Hugging Face tokenizer's name or folder. By default a token is a byte.
         chat_template: Jinja text, a file, or another tokenizer's name. By default, the tokenizer's own.
@@ -102,6 +103,7 @@ class TextDataModule(LightningDataModule):
     prompts: bool | None = None
     row_per_answer: bool | None = None
     _has_row_per_answer = False  # whether the data that was read last does
+    _is_for_grpo = False  # set by `lit-loss preview`, which builds no module
     _has_pairs = False  # whether the data that was read last does
     _column_names: list[str] | None = None  # of the data that was read last, if it holds prompts
 
@@ -269,8 +271,10 @@ class TextDataModule(LightningDataModule):
     def _read_rows(self, splits: Sequence[str], chats: ChatEncoder) -> None:
         shares = {split: getattr(self, f"{split}_fraction") for split in HELD_OUT}
         options: dict[str, Any] = {"add_end": self.add_end_token, "parse_markers": self.parse_special_tokens}
-        if has_prompts := reads_prompts(self.prompts, getattr(self.trainer, "lightning_module", None)):
+        module = getattr(self.trainer, "lightning_module", None)
+        if has_prompts := reads_prompts(self.prompts or self._is_for_grpo, module):
             self._check_prompt_options()
+            options["prompts"] = self.prompts
         kept_kind = self._column_names is not None, self._has_row_per_answer
         if splits and (has_prompts, chats.row_per_answer) != kept_kind:  # the rows were read for another kind of module
             self._row_sets, self._training, self._has_row_per_answer = {}, None, chats.row_per_answer

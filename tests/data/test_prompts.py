@@ -3,6 +3,7 @@
 import csv
 import datetime
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,63 @@ def test_tokens_are_a_prompt_up_to_their_last_labelled_stretch():
 
 def test_without_a_template_a_chat_is_asked_as_generate_asks_it():
     assert read([{"messages": chat("Q")}])[0][0] == f"{START}user:\nQ{START}assistant:\n"
+
+
+def read_for_grpo(records, **options):
+    data = TextDataModule(dataset=records, **NOTHING_HELD_OUT | options)
+    data._is_for_grpo = True
+    return [row[:2] for row in rows_in(data.train_dataloader(), data)]
+
+
+ASKED_PLAINLY = f"{START}user:\nQ{START}assistant:\n"
+
+
+@each_reading
+@pytest.mark.parametrize(
+    ("record", "as_released", "as_prompt"),
+    [
+        ("abc", (START, f"abc{START}"), f"{START}abc"),
+        ({"text": "abc", "prompt": "Q"}, (START, f"abc{START}"), f"{START}Q"),
+        ("a" * 99, (START, "a" * 99 + START), None),
+        ([*b"abc"], ("a", "bc"), "abc"),
+        ({"messages": chat("Q", "A", "Q")}, (ASKED_PLAINLY, f"A{START}"), f"{ASKED_PLAINLY}A{ASKED_PLAINLY}"),
+    ],
+    ids=["line", "text", "overlong", "ids", "chat"],
+)
+def test_what_the_release_read_as_an_answer_is_a_prompt_only_on_request(record, as_released, as_prompt, streaming):
+    options = {"streaming": streaming, "max_length": 64}
+    with pytest.warns(UserWarning, match="set prompts=True.*set prompts=False"):
+        assert read_for_grpo([record], **options) == [as_released]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*prompts=")
+        assert read_for_grpo([record], prompts=False, **options) == [as_released]
+        assert not as_prompt or read_for_grpo([record], prompts=True, **options) == [(as_prompt, "")]
+
+
+@each_reading
+@pytest.mark.filterwarnings("error:.*prompts=")
+@pytest.mark.parametrize("val_fraction", [0, 0.2])
+def test_a_source_with_a_record_that_can_only_be_a_prompt_holds_prompts(val_fraction, streaming):
+    records = [{"messages": chat(f"{i}", "A", "Q")} for i in range(9)] + [{"messages": chat("Q")}]
+    data = TextDataModule(dataset=records, val_fraction=val_fraction, test_fraction=0, streaming=streaming)
+    data._is_for_grpo = True
+    rows = rows_in(data.train_dataloader(), data) + rows_in(data.val_dataloader(), data)
+    assert [answer for _, answer, _ in rows] == [""] * 10
+
+
+@each_reading
+@pytest.mark.filterwarnings("ignore:.*(nothing to score|is left out)")
+def test_labelled_ids_give_the_batches_of_supervised_training(streaming):
+    marks = [[1, 1, 0], [0, 0, 0], [0, 0, 1], [1, 0, 0]]
+    records = [
+        {"input_ids": [i, 2, 3], "labels": [t if m else -100 for t, m in zip([i, 2, 3], marks[i % 4], strict=True)]}
+        for i in range(24)
+    ]
+    supervised, grpo = (TextDataModule(dataset=records, val_fraction=0.3, streaming=streaming) for _ in range(2))
+    grpo._is_for_grpo = True
+    for name in ("train_dataloader", "val_dataloader"):
+        for expected, found in zip(getattr(supervised, name)(), getattr(grpo, name)(), strict=True):
+            assert all(torch.equal(values, found[key]) for key, values in expected.items())
 
 
 RAGGED = [

@@ -32,7 +32,7 @@ _OF_MESSAGES = ("role", "content")
 _COLUMNS = (*(key for kind, keys in KINDS.items() for key in (kind, *keys)), *_OF_CHATS, *_OF_MESSAGES)
 _COLUMNS += ("loss_weights", "group_id", *SIDES)
 _PAIR = "chosen"  # its kind
-_RECORDS_FOR_KIND = 1000
+RECORDS_FOR_KIND = 1000
 # Another trainer would act on these, so leaving one unread deserves more than a line in the summary.
 MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
 _WEIGHTS = ("weight", "loss_weight")
@@ -77,14 +77,19 @@ class RecordReader:
         in it is also a chat, and a file of nothing else has always been read as chats.
         """
         rest, first = iter(records), []
-        for place, given in islice(rest, 0 if self.prefers_sides else _RECORDS_FOR_KIND):
+        for place, given in islice(rest, 0 if self.prefers_sides else RECORDS_FOR_KIND):
             first.append((place, given))
             if not (isinstance(given, Mapping) and has_sides(fields := self._fields(given))):
                 break
-            if self._is_only_a_pair(fields):
+            if self._has_no_answer(fields):
                 self.prefers_sides = True
                 break
         return chain(first, rest)
+
+    def read_like(self, other: "RecordReader") -> str:
+        """Take over what ``other`` has recognized, and describe that for a cache's name."""
+        self.prefers_sides = other.prefers_sides
+        return "by sides" * self.prefers_sides
 
     @property
     def keys(self) -> set[str]:
@@ -102,9 +107,7 @@ class RecordReader:
             given = split
         if isinstance(given, str):
             return Record(Text(checked_text(given, "text")))
-        if not isinstance(given, Mapping):
-            is_chat = isinstance(given, list) and given and isinstance(given[0], Mapping)
-            given = {"messages" if is_chat else "input_ids": given}
+        given = as_mapping(given)
         # The bulk of a large corpus, whose other keys need not be looked at again and again.
         if type(given.get("text")) is str and not self.columns and (others := _beside_text(tuple(given))) is not None:
             findings.unread_keys.update(others)
@@ -127,7 +130,7 @@ class RecordReader:
     def _is_read_by_sides(self, fields: Fields) -> bool:
         if not has_sides(fields) or self.prefers_sides:
             return has_sides(fields)
-        if not self._is_only_a_pair(self._fields(fields.given)):
+        if not self._has_no_answer(self._fields(fields.given)):
             return False
         if self.pairs is None:
             raise ValueError(
@@ -137,7 +140,7 @@ class RecordReader:
             )
         return True
 
-    def _is_only_a_pair(self, fields: Fields) -> bool:
+    def _has_no_answer(self, fields: Fields) -> bool:
         try:
             self._body(self._kind(fields), fields, Findings())
         except (ValueError, RecursionError) as error:  # any other is raised when the record is read, with its place
@@ -247,6 +250,14 @@ class RecordReader:
                 findings.add(f"`{key}` is left unread, since the record is read by its `{kind}`{advice}")
             else:
                 findings.unread_keys.add(key)
+
+
+def as_mapping(given: Any) -> Mapping[Any, Any]:
+    """A list is messages or token ids."""
+    if isinstance(given, Mapping):
+        return given
+    is_chat = isinstance(given, list) and given and isinstance(given[0], Mapping)
+    return {"messages" if is_chat else "input_ids": given}
 
 
 @lru_cache(maxsize=256)

@@ -88,7 +88,11 @@ class RowMaker:
             self._overlong_prompts[place] = None
             if str(len(self._overlong_prompts)).rstrip("0") == "1":  # 1, 10, 100, ..., as the epoch may never end
                 self.count_overlong_prompts()
-        return [Tokens(np.array(ids, np.int32), None, columns=document.columns) for ids in fitting]
+        if not all(map(prompt_length, fitting)):
+            self._note_unscored(place)
+        return [
+            Tokens(np.array(ids, np.int32), None, columns=document.columns) for ids in fitting if prompt_length(ids)
+        ]
 
     def _cut_pair(self, document: Document, place: str) -> list[Tokens]:
         if not self._truncates and max(map(len, document.sequences)) > self._max_length:

@@ -61,6 +61,20 @@ def test_a_records_other_columns_and_the_texts_reach_the_reward():
         assert row["completion_texts"] == bytes(text[: text.index(256)]).decode(errors="replace")
 
 
+def test_a_text_stays_the_answer_to_the_start_token_and_brings_its_columns():
+    (outcome,) = train(ONE_DEVICE, written([{"text": "abc", "level": 3}]))
+    assert [(row["prompt_texts"], row["answer_texts"], row["level"]) for row in outcome.result] == [("", "abc", 3)] * 2
+    assert any("prompts=True" in text and "prompts=False" in text for text in outcome.warnings)
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_without_a_kl_term_the_reference_is_never_asked_for(has_own):
+    kind = type("Own", (DiffusionGRPOLM,), {"reference_model": lambda self: self.built_for_kl} if has_own else {})
+    module = kind(**TINY, max_new_tokens=1, rewards={"r": lambda rollouts: rollouts.passes})
+    (outcome,) = run(ONE_DEVICE, lambda trainer, _: trainer.fit(module, TextDataModule(written(RECORDS))))
+    assert any("reference_model has no effect" in text for text in outcome.warnings) == has_own
+
+
 def test_a_chat_needs_no_answer():
     record = {"messages": [{"role": "user", "content": "Hi"}], "level": 3}
     row, _ = train(ONE_DEVICE, written([record]))[0].result
