@@ -8,10 +8,14 @@ from typing import Any
 
 from lit_loss.mixins.grpo.rewards import Rollouts
 
-_NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
+_NUMBER = r"-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])\.\d+)"
 # A minus after an operand is a subtraction or a range, and no sign.
 _NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])|(?!-)){_NUMBER}")
-_TAGGED, _AFTER_HASHES = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL), re.compile(r"####(.*)")
+# What stands before a denominator, an exponent or a radicand, none of which is the value of its expression.
+_BEFORE_A_PART = re.compile(r"(?:/|\^[{(]?|\}\{|\de\+?|\de-|(?:sqrt|√)[{(]?)\s*$")
+# Other ways to write a minus and a thousands separator, a dollar sign after a minus, and the power of a unit.
+_SPELLINGS = {"−": "-", r"\{,\}|,\\!": ",", r"\\?\$(?=[\d.])": "", r"(?<=[A-Za-z])(\}?)\^(?:\d|\{\d\})": r"\1"}
+_TAGGED, _AFTER_HASHES = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL), re.compile(r"####\s*(.*)")
 _BOX = "\\boxed{"
 
 
@@ -19,8 +23,8 @@ class AnswerReward:
     r"""A reward: 1 if a rollout's final answer is the reference's, and 0 otherwise.
 
     A text's final answer is in its last ``<answer>`` tags, in its last ``\boxed{}``, or after its last ``####``, and is
-    otherwise the whole text. If the reference's is a number, the last number in the rollout's is compared with it.
-    Otherwise the two must be equal but for white space.
+    otherwise the whole text. The two agree if they are equal but for white space. If the reference's is a number, they
+    also agree if the last number in the rollout's equals it, and is no denominator, exponent or radicand.
 
     Args:
         column: The column that holds the reference, with dots for the keys of an object, as in
@@ -91,7 +95,13 @@ def _final(text: str) -> str:
 
 def _agree(found: str, reference: str) -> bool:
     """Digits with a zero in front, such as a Sudoku's, are a text."""
+    if "".join(found.split()) == "".join(reference.split()):
+        return True
+    for spelling, plain in _SPELLINGS.items():
+        found, reference = (re.sub(spelling, plain, text) for text in (found, reference))
     if not re.fullmatch(_NUMBER, reference) or re.match(r"0\d", reference):
-        return "".join(found.split()) == "".join(reference.split())
-    numbers = _NUMBER_IN_TEXT.findall(found)
-    return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(reference.replace(",", ""))
+        return False
+    *_, last = None, *_NUMBER_IN_TEXT.finditer(found)
+    if last is None or _BEFORE_A_PART.search(found[: last.start()]):
+        return False
+    return Decimal(last[0].replace(",", "")) == Decimal(reference.replace(",", ""))
