@@ -495,4 +495,4 @@ def test_ranks_that_nothing_keeps_in_step_are_warned(monkeypatch):
     for name, value in {"is_initialized": True, "get_rank": 0, "get_world_size": 2}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
     with pytest.warns(UserWarning, match="can hang at the end of an epoch.*exact_ddp"):
-        iter(loader)
+        next(iter(loader))

@@ -90,12 +90,13 @@ class StreamLoader:
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """A generator, since Lightning tries ``iter`` on a loader before the Trainer has told it its ranks."""
         if self._trainer_ranks is None and self._ranks()[1] > 1:
             rank_zero_warn(
                 "A stream gives the ranks different numbers of batches, so they can hang at the end of an epoch. "
                 "Use one of lit_loss's strategies, such as exact_ddp, or end the run before that with max_steps."
             )
-        return map(self.collate, self.microbatches())
+        yield from map(self.collate, self.microbatches())
 
     def microbatches(self) -> Iterator[list[Row]]:
         """The rows of each, for :meth:`collate`."""

@@ -96,6 +96,7 @@ def test_ranks_get_the_same_updates_and_a_run_resumes_between_two_uses_of_a_wind
     split = {"data": data | {"batch_size": 2}, "options": options}
     unbroken, _ = train(DDP, path, **split, callbacks=[saving], enable_checkpointing=True)
     assert len(whole.weights) == 5
+    assert not [text for text in unbroken.warnings if "can hang" in text]
     torch.testing.assert_close(unbroken.weights, whole.weights, rtol=1e-5, atol=1e-6)
     resumed, _ = train(DDP, path, **split, load=tmp_path / "step=1.ckpt")
     assert all(torch.equal(*pair) for pair in zip(resumed.weights, unbroken.weights[1:], strict=True))
