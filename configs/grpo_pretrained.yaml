@@ -12,7 +12,7 @@ model:
   init_args:
     model_name: HuggingFaceTB/SmolLM2-135M-Instruct
     # With these two, a causal model is a denoiser as it is. For larger blocks, train it as PretrainedDiffusionLM first,
-    # and name its export and its block size here.
+    # and give its block size here, and its export both here and as the data's tokenizer_name.
     block_size: 1
     shift_logits: true
     lora: {r: 16, lora_alpha: 32, target_modules: all-linear}  # the reference is the model without these adapters

@@ -14,7 +14,12 @@ _NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])|(?!-)){_NUMBER}")
 # What stands before a denominator, an exponent or a radicand, none of which is the value of its expression.
 _BEFORE_A_PART = re.compile(r"(?:/|\^[{(]?|\}\{|\de\+?|\de-|(?:sqrt|√)[{(]?)\s*$")
 # Other ways to write a minus and a thousands separator, a dollar sign after a minus, and the power of a unit.
-_SPELLINGS = {"−": "-", r"\{,\}|,\\!": ",", r"\\?\$(?=[\d.])": "", r"(?<=[A-Za-z])(\}?)\^(?:\d|\{\d\})": r"\1"}
+_SPELLINGS = {
+    "\N{MINUS SIGN}": "-",
+    r"\{,\}|,\\!": ",",
+    r"\\?\$(?=[\d.])": "",
+    r"(?<=[A-Za-z])(\}?)\^(?:\d|\{\d\})": r"\1",
+}
 _TAGGED, _AFTER_HASHES = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL), re.compile(r"####\s*(.*)")
 _BOX = "\\boxed{"
 

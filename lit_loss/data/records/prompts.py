@@ -30,7 +30,7 @@ _FOR_SUPERVISED_LOSSES = ("loss_weights", "group_id", "kto_tag")
 
 
 class AnswerText(Text):
-    """A text that is the reference answer to the start token."""
+    """A text that is a reference answer. Its prompt is the start token, or without one the text's first token."""
 
 
 class PromptReader(RecordReader):
@@ -113,7 +113,7 @@ class PromptReader(RecordReader):
         return _answered(chat) if is_whole_chat or answer else chat
 
     def _text(self, text: str, findings: Findings) -> Text:
-        reading = "the text is read as a reference answer, so the model generates from the start token alone"
+        reading = "the text is read as a reference answer, so the model generates from one token alone"
         return Text(text) if not text or self._is_prompt(reading, findings) else AnswerText(text)
 
     def _row(self, ids: list[int], findings: Findings) -> list[int]:

@@ -134,7 +134,7 @@ def rollouts_of(text, answer="", **columns):
         ("\\boxed{1,\\!000}", 0, 0),
         ("It is .5", 0.5, 1),
         ("It ends.5", 5, 1),
-        ("−5", -5, 1),
+        ("\N{MINUS SIGN}5", -5, 1),
         ("-\\$5", 5, 0),
         ("3/4", 4, 0),
         ("\\boxed{\\frac{1}{2}}", 2, 0),
