@@ -20,7 +20,9 @@ _SPELLINGS = {
     r"\\?\$(?=[\d.])": "",
     r"(?<=[A-Za-z])(\}?)\^(?:\d|\{\d\})": r"\1",
 }
-_TAGGED, _AFTER_HASHES = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL), re.compile(r"####\s*(.*)")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+# A line with words and with more text below it is a Markdown heading, and not GSM8K's mark of the answer.
+_AFTER_HASHES = re.compile(r"####\s*+(.*+(?=\s*\Z)|[^A-Za-z\n]++$)", re.MULTILINE)
 _BOX = "\\boxed{"
 
 

@@ -143,6 +143,9 @@ def rollouts_of(text, answer="", **columns):
         ("\\boxed{18 \\text{ cm}^2}", 18, 1),
         ("<answer>3142\n2431</answer>", "31422431", 1),
         ("####\n42", 42, 1),
+        ("#### Step 1\n40 + 2 = 42", 42, 1),
+        ("#### Step 1\n40 + 2 = 42", 1, 0),
+        ("#### 42\nQuestion: what is 3 + 4?", 42, 1),
     ],
 )
 def test_the_answer_reward_compares_final_answers(text, reference, expected):
