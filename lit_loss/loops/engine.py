@@ -29,7 +29,9 @@ class TrainerEngine(Engine):
 
     def call_inside(self, call: Callable[[], Any]) -> Any:
         precision = self.trainer.precision_plugin
-        with precision.train_step_context() if self.trainer.training else precision.val_step_context():
+        in_precision = precision.train_step_context() if self.trainer.training else precision.val_step_context()
+        # After a forward pass with gradients, DDP would reduce in the next backward pass, even inside a window.
+        with in_precision, torch.no_grad():
             return self._call_as_forward(call)
 
     def gradient_norm(self) -> Tensor | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -27,8 +28,9 @@ class Engine:
         return batch
 
     def call_inside(self, call: Callable[[], Any]) -> Any:
-        """Make a call as a step is made: under the run's precision, and with sharded weights gathered."""
-        return call()
+        """Make a call as a step is made, in the run's precision and with weights gathered, but without gradients."""
+        with torch.no_grad():
+            return call()
 
     def expect_other_weights(self) -> None:
         """The current forward pass is about to read weights that the earlier ones have not."""

@@ -48,8 +48,7 @@ class Worker:
     def prepare(self, batches: list[Any], window: Window) -> list[Any]:
         """Call ``prepare_window`` as a step is called, but without gradients."""
         hook: Any = self.module.prepare_window
-        with torch.no_grad():
-            prepared = self.engine.call_inside(lambda: hook(list(batches), window))
+        prepared = self.engine.call_inside(lambda: hook(list(batches), window))
         if not isinstance(prepared, Sequence) or len(prepared) != len(batches):
             got = f"{len(prepared)}" if isinstance(prepared, Sequence) else f"a {type(prepared).__name__}"
             raise ValueError(

@@ -121,8 +121,7 @@ class GradientCache:
             with without_side_effects(worker.module):
                 self._table.add(position, batch, self._loss.row_features, is_filler=is_filler)
 
-        with torch.no_grad():
-            worker.engine.call_inside(run)
+        worker.engine.call_inside(run)
 
     def _first_total(self, batch: Any, is_filler: bool) -> Tensor:
         own = self._table.add(0, batch, self._loss.row_features, is_filler=is_filler)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torchmetrics import SumMetric
 from transformers import AutoModelForCausalLM
 
@@ -694,6 +695,26 @@ def test_ranks_with_other_rows_or_none_stay_in_step_and_train_as_without_the_pro
     assert [found_in(outcome.warnings) for outcome in with_probe] == [[PADDING]] + [[]] * (len(with_probe) - 1)
     for first, second in zip(with_probe, without, strict=True):
         torch.testing.assert_close((first.weights, first.result), (second.weights, second.result), rtol=0, atol=0)
+
+
+def test_the_probe_does_not_make_ddp_reduce_the_first_microbatch_too():
+    def script(trainer, rank):
+        reduced = []
+
+        def counting(state, bucket):
+            reduced.append(bucket.index())
+            return allreduce_hook(state, bucket)
+
+        class Counts(L.Callback):
+            def on_train_start(self, trainer, _):
+                trainer.strategy.model.register_comm_hook(None, counting)
+
+        trainer.callbacks.append(Counts())
+        trainer.fit(Diffusion().module(), loader_of([EVEN, EVEN]))
+        return len(reduced)
+
+    outcomes = run(DDP, script, use_distributed_sampler=False, accumulate_grad_batches=2)
+    assert [outcome.result for outcome in outcomes] == [1, 1]
 
 
 @on(ZERO_3, FSDP)
