@@ -84,7 +84,10 @@ def test_a_weight_that_is_unfrozen_later_is_copied_then():
     torch.testing.assert_close(at_start(module), expected)
 
 
-def test_forked_ranks_hand_them_back():
+def test_forked_ranks_hand_them_back(monkeypatch):
+    # Otherwise Lightning gives the rank every core, and OpenMP hangs after a fork if an earlier test used its threads.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
     module = Module()
     expected = outputs(module)
     train(module, devices=1, strategy="ddp_fork")

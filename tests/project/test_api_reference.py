@@ -79,7 +79,7 @@ def test_an_inherited_option_is_described_once_and_linked(sections):
         assert linked(sections[name])["reduction"] == "TokenLossMixin"
 
 
-@pytest.mark.parametrize(("name", "option"), [("CausalLM", "shift"), ("PretrainedDiffusionLM", "mask_token_id")])
+@pytest.mark.parametrize(("name", "option"), [("CausalLM", "shift"), ("DiffusionLM", "mask_token_id")])
 def test_an_option_that_a_ready_module_sets_itself_is_not_offered(sections, name, option):
     assert option not in [*linked(sections[name]), *described(sections[name])]
 
