@@ -1,7 +1,7 @@
 """Showing the network its half-finished rows as training did."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from lit_loss.functional.options import check_whole_number
 from lit_loss.mixins.diffusion.options import DiffusionOptions
 from lit_loss.mixins.diffusion.prediction import Prediction
 from lit_loss.network.cache import CACHE_KEY, CachedRows
+from lit_loss.network.few_tokens import with_weights_first
 from lit_loss.network.inference import Prompts
 from lit_loss.network.view import Network
 
@@ -72,8 +73,11 @@ class Denoising:
             batch |= {"attention_mask": self._visible(rows, positions, length), "position_ids": positions}
             if cached is not None:
                 batch[CACHE_KEY] = cached.cache_for(positions, length)
-        # With a cache each compiled layer needs a graph of its own, which would use up torch's limit on recompiling.
-        with nullcontext() if cached is None else torch.compiler.set_stance("force_eager"):
+        with ExitStack() as stack:
+            if cached is not None:
+                # Each compiled layer would need a graph of its own, and so use up torch's limit on recompiling.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(with_weights_first(module, columns.numel(), self._device))
             outputs = self._network.run(batch, None, may_fuse=self._may_fuse)
         outputs.check_shape(columns.shape)
         return Prediction(module, batch, outputs, rows, columns[:, 0], ids.shape)
