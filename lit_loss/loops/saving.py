@@ -7,6 +7,7 @@ state: resuming would apply the window twice, or miss a step of the schedule.
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from uuid import uuid4
@@ -42,6 +43,11 @@ def save_as_last(trainer: Any, saver: Any, path: str | None = None) -> None:
     require(saver, "_save_last_checkpoint")(trainer, require(saver, "_monitor_candidates")(trainer))
 
 
+def _collectives_by_group() -> dict[Any, int]:
+    groups: Any = dist.distributed_c10d._world.pg_map
+    return {group: group._get_sequence_number_for_group() for group in groups}
+
+
 class Saving:
     """Each public method wraps one of Lightning's, which it takes as ``original``."""
 
@@ -51,6 +57,7 @@ class Saving:
         self._progress.have_ranks_met = False
         self._progress.is_inside_update &= run.trainer.state.fn != TrainerFn.FITTING
         self._store: dist.Store | None = None  # where the ranks can leave notes, without waiting for each other
+        self._collectives_before: dict[Any, int] = {}
 
     def set_up(self, original: Callable[[Any], None], trainer: Any) -> None:
         for callback in trainer.callbacks:
@@ -60,6 +67,8 @@ class Saving:
         if not self._run.ranks.is_alone:
             name = self._run.ranks.gather("naming the run", uuid4)[0]  # the store outlives it
             self._store = dist.PrefixStore(f"lit_loss/{name}", dist.distributed_c10d._get_default_store())
+            with suppress(RuntimeError):  # the backend does not count them, which `_meet` finds too
+                self._collectives_before = _collectives_by_group()
 
     def before_optimizer_step(self, original: Callable[..., None], *args: Any) -> None:
         """The last hooks of an update that still see the previous one's state."""
@@ -106,10 +115,11 @@ class Saving:
         store = self._store
         if store is None or not dist.is_initialized():
             return False
-        groups: Any = dist.distributed_c10d._world.pg_map
         deadline, size = time.monotonic() + SECONDS_TO_MEET, self._trainer.world_size
         try:
-            point = str((self._trainer.global_step, sorted(group._get_sequence_number_for_group() for group in groups)))
+            # Only this run's count. Groups from earlier in the process need not have been used alike on every rank.
+            counts = (count - self._collectives_before.get(g, 0) for g, count in _collectives_by_group().items())
+            point = str((self._trainer.global_step, sorted(filter(None, counts))))
             store.add(point, 1)
             store.add("raised", 1)
             while store.add("raised", 0) < size and time.monotonic() < deadline and not store.check(["verdict"]):

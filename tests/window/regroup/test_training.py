@@ -276,6 +276,14 @@ def test_an_error_on_one_rank_is_raised_on_all_and_a_checkpoint_can_be_saved(fau
     def script(trainer, rank):
         trainer.fit(BothWays().module(), batches(rank))
 
+    def use_a_group_unevenly(trainer, rank):  # what a process did before its run must not matter
+        trainer.fit(BothWays().module(), batches(0))
+        own = [torch.distributed.new_group([member]) for member in range(2)][rank]
+        for _ in range(rank):
+            torch.distributed.all_reduce(torch.ones(1), group=own)
+
+    if fault == "loader":
+        run(DDP, use_a_group_unevenly, use_distributed_sampler=False)
     saver = OnExceptionCheckpoint(tmp_path, "saved")
     arguments = {"accumulate_grad_batches": 2, "callbacks": [saver], "enable_checkpointing": True}
     outcomes = run(DDP, script, may_fail=True, use_distributed_sampler=False, **arguments)
