@@ -107,7 +107,7 @@ class PretrainedModule(Splittable, OptimizedModule):
             arguments["attn_implementation"] = attn_implementation
 
         # A causal module goes on to `_auto_class_for`, which refuses such a denoiser.
-        if source.is_own_denoiser() and not self._is_causal:
+        if not self._is_causal and source.is_own_denoiser():
             self._own_code = OwnCodeCall(self.model_name, gradient_checkpointing, dropout)
             gradient_checkpointing = False  # that call does it, since it must set the masks again
         auto_class = own_auto_class(config) if self._own_code else self._auto_class_for(config)

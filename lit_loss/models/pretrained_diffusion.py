@@ -70,7 +70,8 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         config, tokenizer, saved = source.config(), source.tokenizer(), DenoiserSettings.saved_in(source)
         given: dict[str, Any] = kwargs | ({} if mask_token_id is None else {"mask_token_id": mask_token_id})
         is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
-        self._is_causal = not (is_encoder or source.is_own_denoiser())
+        has_own_code = source.is_own_denoiser()
+        self._is_causal = not (is_encoder or has_own_code)
         if self._is_causal:
             check_is_decoder(config, model_name, ENCODERS)
             check_takes_masks(given.get("attn_implementation") or "sdpa", model_name)
@@ -80,7 +81,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         inherited = saved if as_exported else None
         taken = {} if inherited is None else inherited.taken_over(given, model_name)
         options = {"mask_token_id": None if saved is None else saved.mask_token_id} | given | taken
-        if source.is_own_denoiser():
+        if has_own_code:
             shift = {} if saved is None else {"shift_logits": saved.shift_logits}
             options |= own_options(model_name, config, tokenizer, shift | options)
         # An export that needed an end token has settled it, also if it went without.
@@ -162,8 +163,7 @@ class PretrainedDiffusionLM(MaskedDiffusionMixin, BothWaysModule):
         return targets
 
     def _why_net_has_no_cache(self) -> str | None:
-        is_decoder = self._is_causal and self._own_code is None
-        return why_no_cache(self.net) if is_decoder else "only a converted causal model has one"
+        return why_no_cache(self.net) if self._is_causal else "only a converted causal model has one"
 
     @property
     def _longest_cached_row(self) -> float:

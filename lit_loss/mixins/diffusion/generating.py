@@ -89,7 +89,7 @@ class GeneratingMixin(DiffusionOptions):
             if newer["end_token_id"] is None:
                 newer["end_token_id"] = [token for token in self._default_end_ids() if can_draw(self, token)]
                 # Training fills a document's last block with this token. Inside a block, it may only end a chat's turn.
-                newer["closing_id"] = self.end_token_id
+                newer["closing_id"] = None if self.block_size is None else self.end_token_id
             sampling = Sampling(
                 sampler=between_passes(sampler),
                 steps=steps,

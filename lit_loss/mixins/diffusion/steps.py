@@ -11,7 +11,6 @@ from lit_loss.functional.diffusion.units import diffusion_targets
 from lit_loss.functional.floats import widest
 from lit_loss.functional.targets import Targets
 from lit_loss.functional.terms import LossTerm
-from lit_loss.mixins.diffusion.hooks import NoiseHooks
 from lit_loss.mixins.diffusion.noise import HostBatch, StepNoise, WindowNoise, parts_of
 from lit_loss.mixins.diffusion.passes import NoisedPasses
 from lit_loss.mixins.token_batch import mapping_of
@@ -28,7 +27,7 @@ _CHANGED_IN_TRANSFER = (
 )
 
 
-class NoisedSteps(NoisedPasses, NoiseHooks):
+class NoisedSteps(NoisedPasses):
     """A base of ``MaskedDiffusionMixin``."""
 
     _updates_outside_trainer = 0

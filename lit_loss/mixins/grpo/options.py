@@ -14,6 +14,7 @@ from lit_loss.functional.diffusion.unmasking import SamplerName
 from lit_loss.functional.options import check_choice, check_whole_number
 from lit_loss.loops.attach import trainer_of
 from lit_loss.mixins.diffusion import MaskedDiffusionMixin
+from lit_loss.mixins.diffusion.hooks import HOOKS
 from lit_loss.mixins.diffusion.prediction import check_planner, has_planner
 from lit_loss.mixins.diffusion.sampling import Sampling
 from lit_loss.mixins.grpo.rewards import Reward
@@ -26,7 +27,6 @@ Likelihood = Literal["trajectory", "one_pass"]
 
 # The defaults of the options that only say how the bound's noise is drawn.
 _OF_THE_BOUND = {"estimator": "count", "eval_draws": 2, "biased_rate_range": None, "biased_flat_weights": False}
-_HOOKS_OF_THE_BOUND = ("token_mask_rates", "mask_rate_weight", "corrupt_tokens")
 
 
 @keyword_options
@@ -228,7 +228,7 @@ class GRPOOptions(MaskedDiffusionMixin):
 
     def _options_without_effect(self) -> dict[str, str]:
         idle = [name for name, default in _OF_THE_BOUND.items() if getattr(self, name) != default]
-        idle += [name for name in _HOOKS_OF_THE_BOUND if overrides(self, name)]
+        idle += [name for name in HOOKS if overrides(self, name)]
         found = super()._options_without_effect() | dict.fromkeys(idle, "under GRPO, which draws no noise to train on.")
         found.pop("schedule", None)
         follows_schedule = self.rollout_steps and (

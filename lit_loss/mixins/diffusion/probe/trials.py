@@ -64,7 +64,7 @@ class Trials:
         self.error: Exception | None = None
         self._others, self._columns = rows.others(), torch.arange(rows.ids.shape[1], device="cpu")
         # Each trial changes one row alone, so a network whose rows affect each other is not taken for a leaking one.
-        self._longest, self._padded, self._packed = map(self._row, telling_rows(rows))
+        self._padded, self._packed = map(self._row, telling_rows(rows)[1:])
         is_same_unit = (rows.documents.diff() == 0) & (rows.blocks.diff() == 0)
         is_followed = torch.zeros_like(rows.scored)
         is_followed[:, :-1] = rows.scored[:, :-1] & rows.scored[:, 1:] & is_same_unit
